@@ -1,0 +1,1 @@
+//! Encodes and decodes Linux's NETLINK_RDMA (nldev) messages and attributes.

@@ -1,0 +1,1 @@
+//! A NETLINK_RDMA socket for sandbox kernels to embed, which answers as Linux does.

@@ -1,0 +1,1 @@
+//! Answers real processes' NETLINK_RDMA sockets through seccomp user notification.

@@ -1,0 +1,3 @@
+//! A reference sandbox kernel that embeds pinfork's memory manager and provider.
+
+fn main() {}

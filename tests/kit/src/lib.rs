@@ -1,0 +1,18 @@
+//! What pinfork's tests share: real clients, the VM and the rule for tests that cannot run.
+//!
+//! A test names what it needs, and `tests/install` provides it:
+//!
+//! ```
+//! use pinfork_testkit::{Need, require};
+//!
+//! require!(Need::Program("sh"));
+//! ```
+
+mod need;
+mod output;
+mod tools;
+
+pub use need::{Need, available, cannot_run};
+pub use output::{Ran, run};
+pub use tempfile::TempDir;
+pub use tools::{compile, conda, fixture, scratch, vm};

@@ -1,0 +1,50 @@
+//! Where the fixtures, the C clients, conda-forge's libraries and the VM are.
+
+use std::env;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::run;
+
+/// The absolute form of a path below the workspace's `tests/`.
+pub fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .with_file_name("")
+        .join(path)
+}
+
+/// A temporary folder that every user can read, so that rootless guests can run from it.
+pub fn scratch() -> TempDir {
+    let folder = TempDir::with_prefix("pinfork-").expect("a temporary folder");
+    fs::set_permissions(&folder, Permissions::from_mode(0o755)).expect("our own folder");
+    folder
+}
+
+/// The prefix into which `tests/install` puts conda-forge's packages.
+pub fn conda() -> PathBuf {
+    let home = || PathBuf::from(env::var_os("HOME").unwrap_or_default()).join(".cache");
+    env::var_os("XDG_CACHE_HOME")
+        .map_or_else(home, PathBuf::from)
+        .join("pinfork-tests/conda")
+}
+
+/// Compiles the C [`fixture`] `source` into `output`. `flags` follow the source, as libraries must.
+#[track_caller]
+pub fn compile(source: &str, output: impl Into<PathBuf>, flags: &[&str]) -> PathBuf {
+    let output: PathBuf = output.into();
+    let mut cc = Command::new("cc");
+    cc.args(["-O1", "-Wall", "-Werror", "-o"]).arg(&output);
+    run(cc.arg(fixture(source)).args(flags)).success();
+    output
+}
+
+/// A command that boots the VM of `tests/vm/`. Add its options, then what it is to run.
+pub fn vm() -> Command {
+    let mut command = Command::new(fixture("vm/run-in-linux-vm"));
+    command.args(["-t", "900"]);
+    command
+}
