@@ -1,3 +1,12 @@
-//! Runs programs and containers with NETLINK_RDMA answered, and says copy-on-fork only on evidence.
+//! The `pinfork` command. Each subcommand parses its arguments, calls a library and prints.
 
-fn main() {}
+mod cli;
+mod commands;
+mod logging;
+mod text;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    cli::main()
+}

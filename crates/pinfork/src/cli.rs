@@ -1,0 +1,54 @@
+//! The command line's grammar, and how a failure becomes a message and an exit status.
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::commands;
+use crate::logging::LogOptions;
+
+const EXAMPLES: &str = "\
+Examples:
+  pinfork doctor                     Find out why a job aborts when it forks
+  pinfork run -- python train.py     Run it with NETLINK_RDMA answered
+  pinfork query --json > node.json   Record this machine's RDMA devices
+  pinfork run --devices node.json -- rdma link
+                                     Replay them on another machine";
+
+/// Answers NETLINK_RDMA for programs and containers, and says copy-on-fork only on evidence.
+#[derive(Debug, Parser)]
+#[command(name = "pinfork", version, after_help = EXAMPLES)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    log: LogOptions,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    Completions(commands::completions::Args),
+    Manual(commands::manual::Args),
+}
+
+pub(crate) fn main() -> ExitCode {
+    let Cli { command, log } = Cli::parse();
+    log.init();
+    let result: anyhow::Result<ExitCode> = match command {
+        Command::Completions(args) => args.execute(),
+        Command::Manual(args) => args.execute(),
+    };
+    result.unwrap_or_else(|error| {
+        report(&error);
+        ExitCode::FAILURE
+    })
+}
+
+/// Logs an error with its causes. A reader that left early, as `head` does, is worth no message.
+pub(crate) fn report(error: &anyhow::Error) {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    if kind != Some(io::ErrorKind::BrokenPipe) {
+        tracing::error!("{error:#}");
+    }
+}

@@ -1,0 +1,4 @@
+//! One module for each subcommand, with its `Args` and their `execute`.
+
+pub(crate) mod completions;
+pub(crate) mod manual;
