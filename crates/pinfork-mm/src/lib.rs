@@ -5,6 +5,8 @@
 extern crate alloc;
 
 mod experiment;
+#[cfg(feature = "host")]
+pub mod host;
 
 pub use experiment::confirm;
 pub use experiment::evidence::Evidence;

@@ -8,10 +8,10 @@ pub(crate) mod trial;
 
 use alloc::format;
 
-use crate::{Backing, Obstacle, Outcome, Report, Step, Subject};
+use crate::{Backing, Obstacle, Outcome, Report, Subject};
 use trial::Stop;
 
-/// Runs every [`Step`] on `subject`, each in an address space of its own.
+/// Runs every [`Step`](crate::Step) on `subject`, each in an address space of its own.
 ///
 /// The evidence is about that subject alone. It says nothing about a guest that something else
 /// forks.

@@ -92,7 +92,7 @@ impl Step {
         let (all, page, access) = (t.all(), t.page, self.access());
         // The last page stays untouched where that matters: a pin must not hold a shared zero page.
         t.fill(match self {
-            Self::NoFork | Self::ReadOnlyPin => 0..2 * page,
+            Self::ReadOnlyPin => 0..2 * page,
             _ => all.clone(),
         })?;
         match self {

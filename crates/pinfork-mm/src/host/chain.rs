@@ -1,0 +1,232 @@
+//! The ordered chain of pin sources, and the rules for falling back along it.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::sources::{self, IoUring, LockedMemory, Vmsplice};
+use super::{
+    HostPin, Owner, PassedOver, PinError, PinErrorKind, PinSource, Property, Provenance, Span,
+};
+use crate::Access;
+
+/// Where host pins come from: the first source in the chain that works on this host.
+///
+/// | Source | Pins with | Lacks |
+/// |---|---|---|
+/// | `io_uring_buffers2` | `IORING_REGISTER_BUFFERS2` | read-only pins |
+/// | `io_uring_buffers` | `IORING_REGISTER_BUFFERS`, if the kernel does not know the newer call | those, and shared descriptors |
+/// | `verbs` | `ibv_reg_mr` on a RoCE or InfiniBand device | |
+/// | your own, by [`with`](Self::with) | | |
+/// | `locked_memory`, only by [`or_locked_memory`](Self::or_locked_memory) | `mlock` | a hold on the frames |
+///
+/// A chain holds no descriptor while it has no pins. It belongs to the process that made it: a
+/// forked child gets [`PinErrorKind::Inherited`], and makes its own.
+///
+/// ```
+/// use pinfork_mm::host::{PinSources, Property};
+///
+/// let sources = PinSources::default().only(["io_uring"])?.require(Property::SharedDescriptors);
+/// assert!(sources.names().eq(["io_uring_buffers2", "io_uring_buffers"]));
+/// # Ok::<(), pinfork_mm::host::UnknownSource>(())
+/// ```
+#[derive(Clone)]
+pub struct PinSources {
+    sources: Vec<Arc<dyn PinSource>>,
+    required: Vec<Property>,
+    warned: Arc<AtomicBool>,
+    owner: Arc<Owner>,
+}
+
+impl Default for PinSources {
+    fn default() -> Self {
+        Self {
+            sources: vec![Arc::new(IoUring::buffers2()), Arc::new(IoUring::buffers())],
+            required: Vec::new(),
+            warned: Arc::default(),
+            owner: Arc::new(Owner::new()),
+        }
+    }
+}
+
+impl PinSources {
+    /// Adds `source` after the others, but ahead of any that lacks [`Property::HoldsFrames`].
+    ///
+    /// It takes the place of a source of the same name.
+    #[must_use]
+    pub fn with(mut self, source: impl PinSource + 'static) -> Self {
+        let same = |other: &Arc<dyn PinSource>| same_name(other.name(), source.name());
+        match self.sources.iter().position(same) {
+            Some(index) => self.sources[index] = Arc::new(source),
+            None => self.sources.push(Arc::new(source)),
+        }
+        self.sources.sort_by_key(|s| !s.has(Property::HoldsFrames));
+        self
+    }
+
+    /// Opts in to locked memory as the last resort, for a device mirror on a host with no pins.
+    ///
+    /// The first such pin logs a warning, and [`Provenance::is_degraded`] tells of each. It is
+    /// never evidence about the host.
+    #[must_use]
+    pub fn or_locked_memory(self) -> Self {
+        self.with(LockedMemory)
+    }
+
+    /// Keeps the named sources, in the chain's order.
+    ///
+    /// Case, surrounding space and `-` for `_` do not matter, and `io_uring` names both of its
+    /// calls. `vmsplice`, named alone, is the negative control: a reference to a page that is no
+    /// pin, which the experiment must refute.
+    pub fn only<N: AsRef<str>>(
+        mut self,
+        names: impl IntoIterator<Item = N>,
+    ) -> Result<Self, UnknownSource> {
+        let names: Vec<N> = names.into_iter().collect();
+        let mut names: Vec<&str> = names.iter().map(|name| name.as_ref().trim()).collect();
+        names.retain(|name| !name.is_empty());
+        if matches!(names[..], [name] if same_name(name, sources::VMSPLICE)) {
+            self.sources = vec![Arc::new(Vmsplice)];
+            return Ok(self);
+        }
+        let selects = |name: &str, source: &str| {
+            same_name(name, source)
+                || same_name(name, "io_uring")
+                    && [sources::BUFFERS2, sources::BUFFERS].contains(&source)
+        };
+        if let Some(name) = (names.iter()).find(|name| !self.names().any(|s| selects(name, s))) {
+            return Err(UnknownSource {
+                name: (*name).to_owned(),
+                known: self.names().collect::<Vec<_>>().join(", "),
+            });
+        }
+        (self.sources).retain(|source| names.iter().any(|name| selects(name, source.name())));
+        Ok(self)
+    }
+
+    /// Passes over every source that lacks `property`, sooner than fall back to it.
+    #[must_use]
+    pub fn require(mut self, property: Property) -> Self {
+        self.required.push(property);
+        self
+    }
+
+    /// The sources' names, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.sources.iter().map(|source| source.name())
+    }
+
+    /// Pins `span` with the first source that works.
+    pub(crate) fn pin(&self, span: Span, access: Access) -> Result<HostPin, PinError> {
+        self.pin_traced(span, access).map_err(|(error, _)| error)
+    }
+
+    /// As [`pin`](Self::pin), but a failure too says how far the chain got.
+    #[allow(clippy::result_large_err, reason = "success is larger")]
+    pub(super) fn pin_traced(
+        &self,
+        span: Span,
+        access: Access,
+    ) -> Result<HostPin, (PinError, Provenance)> {
+        let mut provenance = Provenance::default();
+        if !self.owner.is_here() {
+            return Err((PinError::inherited(), provenance));
+        }
+        for source in &self.sources {
+            let name = source.name();
+            let pinned = self.admit(&**source, &provenance.passed_over);
+            let pinned = match pinned.and_then(|()| source.pin(span.clone(), access)) {
+                Err(reason) if reason.kind() != PinErrorKind::Failed => {
+                    tracing::debug!(source = name, %reason, "passed over a pin source");
+                    let source = name.to_owned();
+                    provenance.passed_over.push(PassedOver { source, reason });
+                    continue;
+                }
+                pinned => pinned,
+            };
+            provenance.source = Some(name.to_owned());
+            provenance.lost = (Property::ALL.into_iter().filter(|&p| !source.has(p))).collect();
+            return match pinned {
+                Ok(device) => {
+                    self.warn_once(&provenance);
+                    let owner = self.owner.clone();
+                    Ok(HostPin::new(device, span, access, provenance, owner))
+                }
+                Err(error) => Err((error.map(|why| format!("{name}: {why}")), provenance)),
+            };
+        }
+        Err((exhausted(&provenance.passed_over), provenance))
+    }
+
+    /// Whether `source` may be tried at all, after those in `earlier`.
+    fn admit(&self, source: &dyn PinSource, earlier: &[PassedOver]) -> Result<(), PinError> {
+        if let Some(property) = self.required.iter().find(|&&p| !source.has(p)) {
+            let why = format!("it lacks {property}, which the caller requires");
+            return Err(PinError::new(PinErrorKind::Refused, why));
+        }
+        // A newer call that is forbidden, not unknown, is someone's decision about io_uring pins.
+        let forbidden = |newer: &PassedOver| {
+            newer.source == sources::BUFFERS2
+                && !matches!(
+                    newer.reason.raw_os_error(),
+                    Some(libc::EINVAL | libc::ENOTTY)
+                )
+        };
+        if source.name() == sources::BUFFERS && earlier.iter().any(forbidden) {
+            let why = "it stands in only for a newer call that the kernel does not know";
+            return Err(PinError::unavailable(why));
+        }
+        Ok(())
+    }
+
+    fn warn_once(&self, provenance: &Provenance) {
+        if provenance.is_degraded() && !self.warned.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                source = provenance.source(),
+                "no real host pin is available, so memory is only locked: the kernel may still \
+                 move it under a device"
+            );
+        }
+    }
+}
+
+fn exhausted(passed_over: &[PassedOver]) -> PinError {
+    if passed_over.is_empty() {
+        return PinError::unavailable("the chain of pin sources is empty");
+    }
+    let refused = (passed_over.iter()).any(|p| p.reason.kind() == PinErrorKind::Refused);
+    let reasons: Vec<String> = passed_over.iter().map(ToString::to_string).collect();
+    let message = format!("no pin source works here ({})", reasons.join("; "));
+    match refused {
+        true => PinError::new(PinErrorKind::Refused, message),
+        false => PinError::unavailable(message),
+    }
+}
+
+fn same_name(a: &str, b: &str) -> bool {
+    let plain = |c: u8| {
+        if c == b'-' {
+            b'_'
+        } else {
+            c.to_ascii_lowercase()
+        }
+    };
+    a.bytes().map(plain).eq(b.bytes().map(plain))
+}
+
+impl fmt::Debug for PinSources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PinSources")
+            .field("sources", &self.names().collect::<Vec<_>>())
+            .field("required", &self.required)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A name given to [`PinSources::only`] is not in the chain.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{name:?} is not a pin source here; choose among {known}, or vmsplice alone")]
+pub struct UnknownSource {
+    name: String,
+    known: String,
+}

@@ -1,0 +1,33 @@
+//! The kernel that runs this process: long-term pins on it, and the experiment on its fork.
+//!
+//! ```
+//! use pinfork_mm::host::{self, PinSources};
+//!
+//! let found = host::confirm(&PinSources::default());
+//! for passed_over in found.provenance().passed_over() {
+//!     println!("{passed_over}");
+//! }
+//! match found.verdict().evidence() {
+//!     Some(evidence) => assert!(evidence.is_about_host()),
+//!     None => println!("{}", found.verdict()),
+//! }
+//! ```
+
+mod chain;
+mod confirm;
+mod error;
+mod pin;
+mod source;
+mod sources;
+mod subject;
+mod sys;
+
+pub use chain::{PinSources, UnknownSource};
+pub use confirm::{HostReport, confirm};
+pub use error::{PinError, PinErrorKind};
+pub use pin::{PassedOver, Provenance};
+pub use source::{DevicePin, PinSource, Property};
+pub use sys::span::Span;
+
+#[allow(unused_imports, reason = "for the manager, which is optional")]
+pub(crate) use {pin::HostPin, sys::owner::Owner, sys::span::Mapped};

@@ -1,0 +1,242 @@
+//! A forked child that loads and stores on request, and of which the embedder notices nothing.
+//!
+//! It comes from a raw `clone`, which copies the address space exactly as `fork` does, but:
+//!
+//! - runs no `pthread_atfork` handler, such as the one in which libfabric aborts;
+//! - sends no signal when it exits, so it is not reaped by an ignored `SIGCHLD` or a plain `wait`;
+//! - shares the descriptor table, so it keeps nothing open that another thread closes.
+//!
+//! Other threads may have held any lock at the fork, so the child makes only raw system calls.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+use std::{io, mem, ptr};
+
+use libc::{c_int, c_ulong, pid_t};
+
+use super::mapping::Mapping;
+use super::span::Span;
+use super::{check, page_size};
+
+/// How long either side waits for the other. A child needs microseconds of CPU time to answer.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// How often a waiting parent looks whether the child has died.
+const GLANCE: Duration = Duration::from_millis(20);
+
+/// The start of the memory that both sides share. The bytes to copy follow it.
+#[repr(C)]
+struct Mailbox {
+    /// One of the constants below, and a futex.
+    state: AtomicU32,
+    address: AtomicUsize,
+    len: AtomicUsize,
+}
+
+const IDLE: u32 = 0;
+const UNMAPPED: u32 = 1;
+const LOAD: u32 = 2;
+const STORE: u32 = 3;
+const EXIT: u32 = 4;
+
+/// A living child. Dropping it ends and reaps it.
+pub(in crate::host) struct Child {
+    /// `None` once reaped.
+    pid: Option<pid_t>,
+    shared: Mapping,
+    capacity: usize,
+}
+
+impl Child {
+    /// Forks a child that can copy up to `capacity` bytes at a time.
+    pub(in crate::host) fn fork(capacity: usize) -> io::Result<Self> {
+        let mut child = Self {
+            pid: None,
+            shared: Mapping::shared(size_of::<Mailbox>() + capacity)?,
+            capacity,
+        };
+        let page = page_size();
+        // The embedder's signal handlers must not run in the child.
+        let mask = set_signal_mask(u64::MAX);
+        let (flags, none) = (libc::CLONE_FILES as c_ulong, 0 as c_ulong);
+        // s390x alone takes the stack before the flags.
+        let (first, second) = if cfg!(target_arch = "s390x") {
+            (none, flags)
+        } else {
+            (flags, none)
+        };
+        // SAFETY: the child gets a copy of this stack, and never returns from `serve`.
+        let pid = check(unsafe { libc::syscall(libc::SYS_clone, first, second, none, none, none) });
+        if let Ok(0) = pid {
+            child.serve(page);
+        }
+        set_signal_mask(mask);
+        child.pid = pid_t::try_from(pid?).ok();
+        Ok(child)
+    }
+
+    /// Has the child load from its copy of `span`.
+    pub(in crate::host) fn load(&mut self, span: &Span, bytes: &mut [u8]) -> io::Result<()> {
+        self.describe(span, bytes.len())?;
+        self.ask(LOAD)?;
+        // SAFETY: `describe` checked the length, and the child is idle.
+        unsafe { ptr::copy_nonoverlapping(self.data(), bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Has the child store to its copy of `span`.
+    pub(in crate::host) fn store(&mut self, span: &Span, bytes: &[u8]) -> io::Result<()> {
+        self.describe(span, bytes.len())?;
+        // SAFETY: `describe` checked the length, and the child is idle.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.data(), bytes.len()) };
+        self.ask(STORE)
+    }
+
+    fn mailbox(&self) -> &Mailbox {
+        // SAFETY: the mapping is aligned, large enough and zeroed, and every field is atomic.
+        unsafe { &*self.shared.as_ptr().cast() }
+    }
+
+    fn data(&self) -> *mut u8 {
+        self.shared.as_ptr().wrapping_add(size_of::<Mailbox>())
+    }
+
+    fn describe(&self, span: &Span, len: usize) -> io::Result<()> {
+        if self.pid.is_none() {
+            return Err(io::Error::other("the child is gone"));
+        }
+        if len > span.len().min(self.capacity) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let mailbox = self.mailbox();
+        mailbox
+            .address
+            .store(span.as_ptr().expose_provenance(), Relaxed);
+        mailbox.len.store(len, Relaxed);
+        Ok(())
+    }
+
+    fn ask(&mut self, request: u32) -> io::Result<()> {
+        let asked = Instant::now();
+        post(&self.mailbox().state, request);
+        loop {
+            match self.mailbox().state.load(Acquire) {
+                IDLE => return Ok(()),
+                UNMAPPED => return Err(io::Error::other("the child did not inherit the memory")),
+                _ if wait(&self.mailbox().state, request, GLANCE) => {}
+                _ if self.reap(libc::WNOHANG) => return Err(io::Error::other("the child died")),
+                _ if asked.elapsed() > PATIENCE => {
+                    self.kill();
+                    return Err(io::Error::other("the child did not answer"));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether the child is gone.
+    fn reap(&mut self, flags: c_int) -> bool {
+        while let Some(pid) = self.pid {
+            // SAFETY: a null status is allowed.
+            match check(unsafe { libc::waitpid(pid, ptr::null_mut(), libc::__WALL | flags) }) {
+                Ok(0) => return false,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                // ECHILD: a thread that waits with __WALL was quicker.
+                Ok(_) | Err(_) => self.pid = None,
+            }
+        }
+        true
+    }
+
+    fn kill(&mut self) {
+        if let (false, Some(pid)) = (self.reap(libc::WNOHANG), self.pid) {
+            // SAFETY: the call takes no pointer. The child is not reaped, so the id is still its own.
+            unsafe { libc::kill(pid, libc::SIGKILL) };
+            self.reap(0);
+        }
+    }
+
+    /// The whole life of the child.
+    fn serve(&self, page: usize) -> ! {
+        // SAFETY: these calls take no pointer.
+        unsafe {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as c_ulong);
+            // A hugetlb pool that runs dry kills it with SIGBUS, which is not worth a core file.
+            libc::prctl(libc::PR_SET_DUMPABLE, 0 as c_ulong);
+        }
+        let mailbox = self.mailbox();
+        loop {
+            match mailbox.state.load(Acquire) {
+                request @ (LOAD | STORE) => post(&mailbox.state, self.copy(request, page)),
+                // The time limit is for a parent that died before PR_SET_PDEATHSIG.
+                idle @ (IDLE | UNMAPPED) if wait(&mailbox.state, idle, PATIENCE) => {}
+                // SAFETY: `_exit` runs nothing of the embedder's.
+                _ => unsafe { libc::_exit(0) },
+            }
+        }
+    }
+
+    /// Carries out a request in the child, and returns the state that answers it.
+    fn copy(&self, request: u32, page: usize) -> u32 {
+        let mailbox = self.mailbox();
+        let (address, len) = (mailbox.address.load(Relaxed), mailbox.len.load(Relaxed));
+        let memory = ptr::with_exposed_provenance_mut::<u8>(address);
+        let first_page = memory.wrapping_sub(address % page).cast();
+        // SAFETY: an asynchronous msync does nothing but fail where there is no mapping.
+        if unsafe { libc::msync(first_page, len + address % page, libc::MS_ASYNC) } != 0 {
+            return UNMAPPED;
+        }
+        let (from, to) = match request {
+            LOAD => (memory, self.data()),
+            _ => (self.data(), memory),
+        };
+        // SAFETY: `describe` took the address from a span and checked the length against both
+        // sides, and the parent keeps off the mailbox until it is answered.
+        unsafe { ptr::copy_nonoverlapping(from, to, len) };
+        IDLE
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // Where a filter forbids `kill`, the child still leaves when told to.
+        post(&self.mailbox().state, EXIT);
+        self.kill();
+    }
+}
+
+fn post(state: &AtomicU32, value: u32) {
+    state.store(value, Release);
+    // SAFETY: the futex word is alive.
+    unsafe { libc::syscall(libc::SYS_futex, state.as_ptr(), libc::FUTEX_WAKE, 1) };
+}
+
+/// Sleeps while `state` holds `value`. Returns whether it no longer does, or may not.
+fn wait(state: &AtomicU32, value: u32, limit: Duration) -> bool {
+    // SAFETY: the structure is plain integers.
+    let mut timeout: libc::timespec = unsafe { mem::zeroed() };
+    timeout.tv_sec = limit.as_secs().try_into().unwrap_or_default();
+    timeout.tv_nsec = limit.subsec_nanos().cast_signed().into();
+    let word = state.as_ptr();
+    // SAFETY: the futex word and the timeout are alive.
+    let result = unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAIT, value, &timeout) };
+    result == 0 || state.load(Relaxed) != value
+}
+
+/// Sets this thread's signal mask and returns the old one. The C library's function would leave its
+/// own two signals unblocked.
+fn set_signal_mask(mask: u64) -> u64 {
+    let (mut old, size) = (0_u64, size_of::<u64>());
+    // SAFETY: both sets are as large as `size` says.
+    unsafe {
+        libc::syscall(
+            libc::SYS_rt_sigprocmask,
+            libc::SIG_SETMASK,
+            &mask,
+            &mut old,
+            size,
+        )
+    };
+    old
+}
