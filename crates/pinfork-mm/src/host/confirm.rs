@@ -86,6 +86,7 @@ fn control_pin(
     };
     let mapping = Arc::new(Mapping::private(page).map_err(fail)?);
     let span = Span::new(mapping.clone(), 0..page).map_err(fail)?;
+    span.store(0, &vec![1; page]).map_err(fail)?;
     let mut pin =
         (patience.pin(sources, &span, Access::ReadWrite)).map_err(|(error, provenance)| {
             Box::new((Obstacle::new(error.to_string(), advice(&error)), provenance))
