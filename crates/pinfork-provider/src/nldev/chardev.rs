@@ -1,0 +1,73 @@
+//! `GET_CHARDEV`, by which libibverbs and librdmacm find their device nodes.
+
+use pinfork_nldev::{AttributeId as Id, Command};
+
+use super::{Reply, Request};
+use crate::{CharDevice, Device, Errno, Inventory, Port};
+
+/// The kind of character device asked for.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Client {
+    Uverbs,
+    Umad,
+    Issm,
+    RdmaCm,
+    Unknown,
+}
+
+impl Client {
+    pub(super) fn named(name: Option<&str>) -> Self {
+        match name {
+            Some("uverbs") => Self::Uverbs,
+            Some("umad") => Self::Umad,
+            Some("issm") => Self::Issm,
+            Some("rdma_cm") => Self::RdmaCm,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+pub(super) fn answer(
+    request: &Request,
+    inventory: &Inventory,
+    reply: &mut Reply<'_>,
+) -> Result<(), Errno> {
+    let client = request.client.ok_or(Errno::EINVAL)?;
+    let node = if request.device.is_some() || request.port.is_some() {
+        let device = request.device(inventory)?;
+        of_device(client, device, request.port(device)?)?
+    } else if let Client::RdmaCm = client {
+        inventory.system().rdma_cm.as_ref()
+    } else {
+        None
+    };
+    let node = node.ok_or(Errno::EOPNOTSUPP)?;
+    reply.put(Command::GET_CHARDEV, |writer| {
+        if let (Client::Uverbs, Some(driver_id)) = (client, node.driver_id) {
+            writer.u32(Id::UVERBS_DRIVER_ID, driver_id);
+        }
+        writer.u64(Id::CHARDEV, node.encode_number());
+        writer.u64(Id::CHARDEV_ABI, node.abi);
+        writer.string(Id::CHARDEV_NAME, &node.name);
+    })
+}
+
+/// A client that does not serve the device at all says so before it looks at the port.
+fn of_device<'a>(
+    client: Client,
+    device: &'a Device,
+    port: Option<&'a Port>,
+) -> Result<Option<&'a CharDevice>, Errno> {
+    let node_of: fn(&Port) -> Option<&CharDevice> = match client {
+        Client::Uverbs if device.uverbs.is_some() && port.is_some() => return Err(Errno::EINVAL),
+        Client::Uverbs => return Ok(device.uverbs.as_ref()),
+        Client::Umad => |port| port.umad.as_ref(),
+        Client::Issm => |port| port.issm.as_ref(),
+        Client::RdmaCm | Client::Unknown => return Ok(None),
+    };
+    match port {
+        Some(port) => Ok(node_of(port)),
+        None if device.ports.iter().any(|port| node_of(port).is_some()) => Err(Errno::EINVAL),
+        None => Ok(None),
+    }
+}

@@ -1,0 +1,103 @@
+//! Dumps. Like Linux's, they hold only a position and write each datagram when it is wanted.
+
+use pinfork_nldev::{Command, MessageView};
+
+use super::resource::{self, Listing};
+use super::{Complaint, Reply, Request, device, stat};
+use crate::inventory::ResourceKind;
+use crate::{Errno, Inventory};
+
+pub(crate) enum Progress {
+    /// It wrote something. `NLMSG_DONE` comes in a later datagram, even if that was the last.
+    More,
+    Done,
+}
+
+#[derive(Debug)]
+enum Subject {
+    Devices,
+    Summaries,
+    Ports(Request),
+    Resources(Listing, Request),
+}
+
+#[derive(Debug)]
+pub(crate) struct Dump {
+    /// Linux parses a dump's request once it runs, so a bad one ends in `NLMSG_DONE` with an error.
+    subject: Result<Subject, Errno>,
+    position: usize,
+}
+
+impl Dump {
+    /// Fails if `command` has no dump.
+    pub(crate) fn new(command: Command, message: &MessageView<'_>) -> Result<Self, Errno> {
+        let parse = || Request::parse(message, &mut Complaint::default()).or(Err(Errno::EINVAL));
+        let subject = match command {
+            Command::GET => Ok(Subject::Devices),
+            Command::RES_GET => Ok(Subject::Summaries),
+            Command::PORT_GET => parse().map(Subject::Ports),
+            Command::STAT_GET => parse()
+                .and_then(|request| Ok(Subject::Resources(stat::listing(&request)?, request))),
+            _ => {
+                let kind = ResourceKind::listed_by(command).ok_or(Errno::EINVAL)?;
+                parse().map(|request| Subject::Resources(Listing::of(kind), request))
+            }
+        };
+        Ok(Self {
+            subject,
+            position: 0,
+        })
+    }
+
+    /// A dump that ends at once with `EINVAL`.
+    pub(crate) fn invalid() -> Self {
+        Self {
+            subject: Err(Errno::EINVAL),
+            position: 0,
+        }
+    }
+
+    /// Writes the next datagram. Unless there is more, it writes nothing.
+    pub(crate) fn advance(
+        &mut self,
+        inventory: &Inventory,
+        reply: &mut Reply<'_>,
+    ) -> Result<Progress, Errno> {
+        let position = &mut self.position;
+        // `ib_enum_all_devs` stops after each device, so each has a datagram to itself.
+        let describe = match self.subject.as_ref().map_err(|errno| *errno)? {
+            Subject::Devices => device::describe,
+            Subject::Summaries => resource::summary,
+            Subject::Ports(request) => return ports(request, position, inventory, reply),
+            Subject::Resources(listing, request) => {
+                return resource::dump(*listing, request, position, inventory, reply);
+            }
+        };
+        let Some(device) = inventory.devices().get(*position) else {
+            return Ok(Progress::Done);
+        };
+        describe(device, reply)?;
+        *position += 1;
+        Ok(Progress::More)
+    }
+}
+
+fn ports(
+    request: &Request,
+    position: &mut usize,
+    inventory: &Inventory,
+    reply: &mut Reply<'_>,
+) -> Result<Progress, Errno> {
+    let device = request.device(inventory)?;
+    for port in device.ports.iter().skip(*position) {
+        if device::describe_port(Command::PORT_GET, device, port, reply).is_err() {
+            break;
+        }
+        *position += 1;
+    }
+    Ok(if reply.len == 0 {
+        Progress::Done
+    } else {
+        Progress::More
+    })
+}

@@ -1,0 +1,101 @@
+//! nldev's commands, after Linux's `drivers/infiniband/core/nldev.c`.
+
+mod chardev;
+mod device;
+mod dump;
+mod request;
+mod resource;
+mod stat;
+
+use alloc::vec::Vec;
+
+use pinfork_mm::Evidence;
+use pinfork_nldev::{AttributeId as Id, Command, Header, Writer};
+
+pub(crate) use self::dump::{Dump, Progress};
+pub(crate) use self::request::{Complaint, Request};
+use crate::Errno;
+use crate::inventory::ResourceKind;
+use crate::provider::Facts;
+
+/// The datagram that a command writes its messages into.
+pub(crate) struct Reply<'a> {
+    pub(crate) buffer: &'a mut Vec<u8>,
+    pub(crate) flags: u16,
+    pub(crate) sequence: u32,
+    pub(crate) port: u32,
+    /// How long the datagram may get.
+    pub(crate) room: usize,
+    /// How long it is.
+    pub(crate) len: usize,
+}
+
+impl Reply<'_> {
+    /// Appends a message, or nothing if it does not fit.
+    #[inline]
+    fn put(&mut self, command: Command, fill: impl FnOnce(&mut Writer<'_>)) -> Result<(), Errno> {
+        let start = self.buffer.len();
+        let header = Header::new(command.message_type(), self.flags, self.sequence, self.port);
+        match Writer::message(self.buffer, header, fill) {
+            Ok(len) if self.len + len <= self.room => {
+                self.len += len;
+                Ok(())
+            }
+            _ => {
+                self.buffer.truncate(start);
+                Err(Errno::EMSGSIZE)
+            }
+        }
+    }
+}
+
+/// Writes the one reply to a request that is no dump. On an error it writes nothing.
+#[inline]
+pub(crate) fn answer(
+    command: Command,
+    request: &Request,
+    facts: &Facts,
+    reply: &mut Reply<'_>,
+) -> Result<(), Errno> {
+    match command {
+        Command::SYS_GET => system(facts, reply),
+        _ => answer_from_inventory(command, request, facts, reply),
+    }
+}
+
+fn answer_from_inventory(
+    command: Command,
+    request: &Request,
+    Facts { inventory, .. }: &Facts,
+    reply: &mut Reply<'_>,
+) -> Result<(), Errno> {
+    match command {
+        Command::GET => device::describe(request.device(inventory)?, reply),
+        Command::PORT_GET => {
+            let (device, port) = request.device_and_port(inventory)?;
+            // Linux labels this reply GET, though it labels the parts of a dump PORT_GET.
+            device::describe_port(Command::GET, device, port, reply)
+        }
+        Command::GET_CHARDEV => chardev::answer(request, inventory, reply),
+        Command::RES_GET => resource::summary(request.device(inventory)?, reply),
+        Command::STAT_GET => stat::answer(request, inventory, reply),
+        Command::STAT_GET_STATUS => stat::status(request, inventory, reply),
+        _ => {
+            let kind = ResourceKind::listed_by(command).ok_or(Errno::EINVAL)?;
+            resource::answer(resource::Listing::of(kind), request, inventory, reply)
+        }
+    }
+}
+
+#[inline]
+fn system(facts: &Facts, reply: &mut Reply<'_>) -> Result<(), Errno> {
+    let system = facts.inventory.system();
+    // Departure: Linux always says 1.
+    let copy_on_fork = facts.evidence.as_ref().is_some_and(Evidence::stands);
+    reply.put(Command::SYS_GET, |writer| {
+        writer.u8(Id::SYS_NETNS_MODE, system.shared_netns.into());
+        writer.u8(Id::SYS_PRIVILEGED_QKEY_MODE, system.privileged_qkey.into());
+        writer.u8(Id::SYS_MONITOR_MODE, facts.monitor_mode.into());
+        writer.u8(Id::SYS_COPY_ON_FORK, copy_on_fork.into());
+    })
+}

@@ -1,0 +1,218 @@
+//! What the sockets of one network namespace share: the answers and the ports.
+
+use alloc::collections::BTreeSet;
+use alloc::sync::Arc;
+use core::fmt;
+use core::sync::atomic::{AtomicUsize, Ordering};
+
+use pinfork_mm::Evidence;
+
+use crate::lock::Lock;
+use crate::{Errno, Inventory, Socket};
+
+/// Where Linux looks for a port when the process id is taken: downwards from -4097.
+const FIRST_SPARE_PORT: u32 = (-4097i32).cast_unsigned();
+const LAST_SPARE_PORT: u32 = i32::MIN.cast_unsigned();
+
+/// The kernel's side of `NETLINK_RDMA` in one network namespace. Clones are the same provider.
+///
+/// # Locking
+///
+/// One lock guards the ports and the current inventory. It is held briefly by the methods here,
+/// when a socket gets or frees its port, and by a socket's first request after the inventory or
+/// the evidence was replaced. Other requests take no lock and write to no shared memory.
+///
+/// Without the `std` feature the lock spins, so do not call in from an interrupt handler. With
+/// it, a forked child that inherits the lock held gets [`ProviderError::HeldAtFork`] or
+/// [`Errno::EDEADLK`] instead of hanging, and can make a provider of its own.
+#[derive(Clone, Debug)]
+pub struct Provider(Arc<Shared>);
+
+/// Why a [`Provider`] could not be read or changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ProviderError {
+    /// This process was forked while another thread held the provider's lock.
+    HeldAtFork,
+}
+
+/// All that replies are made from. Each socket keeps the latest that it has seen.
+#[derive(Clone, Debug)]
+pub(crate) struct Facts {
+    pub(crate) generation: usize,
+    pub(crate) inventory: Inventory,
+    pub(crate) evidence: Option<Evidence>,
+    /// We send no monitor events, which is all that Linux sends while the devices never change.
+    pub(crate) monitor_mode: bool,
+}
+
+#[derive(Debug)]
+struct Shared {
+    generation: Generation,
+    sockets: AtomicUsize,
+    socket_limit: AtomicUsize,
+    state: Lock<State>,
+}
+
+/// That of the current [`Facts`]. Every request reads it, so it has its cache lines to itself.
+#[derive(Debug)]
+#[repr(align(128))]
+struct Generation(AtomicUsize);
+
+#[derive(Debug)]
+struct State {
+    facts: Arc<Facts>,
+    ports: BTreeSet<u32>,
+    next_spare_port: u32,
+}
+
+impl Provider {
+    /// How many sockets may be open at once, unless [`set_socket_limit`](Self::set_socket_limit)
+    /// says otherwise.
+    pub const DEFAULT_SOCKET_LIMIT: usize = 4096;
+
+    /// A provider of these devices. It says `COPY_ON_FORK=0` until it is given evidence.
+    pub fn new(inventory: Inventory) -> Self {
+        let facts = Facts {
+            generation: 0,
+            monitor_mode: inventory.system().monitor_mode,
+            inventory,
+            evidence: None,
+        };
+        Self(Arc::new(Shared {
+            generation: Generation(AtomicUsize::new(facts.generation)),
+            sockets: AtomicUsize::new(0),
+            socket_limit: AtomicUsize::new(Self::DEFAULT_SOCKET_LIMIT),
+            state: Lock::new(State {
+                facts: Arc::new(facts),
+                ports: BTreeSet::new(),
+                next_spare_port: FIRST_SPARE_PORT,
+            }),
+        }))
+    }
+
+    /// Says `COPY_ON_FORK=1` from now on, for as long as `evidence` stands.
+    ///
+    /// The evidence must be about whatever forks this provider's guests.
+    pub fn set_evidence(&self, evidence: Evidence) -> Result<(), ProviderError> {
+        self.change(|facts| facts.evidence = Some(evidence))
+    }
+
+    /// The evidence that it was last given, even if that has been withdrawn.
+    pub fn evidence(&self) -> Result<Option<Evidence>, ProviderError> {
+        Ok(self.facts()?.evidence.clone())
+    }
+
+    /// Replaces the devices, for open sockets too.
+    ///
+    /// As in Linux, a dump in progress goes on from its position in the new list. No monitor
+    /// event is sent, so from now on `SYS_GET` says that there are none.
+    pub fn set_inventory(&self, inventory: Inventory) -> Result<(), ProviderError> {
+        self.change(|facts| {
+            facts.inventory = inventory;
+            facts.monitor_mode = false;
+        })
+    }
+
+    /// Sets how many sockets may be open at once. Those already open stay so.
+    pub fn set_socket_limit(&self, limit: usize) {
+        self.0.socket_limit.store(limit, Ordering::Relaxed);
+    }
+
+    /// `socket(AF_NETLINK, socket_type, NETLINK_RDMA)`.
+    ///
+    /// `SOCK_NONBLOCK` and `SOCK_CLOEXEC` are accepted; acting on them is up to the embedder's
+    /// descriptor table. Past the socket limit, the error is [`Errno::ENFILE`].
+    pub fn socket(&self, socket_type: i32) -> Result<Socket, Errno> {
+        let socket_type = crate::socket::check_type(socket_type)?;
+        let facts = self.facts()?;
+        let limit = self.0.socket_limit.load(Ordering::Relaxed);
+        let one_more = |open| (open < limit).then_some(open + 1);
+        (self.0.sockets)
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more)
+            .map_err(|_| Errno::ENFILE)?;
+        Ok(Socket::new(self.clone(), facts, socket_type))
+    }
+
+    fn facts(&self) -> Result<Arc<Facts>, ProviderError> {
+        Ok(self.0.state.lock()?.facts.clone())
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Facts)) -> Result<(), ProviderError> {
+        let mut state = self.0.state.lock()?;
+        let mut facts = Facts::clone(&state.facts);
+        change(&mut facts);
+        facts.generation = facts.generation.wrapping_add(1);
+        self.0
+            .generation
+            .0
+            .store(facts.generation, Ordering::Release);
+        let old = core::mem::replace(&mut state.facts, Arc::new(facts));
+        // Freeing thousands of devices is no work for under the lock.
+        drop(state);
+        drop(old);
+        Ok(())
+    }
+
+    /// Brings a socket's facts up to date.
+    #[inline]
+    pub(crate) fn refresh(&self, facts: &mut Arc<Facts>) -> Result<(), ProviderError> {
+        if facts.generation != self.0.generation.0.load(Ordering::Acquire) {
+            *facts = self.facts()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn claim_port(&self, port: u32) -> Result<(), Errno> {
+        let was_free = self.0.state.lock()?.ports.insert(port);
+        if was_free {
+            Ok(())
+        } else {
+            Err(Errno::EADDRINUSE)
+        }
+    }
+
+    /// As `netlink_autobind`: the process id if it is free, or else a negative number.
+    pub(crate) fn claim_any_port(&self, pid: u32) -> Result<u32, Errno> {
+        let mut state = self.0.state.lock()?;
+        let mut port = pid;
+        while port == 0 || !state.ports.insert(port) {
+            port = state.next_spare_port;
+            state.next_spare_port = match port {
+                LAST_SPARE_PORT => FIRST_SPARE_PORT,
+                _ => port - 1,
+            };
+        }
+        Ok(port)
+    }
+
+    pub(crate) fn close(&self, port: Option<u32>) {
+        if let Some(port) = port
+            && let Ok(mut state) = self.0.state.lock()
+        {
+            state.ports.remove(&port);
+        }
+        self.0.sockets.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl From<ProviderError> for Errno {
+    fn from(error: ProviderError) -> Self {
+        match error {
+            ProviderError::HeldAtFork => Self::EDEADLK,
+        }
+    }
+}
+
+impl fmt::Display for ProviderError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::HeldAtFork => {
+                "this process was forked while another thread was using the provider; \
+                 make a new provider in the child"
+            }
+        })
+    }
+}
+
+impl core::error::Error for ProviderError {}

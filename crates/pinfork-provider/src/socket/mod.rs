@@ -1,0 +1,280 @@
+//! A `NETLINK_RDMA` socket, after Linux's `net/netlink/af_netlink.c`.
+
+mod ack;
+mod address;
+mod options;
+mod queue;
+mod received;
+mod serve;
+mod sol_socket;
+
+use alloc::sync::Arc;
+use core::time::Duration;
+
+use self::address::{ADDRESS_LEN, AF_UNSPEC, Address};
+use self::options::Options;
+use self::queue::Queue;
+pub use self::received::Received;
+use crate::nldev::Dump;
+use crate::provider::Facts;
+use crate::{Errno, Provider};
+
+const MSG_OOB: i32 = 0x1;
+const MSG_PEEK: i32 = 0x2;
+
+const POLLIN: i16 = 0x1;
+const POLLPRI: i16 = 0x2;
+const POLLOUT: i16 = 0x4;
+const POLLERR: i16 = 0x8;
+const POLLRDNORM: i16 = 0x40;
+const POLLWRNORM: i16 = 0x100;
+const POLLWRBAND: i16 = 0x200;
+
+/// What Linux keeps back from `SO_SNDBUF`.
+const SEND_OVERHEAD: usize = 32;
+
+/// One open `NETLINK_RDMA` socket, which all descriptors for it share. Dropping it frees its port.
+///
+/// Its methods are the socket calls. They take the guest's bytes and flags as they came, and
+/// never block: replies are queued before [`send`](Self::send) returns. Where a method takes
+/// `pid`, that is the caller's process id as the guest knows it, from which Linux picks a port.
+///
+/// `listen`, `accept`, `shutdown` and `socketpair` fail with [`Errno::EOPNOTSUPP`] on Linux, and
+/// have no method.
+#[derive(Debug)]
+// Sockets served by different threads must not share a cache line.
+#[repr(align(128))]
+pub struct Socket {
+    provider: Provider,
+    facts: Arc<Facts>,
+    /// What `getsockname` shows. Linux leaves the port of a failed `bind` here.
+    port: u32,
+    bound: bool,
+    options: Options,
+    queue: Queue,
+    dump: Option<(Dump, u32)>,
+    /// The largest buffer that the guest has offered, to which Linux sizes a dump's datagrams.
+    largest_read: usize,
+}
+
+/// The socket's type without its flags, as `__sys_socket_create` and `netlink_create` check it.
+pub(crate) fn check_type(socket_type: i32) -> Result<i32, Errno> {
+    const SOCK_NONBLOCK: i32 = 0o4000;
+    const SOCK_CLOEXEC: i32 = 0o2000000;
+    const SOCK_DGRAM: i32 = 2;
+    const SOCK_RAW: i32 = 3;
+    const SOCK_MAX: i32 = 11;
+    match socket_type & !(SOCK_NONBLOCK | SOCK_CLOEXEC) {
+        plain @ (SOCK_DGRAM | SOCK_RAW) => Ok(plain),
+        0..SOCK_MAX => Err(Errno::ESOCKTNOSUPPORT),
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+impl Socket {
+    /// No longer request is accepted, whatever `SO_SNDBUF` says, so none needs copying in.
+    pub const MAX_REQUEST: usize = options::MAX_BUFFER as usize - SEND_OVERHEAD;
+
+    pub(crate) fn new(provider: Provider, facts: Arc<Facts>, socket_type: i32) -> Self {
+        Self {
+            provider,
+            facts,
+            port: 0,
+            bound: false,
+            options: Options::new(socket_type),
+            queue: Queue::new(),
+            dump: None,
+            largest_read: 0,
+        }
+    }
+
+    /// `bind`, with the bytes of a `sockaddr_nl`.
+    pub fn bind(&mut self, pid: u32, address: &[u8]) -> Result<(), Errno> {
+        let address = Address::decode(address)?;
+        if address.groups != 0 {
+            self.options.groups.get_or_insert(0);
+        }
+        if self.bound {
+            if address.port != self.port {
+                return Err(Errno::EINVAL);
+            }
+        } else if address.port == 0 {
+            self.autobind(pid)?;
+        } else {
+            self.port = address.port;
+            self.provider.claim_port(address.port)?;
+            self.bound = true;
+        }
+        if let Some(groups) = &mut self.options.groups {
+            *groups = address.groups;
+        }
+        Ok(())
+    }
+
+    /// `connect`. The kernel is the only peer that an unprivileged process may have.
+    pub fn connect(&mut self, pid: u32, address: &[u8]) -> Result<(), Errno> {
+        if address::family(address)? == AF_UNSPEC {
+            return Ok(());
+        }
+        Address::decode(address)?.require_kernel()?;
+        self.autobind(pid)
+    }
+
+    /// `getsockname`: a `sockaddr_nl`.
+    pub fn local_address(&self) -> [u8; ADDRESS_LEN] {
+        let groups = self.options.groups.unwrap_or(0);
+        Address {
+            port: self.port,
+            groups,
+        }
+        .encode()
+    }
+
+    /// `getpeername`: the kernel's `sockaddr_nl`, connected or not.
+    pub fn peer_address(&self) -> [u8; ADDRESS_LEN] {
+        Address::KERNEL.encode()
+    }
+
+    /// Its port, once it is bound.
+    pub fn port(&self) -> Option<u32> {
+        self.bound.then_some(self.port)
+    }
+
+    /// `sendmsg` and its kin, with the bytes of the destination if the guest gave one.
+    ///
+    /// A request that is refused still counts as sent: its error is a reply, as in Linux.
+    #[inline]
+    pub fn send(
+        &mut self,
+        pid: u32,
+        datagram: &[u8],
+        destination: Option<&[u8]>,
+        flags: i32,
+    ) -> Result<usize, Errno> {
+        check_envelope(datagram.len(), destination, flags)?;
+        self.autobind(pid)?;
+        self.check_len(datagram.len())?;
+        self.provider.refresh(&mut self.facts)?;
+        self.serve(datagram);
+        Ok(datagram.len())
+    }
+
+    /// The error that [`send`](Self::send) would give for a datagram of `len` bytes. It changes
+    /// nothing.
+    pub fn check_send(
+        &self,
+        len: usize,
+        destination: Option<&[u8]>,
+        flags: i32,
+    ) -> Result<(), Errno> {
+        check_envelope(len, destination, flags)?;
+        self.check_len(len)
+    }
+
+    /// `recvmsg` and its kin. Like Linux, it then queues the next datagram of a dump.
+    ///
+    /// With nothing queued the error is [`Errno::EAGAIN`]. If the guest's call blocks, wait until
+    /// another thread has sent on this socket. A `read` of 0 bytes returns 0 without coming here.
+    #[inline]
+    pub fn receive(&mut self, buffer: &mut [u8], flags: i32) -> Result<Received, Errno> {
+        if flags & MSG_OOB != 0 {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let result = self.take(buffer, flags);
+        self.queue.wake();
+        result
+    }
+
+    /// The `revents` that `poll` would report if asked for everything. Only a call on this socket
+    /// changes them.
+    pub fn poll(&self) -> i16 {
+        let mut events = POLLOUT | POLLWRNORM | POLLWRBAND;
+        if self.queue.front().is_some() {
+            events |= POLLIN | POLLRDNORM;
+        }
+        if self.queue.has_error() {
+            events |= POLLERR;
+            if self.options.selects_error_queue() {
+                events |= POLLPRI;
+            }
+        }
+        events
+    }
+
+    /// The datagrams that wait to be received, oldest first. It changes nothing.
+    pub fn queued(&self) -> impl Iterator<Item = &[u8]> {
+        self.queue.iter()
+    }
+
+    /// Whether a dump has more to queue.
+    pub fn is_dumping(&self) -> bool {
+        self.dump.is_some()
+    }
+
+    /// How long a blocking receive waits before it fails with [`Errno::EAGAIN`], if not for ever.
+    #[doc(alias = "SO_RCVTIMEO")]
+    pub fn receive_timeout(&self) -> Option<Duration> {
+        self.options.receive_timeout
+    }
+
+    #[inline]
+    fn autobind(&mut self, pid: u32) -> Result<(), Errno> {
+        if !self.bound {
+            self.port = self.provider.claim_any_port(pid)?;
+            self.bound = true;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn check_len(&self, len: usize) -> Result<(), Errno> {
+        if len > self.options.send_buffer as usize - SEND_OVERHEAD {
+            return Err(Errno::EMSGSIZE);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn take(&mut self, buffer: &mut [u8], flags: i32) -> Result<Received, Errno> {
+        if let Some(error) = self.queue.take_error() {
+            return Err(error);
+        }
+        let datagram = self.queue.front().ok_or(Errno::EAGAIN)?;
+        let copied = datagram.len().min(buffer.len());
+        buffer[..copied].copy_from_slice(&datagram[..copied]);
+        let received = Received::new(copied, datagram.len(), flags, &self.options);
+        self.largest_read = self.largest_read.max(buffer.len());
+        if flags & MSG_PEEK == 0 {
+            self.queue.pop();
+        }
+        if self.dump.is_some() && self.queue.is_at_most_half_full() {
+            // A forked child that cannot have newer facts finishes its dump with the old ones.
+            let _ = self.provider.refresh(&mut self.facts);
+            self.advance_dump();
+        }
+        Ok(received)
+    }
+}
+
+/// The checks of `netlink_sendmsg` that come before it binds the socket.
+#[inline]
+fn check_envelope(len: usize, destination: Option<&[u8]>, flags: i32) -> Result<(), Errno> {
+    let destination = destination.unwrap_or_default();
+    address::check_len(destination)?;
+    if flags & MSG_OOB != 0 {
+        return Err(Errno::EOPNOTSUPP);
+    }
+    if len == 0 {
+        return Err(Errno::ENODATA);
+    }
+    if destination.is_empty() {
+        return Ok(());
+    }
+    Address::decode(destination)?.require_kernel()
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.provider.close(self.port());
+    }
+}
