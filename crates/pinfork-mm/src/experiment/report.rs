@@ -4,6 +4,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
 
+use super::trial::Operation;
 use crate::{Evidence, Step};
 
 /// How each step went, and what follows from that.
@@ -106,8 +107,8 @@ pub enum Outcome {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refutation {
     pub(super) step: Step,
-    pub(super) reader: &'static str,
-    pub(super) after: &'static str,
+    pub(super) load: Operation,
+    pub(super) after: Operation,
     pub(super) offset: usize,
     pub(super) expected: Vec<u8>,
     pub(super) found: Vec<u8>,
@@ -137,8 +138,8 @@ impl Refutation {
 
 impl fmt::Display for Refutation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (step, after, reader) = (self.step.name(), self.after, self.reader);
-        write!(f, "in step {step}, after {after}, {reader} read ")?;
+        let (step, after, load) = (self.step.name(), self.after, self.load);
+        write!(f, "in step {step}, after {after}, {load} gave ")?;
         self.found.iter().try_for_each(|b| write!(f, "{b:02x}"))?;
         write!(f, " at offset {} instead of ", self.offset)?;
         self.expected.iter().try_for_each(|b| write!(f, "{b:02x}"))

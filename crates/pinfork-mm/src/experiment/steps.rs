@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::trial::{Trial, Went};
+use super::trial::{Operation, Trial, Went};
 use crate::{Access, Backing, Subject};
 
 /// One part of the experiment. Displays as the claim that it tests.
@@ -105,13 +105,13 @@ impl Step {
                 t.pin(all, access)?;
                 t.fork()?;
                 t.parent_writes()?;
-                t.check_children("the parent's store")
+                t.check_children(Operation::ParentStore)
             }
             Self::DeviceWrites => {
                 t.pin(all, access)?;
                 t.fork()?;
                 t.device_writes()?;
-                t.check_children("the device's store")?;
+                t.check_children(Operation::DeviceStore)?;
                 t.children_write()
             }
             Self::PinAfterFork => {
@@ -123,7 +123,7 @@ impl Step {
                 t.fork()?;
                 t.pin(all, access)?;
                 t.parent_writes()?;
-                t.check_children("the parent's store")
+                t.check_children(Operation::ParentStore)
             }
             Self::TwoForks => {
                 t.pin(all, access)?;
@@ -165,7 +165,7 @@ impl Step {
 fn both_write<S: Subject + ?Sized>(t: &mut Trial<'_, S>) -> Went<S> {
     t.device_writes()?;
     t.parent_writes()?;
-    t.check_children("the device's and the parent's stores")
+    t.check_children(Operation::ParentStore)
 }
 
 impl fmt::Display for Step {

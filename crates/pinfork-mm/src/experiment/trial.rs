@@ -4,6 +4,7 @@
 
 use alloc::vec;
 use alloc::vec::Vec;
+use core::fmt;
 use core::ops::Range;
 
 use crate::{Access, Backing, Refutation, Step, Subject};
@@ -13,13 +14,49 @@ const PAGES: usize = 3;
 /// How many bytes a refutation shows.
 const SHOWN: usize = 8;
 
+/// A call to the subject.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operation {
+    NewSpace,
+    Map,
+    Pin,
+    Unpin,
+    Fork,
+    Exit,
+    ParentStore,
+    DeviceStore,
+    ChildStore,
+    ParentLoad,
+    DeviceLoad,
+    ChildLoad,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NewSpace => "making a space",
+            Self::Map => "mapping",
+            Self::Pin => "pinning",
+            Self::Unpin => "unpinning",
+            Self::Fork => "forking",
+            Self::Exit => "an exit",
+            Self::ParentStore => "the parent's store",
+            Self::DeviceStore => "the device's store",
+            Self::ChildStore => "a child's store",
+            Self::ParentLoad => "the parent's load",
+            Self::DeviceLoad => "the device's load",
+            Self::ChildLoad => "a child's load",
+        })
+    }
+}
+
 /// Why a step ended early.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Stop<E> {
     #[error("{0}")]
     Refuted(Refutation),
     #[error("{0} failed: {1}")]
-    Failed(&'static str, E),
+    Failed(Operation, E),
     #[error("the subject gave {0}")]
     Nonsense(&'static str),
 }
@@ -64,7 +101,7 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
                 .ok_or(Stop::Nonsense("an impossible page size"))
         };
         let (page, backing_page) = (size(Backing::Base)?, size(step.backing())?);
-        let space = subject.new_space().map_err(failed("making a space"))?;
+        let space = subject.new_space().map_err(failed(Operation::NewSpace))?;
         let expected = vec![0; PAGES * page];
         let mut trial = Self {
             subject,
@@ -85,7 +122,7 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
         let len = used.next_multiple_of(backing_page);
         let address = (self.subject)
             .map(&mut self.parent.space, len, self.step.backing())
-            .map_err(failed("mapping"))?;
+            .map_err(failed(Operation::Map))?;
         if !address.is_multiple_of(backing_page as u64) || address.checked_add(len as u64).is_none()
         {
             return Err(Stop::Nonsense("an impossible address"));
@@ -98,10 +135,10 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
     fn release(self) -> Went<S> {
         let mut went = Ok(());
         for Pinned { pin, .. } in self.pins {
-            went = went.and(self.subject.unpin(pin).map_err(failed("unpinning")));
+            went = went.and(self.subject.unpin(pin).map_err(failed(Operation::Unpin)));
         }
         for Process { space, .. } in self.children.into_iter().chain([self.parent]) {
-            went = went.and(self.subject.exit(space).map_err(failed("an exit")));
+            went = went.and(self.subject.exit(space).map_err(failed(Operation::Exit)));
         }
         went
     }
@@ -115,20 +152,20 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
         let address = self.start + range.start as u64;
         let pin = (self.subject)
             .pin(&mut self.parent.space, address, range.len(), access)
-            .map_err(failed("pinning"))?;
+            .map_err(failed(Operation::Pin))?;
         self.pins.push(Pinned { pin, range });
         Ok(())
     }
 
     pub(super) fn unpin_oldest(&mut self) -> Went<S> {
         let Pinned { pin, .. } = self.pins.remove(0);
-        self.subject.unpin(pin).map_err(failed("unpinning"))
+        self.subject.unpin(pin).map_err(failed(Operation::Unpin))
     }
 
     pub(super) fn fork(&mut self) -> Went<S> {
         let space = self.subject.fork(&mut self.parent.space);
         self.children.push(Process {
-            space: space.map_err(failed("forking"))?,
+            space: space.map_err(failed(Operation::Fork))?,
             expected: self.parent.expected.clone(),
         });
         Ok(())
@@ -136,7 +173,7 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
 
     pub(super) fn oldest_child_exits(&mut self) -> Went<S> {
         let Process { space, .. } = self.children.remove(0);
-        self.subject.exit(space).map_err(failed("an exit"))
+        self.subject.exit(space).map_err(failed(Operation::Exit))
     }
 
     /// The parent stores to `range`. Nothing is checked yet.
@@ -144,22 +181,22 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
         let address = self.start + range.start as u64;
         let bytes = stamp(&mut self.stores, &mut self.parent.expected, range);
         (self.subject.write(&mut self.parent.space, address, bytes))
-            .map_err(failed("the parent's store"))
+            .map_err(failed(Operation::ParentStore))
     }
 
     /// The parent stores everywhere, and the device must see it through every pin.
     pub(super) fn parent_writes(&mut self) -> Went<S> {
         self.fill(self.all())?;
-        self.check_device("the parent's store")
+        self.check_device(Operation::ParentStore)
     }
 
     /// The device stores through each pin, and the parent must see it.
     pub(super) fn device_writes(&mut self) -> Went<S> {
         for Pinned { pin, range } in &mut self.pins {
             let bytes = stamp(&mut self.stores, &mut self.parent.expected, range.clone());
-            (self.subject.device_write(pin, 0, bytes)).map_err(failed("the device's store"))?;
+            (self.subject.device_write(pin, 0, bytes)).map_err(failed(Operation::DeviceStore))?;
         }
-        self.check_parent("the device's store")
+        self.check_parent(Operation::DeviceStore)
     }
 
     /// Each child stores everywhere, and neither the device nor the parent may see it.
@@ -167,15 +204,16 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
         let all = self.all();
         for Process { space, expected } in &mut self.children {
             let bytes = stamp(&mut self.stores, expected, all.clone());
-            (self.subject.write(space, self.start, bytes)).map_err(failed("a child's store"))?;
+            (self.subject.write(space, self.start, bytes))
+                .map_err(failed(Operation::ChildStore))?;
         }
-        self.check_device("a child's store")?;
-        self.check_parent("a child's store")
+        self.check_device(Operation::ChildStore)?;
+        self.check_parent(Operation::ChildStore)
     }
 
-    pub(super) fn check_device(&mut self, after: &'static str) -> Went<S> {
+    fn check_device(&mut self, after: Operation) -> Went<S> {
         for Pinned { pin, range } in &mut self.pins {
-            let look = Look::new(self.step, "the device", after);
+            let look = Look::new(self.step, Operation::DeviceLoad, after);
             look.compare(&self.parent.expected, range.clone(), |found| {
                 self.subject.device_read(pin, 0, found)
             })?;
@@ -183,17 +221,19 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
         Ok(())
     }
 
-    fn check_parent(&mut self, after: &'static str) -> Went<S> {
+    fn check_parent(&mut self, after: Operation) -> Went<S> {
         let Process { space, expected } = &mut self.parent;
-        Look::new(self.step, "the parent", after).compare(expected, 0..expected.len(), |found| {
-            self.subject.read(space, self.start, found)
-        })
+        Look::new(self.step, Operation::ParentLoad, after).compare(
+            expected,
+            0..expected.len(),
+            |found| self.subject.read(space, self.start, found),
+        )
     }
 
     /// Each child must still hold what the parent held when it forked.
-    pub(super) fn check_children(&mut self, after: &'static str) -> Went<S> {
+    pub(super) fn check_children(&mut self, after: Operation) -> Went<S> {
         for Process { space, expected } in &mut self.children {
-            Look::new(self.step, "a child", after).compare(
+            Look::new(self.step, Operation::ChildLoad, after).compare(
                 expected,
                 0..expected.len(),
                 |found| self.subject.read(space, self.start, found),
@@ -203,20 +243,16 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
     }
 }
 
-/// Who reads, and when.
+/// Which load is checked, and what came before it.
 struct Look {
     step: Step,
-    reader: &'static str,
-    after: &'static str,
+    load: Operation,
+    after: Operation,
 }
 
 impl Look {
-    fn new(step: Step, reader: &'static str, after: &'static str) -> Self {
-        Self {
-            step,
-            reader,
-            after,
-        }
+    fn new(step: Step, load: Operation, after: Operation) -> Self {
+        Self { step, load, after }
     }
 
     fn compare<E>(
@@ -228,11 +264,7 @@ impl Look {
         let expected = &expected[range.clone()];
         // No stamp is all zeros, so a read that does nothing cannot pass.
         let mut found = vec![0; expected.len()];
-        read(&mut found).map_err(failed(match self.reader {
-            "the device" => "the device's load",
-            "the parent" => "the parent's load",
-            _ => "a child's load",
-        }))?;
+        read(&mut found).map_err(failed(self.load))?;
         if found == expected {
             return Ok(());
         }
@@ -242,7 +274,7 @@ impl Look {
         let shown = first..expected.len().min(first + SHOWN);
         Err(Stop::Refuted(Refutation {
             step: self.step,
-            reader: self.reader,
+            load: self.load,
             after: self.after,
             offset: range.start + first,
             expected: expected[shown.clone()].to_vec(),
@@ -251,7 +283,7 @@ impl Look {
     }
 }
 
-fn failed<E>(operation: &'static str) -> impl FnOnce(E) -> Stop<E> {
+fn failed<E>(operation: Operation) -> impl FnOnce(E) -> Stop<E> {
     move |error| Stop::Failed(operation, error)
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::sources::{self, IoUring, LockedMemory, Vmsplice};
+use super::sources::{self, IoUring, LockedMemory, Verbs, Vmsplice};
 use super::{
     HostPin, Owner, PassedOver, PinError, PinErrorKind, PinSource, Property, Provenance, Span,
 };
@@ -41,7 +41,11 @@ pub struct PinSources {
 impl Default for PinSources {
     fn default() -> Self {
         Self {
-            sources: vec![Arc::new(IoUring::buffers2()), Arc::new(IoUring::buffers())],
+            sources: vec![
+                Arc::new(IoUring::buffers2()),
+                Arc::new(IoUring::buffers()),
+                Arc::new(Verbs::default()),
+            ],
             required: Vec::new(),
             warned: Arc::default(),
             owner: Arc::new(Owner::new()),
@@ -118,19 +122,19 @@ impl PinSources {
 
     /// Pins `span` with the first source that works.
     pub(crate) fn pin(&self, span: Span, access: Access) -> Result<HostPin, PinError> {
-        self.pin_traced(span, access).map_err(|(error, _)| error)
+        self.pin_traced(span, access, &mut Provenance::default())
     }
 
-    /// As [`pin`](Self::pin), but a failure too says how far the chain got.
-    #[allow(clippy::result_large_err, reason = "success is larger")]
+    /// As [`pin`](Self::pin), but `provenance` says how far the chain got even if it failed.
     pub(super) fn pin_traced(
         &self,
         span: Span,
         access: Access,
-    ) -> Result<HostPin, (PinError, Provenance)> {
-        let mut provenance = Provenance::default();
+        provenance: &mut Provenance,
+    ) -> Result<HostPin, PinError> {
+        *provenance = Provenance::default();
         if !self.owner.is_here() {
-            return Err((PinError::inherited(), provenance));
+            return Err(PinError::inherited());
         }
         for source in &self.sources {
             let name = source.name();
@@ -146,16 +150,23 @@ impl PinSources {
             };
             provenance.source = Some(name.to_owned());
             provenance.lost = (Property::ALL.into_iter().filter(|&p| !source.has(p))).collect();
-            return match pinned {
-                Ok(device) => {
-                    self.warn_once(&provenance);
-                    let owner = self.owner.clone();
-                    Ok(HostPin::new(device, span, access, provenance, owner))
-                }
-                Err(error) => Err((error.map(|why| format!("{name}: {why}")), provenance)),
-            };
+            let device = pinned.map_err(|error| error.map(|why| format!("{name}: {why}")))?;
+            self.warn_once(provenance);
+            return Ok(HostPin::new(
+                device,
+                span,
+                access,
+                provenance.clone(),
+                self.owner.clone(),
+            ));
         }
-        Err((exhausted(&provenance.passed_over), provenance))
+        Err(exhausted(&provenance.passed_over))
+    }
+
+    /// The chain of the one source that `provenance` names.
+    pub(super) fn narrowed_to(mut self, provenance: &Provenance) -> Self {
+        (self.sources).retain(|source| Some(source.name()) == provenance.source());
+        self
     }
 
     /// Whether `source` may be tried at all, after those in `earlier`.

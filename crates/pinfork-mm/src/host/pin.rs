@@ -130,7 +130,7 @@ impl fmt::Debug for HostPin {
         f.debug_struct("HostPin")
             .field("span", &self.span)
             .field("access", &self.access)
-            .field("source", &self.provenance.source)
+            .field("source", &self.provenance().source())
             .finish_non_exhaustive()
     }
 }

@@ -3,11 +3,11 @@
 use std::io;
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::sys::child::Child;
 use super::sys::mapping::Mapping;
-use super::{HostPin, Mapped, PinError, PinSources, Provenance, Span, sys};
+use super::{HostPin, Mapped, PinError, PinSources, Span, sys};
 use crate::{Access, Backing, Subject};
 
 /// The most that the experiment loads or stores at once, in pages.
@@ -23,13 +23,30 @@ pub(super) enum Error {
     Pin(#[from] PinError),
     #[error(transparent)]
     Io(#[from] io::Error),
+    #[error("the pin source follows addresses instead of holding frames, so it can show nothing")]
+    FollowsAddresses,
+}
+
+impl Error {
+    pub(super) fn raw_os_error(&self) -> Option<i32> {
+        match self {
+            Self::Pin(error) => error.raw_os_error(),
+            Self::Io(error) => error.raw_os_error(),
+            Self::FollowsAddresses => None,
+        }
+    }
 }
 
 pub(super) struct Host {
     /// Narrowed to the one source under test.
-    pub(super) sources: PinSources,
-    pub(super) huge_page_size: Option<usize>,
-    pub(super) patience: Patience,
+    sources: PinSources,
+    patience: Patience,
+}
+
+impl Host {
+    pub(super) fn new(sources: PinSources, patience: Patience) -> Self {
+        Self { sources, patience }
+    }
 }
 
 /// This process's mappings for one trial, or a child's copies of them.
@@ -58,10 +75,12 @@ impl Subject for Host {
     type Error = Error;
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
-        match backing {
-            Backing::Base => Some(sys::page_size()),
-            Backing::TransparentHuge | Backing::Hugetlb => self.huge_page_size,
-        }
+        let page = sys::page_size();
+        Some(match backing {
+            Backing::Base => page,
+            // What one page of 8-byte entries maps. Where that is wrong, no such page can be had.
+            Backing::TransparentHuge | Backing::Hugetlb => (page * (page / 8)).min(1 << 30),
+        })
     }
 
     fn new_space(&mut self) -> Result<Space, Error> {
@@ -113,8 +132,7 @@ impl Subject for Host {
         let pin = match backing {
             Backing::Base => self
                 .patience
-                .pin(&self.sources, &span, access)
-                .map_err(|(e, _)| e),
+                .retry(|| self.sources.pin(span.clone(), access)),
             // A huge page is charged whole, so ranks that waited for room would start one by one.
             _ => self.sources.pin(span, access),
         }?;
@@ -148,23 +166,18 @@ impl Patience {
         }
     }
 
-    #[allow(clippy::result_large_err, reason = "success is larger")]
-    pub(super) fn pin(
+    pub(super) fn retry(
         &mut self,
-        sources: &PinSources,
-        span: &Span,
-        access: Access,
-    ) -> Result<HostPin, (PinError, Provenance)> {
+        mut pin: impl FnMut() -> Result<HostPin, PinError>,
+    ) -> Result<HostPin, PinError> {
         let mut pause = Duration::from_millis(1);
         loop {
-            match sources.pin_traced(span.clone(), access) {
-                Err((error, _))
-                    if error.raw_os_error() == Some(libc::ENOMEM) && !self.0.is_zero() => {}
+            match pin() {
+                Err(error) if error.raw_os_error() == Some(libc::ENOMEM) && !self.0.is_zero() => {}
                 pinned => return pinned,
             }
-            let before = Instant::now();
             thread::sleep(pause);
-            self.0 = self.0.saturating_sub(before.elapsed().min(2 * pause));
+            self.0 = self.0.saturating_sub(pause);
             pause = (2 * pause).min(Duration::from_millis(64));
         }
     }

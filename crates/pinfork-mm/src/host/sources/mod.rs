@@ -2,12 +2,14 @@
 
 mod io_uring;
 mod locked;
+mod verbs;
 mod vmsplice;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 pub(super) use self::io_uring::IoUring;
 pub(super) use locked::LockedMemory;
+pub(super) use verbs::Verbs;
 pub(super) use vmsplice::Vmsplice;
 
 pub(super) const BUFFERS2: &str = "io_uring_buffers2";

@@ -8,6 +8,7 @@ pub(super) mod owner;
 pub(super) mod pipe;
 pub(super) mod ring;
 pub(super) mod span;
+pub(super) mod verbs;
 
 use std::ffi::CStr;
 use std::{io, mem};

@@ -61,10 +61,8 @@ impl Pipe {
     pub(in crate::host) fn refer_to(&self, span: &Span) -> io::Result<()> {
         let (writer, flags) = (self.writer.as_raw_fd(), libc::SPLICE_F_NONBLOCK);
         // SAFETY: the span is readable, and the pipe only ever reads it.
-        whole(
-            unsafe { libc::vmsplice(writer, &span.iovec(), 1, flags) },
-            span.len(),
-        )
+        let result = unsafe { libc::vmsplice(writer, &span.iovec(), 1, flags) };
+        whole(result, span.len())
     }
 
     /// Another pipe that refers to the same first `len` bytes.
@@ -73,10 +71,8 @@ impl Pipe {
         let other = Self::new()?;
         let (from, to) = (self.reader.as_raw_fd(), other.writer.as_raw_fd());
         // SAFETY: the call takes no pointer.
-        whole(
-            unsafe { libc::tee(from, to, len, libc::SPLICE_F_NONBLOCK) },
-            len,
-        )?;
+        let result = unsafe { libc::tee(from, to, len, libc::SPLICE_F_NONBLOCK) };
+        whole(result, len)?;
         Ok(other)
     }
 }
