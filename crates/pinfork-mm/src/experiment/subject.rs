@@ -18,7 +18,8 @@ pub trait Subject {
     /// Why an operation failed. The text ends up in the report.
     type Error: Display;
 
-    /// The size in bytes of a page of `backing`: a power of two from 64 bytes to 1 GiB.
+    /// The size in bytes of a page of `backing`: a power of two from 64 bytes to 2 MiB, or to
+    /// 1 GiB for a huge page.
     ///
     /// `None` declares that no guest can ever get such memory, and leaves out the step for it.
     /// It is also the answer for a backing that you do not know. If guests can get it but there

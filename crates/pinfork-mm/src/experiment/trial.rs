@@ -11,6 +11,8 @@ use crate::{Access, Backing, Refutation, Step, Subject};
 
 /// How many ordinary pages a step works on.
 const PAGES: usize = 3;
+/// The largest ordinary page. It bounds what the experiment allocates.
+const MAX_PAGE: usize = 2 << 20;
 /// How many bytes a refutation shows.
 const SHOWN: usize = 8;
 
@@ -101,6 +103,9 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
                 .ok_or(Stop::Nonsense("an impossible page size"))
         };
         let (page, backing_page) = (size(Backing::Base)?, size(step.backing())?);
+        if page > MAX_PAGE {
+            return Err(Stop::Nonsense("an impossible page size"));
+        }
         let space = subject.new_space().map_err(failed(Operation::NewSpace))?;
         let expected = vec![0; PAGES * page];
         let mut trial = Self {

@@ -13,7 +13,7 @@ use crate::{Access, Backing, Subject};
 /// The most that the experiment loads or stores at once, in pages.
 const TRANSFER_PAGES: usize = 3;
 /// How long to wait for the user's other processes to give back locked memory.
-const MEMLOCK_PATIENCE: Duration = Duration::from_secs(2);
+const MEMLOCK_PATIENCE: Duration = Duration::from_secs(3);
 /// Below this limit, in pages, the experiment is short of room even when it is alone.
 const MEMLOCK_NEEDED: u64 = 8;
 
