@@ -13,7 +13,7 @@ pub enum Step {
     NoFork,
     /// Pin, fork, and the parent stores while the child lives. Catches plain copy-on-write.
     ParentWrites,
-    /// Pin, fork, and the device stores first. Catches a child that shares the pinned page.
+    /// Pin, fork, and the device or the child stores first. Catches a child that shares the page.
     DeviceWrites,
     /// Fork, then pin. Catches a pin that does not unshare.
     PinAfterFork,
@@ -110,9 +110,10 @@ impl Step {
             Self::DeviceWrites => {
                 t.pin(all, access)?;
                 t.fork()?;
+                // On one page the child goes first, on the others the device.
+                t.children_write(2 * page..3 * page)?;
                 t.device_writes()?;
-                t.check_children(Operation::DeviceStore)?;
-                t.children_write()
+                t.check_children(Operation::DeviceStore)
             }
             Self::PinAfterFork => {
                 t.fork()?;

@@ -204,13 +204,12 @@ impl<'a, S: Subject + ?Sized> Trial<'a, S> {
         self.check_parent(Operation::DeviceStore)
     }
 
-    /// Each child stores everywhere, and neither the device nor the parent may see it.
-    pub(super) fn children_write(&mut self) -> Went<S> {
-        let all = self.all();
+    /// Each child stores to `range`, and neither the device nor the parent may see it.
+    pub(super) fn children_write(&mut self, range: Range<usize>) -> Went<S> {
+        let address = self.start + range.start as u64;
         for Process { space, expected } in &mut self.children {
-            let bytes = stamp(&mut self.stores, expected, all.clone());
-            (self.subject.write(space, self.start, bytes))
-                .map_err(failed(Operation::ChildStore))?;
+            let bytes = stamp(&mut self.stores, expected, range.clone());
+            (self.subject.write(space, address, bytes)).map_err(failed(Operation::ChildStore))?;
         }
         self.check_device(Operation::ChildStore)?;
         self.check_parent(Operation::ChildStore)

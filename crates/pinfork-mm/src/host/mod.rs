@@ -21,6 +21,8 @@ mod source;
 mod sources;
 mod subject;
 mod sys;
+#[cfg(test)]
+mod tests;
 
 pub use chain::{PinSources, UnknownSource};
 pub use confirm::{HostReport, confirm};

@@ -12,7 +12,8 @@ use crate::host::sys::ring::Ring;
 use crate::host::{DevicePin, PinError, PinErrorKind, PinSource, Property, Span};
 
 /// The most that one registered buffer holds (`io_buffer_validate`).
-const BUFFER_LIMIT: usize = 1 << 30;
+/// Unit tests cross a lower one, to fit an ordinary memlock limit.
+const BUFFER_LIMIT: usize = if cfg!(test) { 1 << 17 } else { 1 << 30 };
 /// The first table is small because the experiment needs no more; the last is the kernel's limit.
 const TABLE_SLOTS: [u16; 3] = [16, 1024, 16384];
 

@@ -1,0 +1,112 @@
+//! What a program that calls `host::confirm` may notice of it: nothing.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, fs, thread};
+
+use pinfork_mm::Verdict;
+use pinfork_mm::host::{self, PinSources};
+use pinfork_testkit::run;
+
+use crate::{confirm, has_io_uring, sys};
+
+/// Runs the current test again in a process of its own, where it is `test`.
+fn alone(test: impl FnOnce()) {
+    const MARK: &str = "PINFORK_TEST_IS_ALONE";
+    if env::var_os(MARK).is_some() {
+        return test();
+    }
+    if has_io_uring() {
+        let mut again = Command::new(env::current_exe().unwrap());
+        again.args(["--exact", thread::current().name().unwrap()]);
+        assert!(run(again.env(MARK, "1")).success().contains("1 passed"));
+    }
+}
+
+fn assert_confirmed() {
+    let found = confirm("io_uring");
+    assert!(found.verdict().evidence().is_some(), "{found:#?}");
+}
+
+#[test]
+fn it_leaves_no_child_signal_descriptor_thread_mapping_or_pin() {
+    alone(|| {
+        let state = || {
+            let status = fs::read_to_string("/proc/thread-self/status").unwrap();
+            let fields = ["VmPin", "VmLck", "Threads", "SigBlk", "SigPnd", "ShdPnd"];
+            let lines = status
+                .lines()
+                .filter(|l| fields.iter().any(|f| l.starts_with(f)));
+            (
+                lines.collect::<Vec<_>>().join("\n"),
+                fs::read_dir("/proc/self/fd").unwrap().count(),
+                fs::read_to_string("/proc/self/maps")
+                    .unwrap()
+                    .lines()
+                    .count(),
+            )
+        };
+        sys::count_sigchld_and_fork_handlers();
+        let before = state();
+        for source in ["io_uring_buffers2", "io_uring_buffers", "vmsplice"] {
+            assert_ne!(confirm(source).verdict().name(), "unconfirmed");
+            assert_eq!(state(), before, "{source}");
+            assert!(!sys::has_children());
+        }
+        let seen = || [&sys::SIGNALS, &sys::FORK_HANDLERS].map(|n| n.load(Ordering::SeqCst));
+        assert_eq!(seen(), [0, 0]);
+
+        // An ordinary fork shows that both would have been seen.
+        assert!(sys::in_child(|| true));
+        while seen() != [1, 1] {
+            thread::yield_now();
+        }
+    });
+}
+
+#[test]
+fn it_works_with_sigchld_ignored() {
+    alone(|| {
+        sys::ignore_sigchld();
+        assert_confirmed();
+    });
+}
+
+#[test]
+fn threads_confirm_at_once_while_others_allocate_and_spawn() {
+    alone(|| {
+        let (sources, done) = (PinSources::default(), AtomicBool::new(false));
+        let until_done = |work: fn()| {
+            while !done.load(Ordering::Relaxed) {
+                work();
+            }
+        };
+        let verdicts: Vec<Verdict> = thread::scope(|scope| {
+            scope.spawn(|| until_done(|| drop(std::hint::black_box(vec![1_u8; 5000]))));
+            scope.spawn(|| until_done(|| drop(run(&mut Command::new("true")).success())));
+            let confirm = || [(); 5].map(|()| host::confirm(&sources).verdict().clone());
+            let verdicts = [(); 4]
+                .map(|()| scope.spawn(confirm))
+                .map(|thread| thread.join());
+            done.store(true, Ordering::Relaxed);
+            verdicts.into_iter().flat_map(Result::unwrap).collect()
+        });
+        assert!(
+            verdicts.iter().all(|v| v.evidence().is_some()),
+            "{verdicts:#?}"
+        );
+    });
+}
+
+#[test]
+fn a_forked_child_is_told_to_start_afresh_and_can() {
+    alone(|| {
+        let sources = PinSources::default();
+        assert!(sys::in_child(|| {
+            let verdict = host::confirm(&sources).verdict().to_string();
+            assert_confirmed();
+            verdict.starts_with("unconfirmed") && verdict.contains("start afresh")
+        }));
+        assert!(host::confirm(&sources).verdict().evidence().is_some());
+    });
+}

@@ -1,0 +1,62 @@
+//! The experiment on this kernel, and the chain of pin sources in front of it.
+
+mod chain;
+mod embedder;
+mod sys;
+
+use pinfork_mm::host::{self, HostReport, PinSources};
+use pinfork_mm::{Outcome, Step, Verdict};
+use pinfork_testkit::cannot_run;
+
+fn confirm(source: &str) -> HostReport {
+    host::confirm(&PinSources::default().only([source]).unwrap())
+}
+
+/// Whether io_uring is allowed here. If not, the test is announced as skipped.
+fn has_io_uring() -> bool {
+    let found = confirm("io_uring_buffers2");
+    if found.provenance().source().is_none() {
+        cannot_run(&found.verdict().to_string());
+    }
+    found.provenance().source().is_some()
+}
+
+#[test]
+fn both_io_uring_calls_confirm_this_kernel() {
+    if !has_io_uring() {
+        return;
+    }
+    for source in ["io_uring_buffers2", "io_uring_buffers"] {
+        let found = confirm(source);
+        assert!(
+            found
+                .verdict()
+                .evidence()
+                .is_some_and(|e| e.is_about_host()),
+            "{found:#?}"
+        );
+        assert_eq!(found.provenance().source(), Some(source));
+        for (step, outcome) in found.report().steps() {
+            let skipped = matches!(outcome, Outcome::Skipped(_));
+            match step {
+                Step::ReadOnlyPin | Step::ReadOnlyPinAfterFork => assert!(skipped),
+                Step::TransparentHugePage | Step::HugetlbPage if skipped => {}
+                _ => assert_eq!(*outcome, Outcome::Passed, "{step:?}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn vmsplice_is_coherent_until_a_fork_and_is_refuted() {
+    let found = confirm("vmsplice");
+    if found.provenance().source().is_none() {
+        return cannot_run(&found.verdict().to_string());
+    }
+    let Verdict::Refuted(refutation) = found.verdict() else {
+        panic!("{found:#?}");
+    };
+    // The first refuting step is named, so the one without a fork saw no wrong byte.
+    assert_eq!(refutation.step(), Step::ParentWrites);
+    assert_ne!(refutation.found(), refutation.expected());
+}
