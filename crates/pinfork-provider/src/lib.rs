@@ -15,7 +15,7 @@ mod socket;
 
 pub use errno::Errno;
 pub use inventory::{
-    CharDevice, Device, Inventory, InventoryError, NodeType, PhysState, Port, PortState, Protocol,
+    CharDevice, Detail, Device, Inventory, InventoryError, MirrorError, NodeType, PhysState, Port, PortState, Protocol, Transport,
 };
 pub use provider::{Provider, ProviderError};
 pub use socket::{Received, Socket};

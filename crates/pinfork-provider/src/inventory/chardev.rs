@@ -56,4 +56,10 @@ impl CharDevice {
         let (major, minor) = (u64::from(self.major), u64::from(self.minor));
         minor & 0xff | major << 8 | (minor & !0xff) << 12
     }
+
+    /// The major and the minor in what [`encode_number`](Self::encode_number) gives.
+    pub(crate) fn decode_number(number: u64) -> (u32, u32) {
+        let low = (number & 0xffff_ffff) as u32;
+        (low >> 8 & 0xfff, low & 0xff | low >> 12 & 0xf_ff00)
+    }
 }

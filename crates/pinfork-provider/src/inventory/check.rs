@@ -1,6 +1,6 @@
 //! The limits that Linux sets on devices, and the error for breaking them.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::format;
 use alloc::string::String;
 use core::fmt;
@@ -13,7 +13,7 @@ const MAX_FW_VERSION: usize = 31;
 const MAX_NETDEV_NAME: usize = 15;
 /// libibverbs keeps a port's number in a byte.
 pub(super) const MAX_PORTS: usize = 255;
-const MAX_COUNTERS: usize = 1024;
+pub(super) const MAX_COUNTERS: usize = 1024;
 /// The 12 and 20 bits of a `dev_t`.
 const MAX_MAJOR: u32 = 0xfff;
 const MAX_MINOR: u32 = 0xf_ffff;
@@ -53,13 +53,10 @@ impl core::error::Error for InventoryError {}
 
 type Checked = Result<(), InventoryError>;
 
-pub(super) fn too_many_devices() -> String {
-    format!("there are more than {} devices", Inventory::MAX_DEVICES)
-}
-
 pub(super) fn devices(devices: &[Device]) -> Checked {
     if devices.len() > Inventory::MAX_DEVICES {
-        return Err(InventoryError::new("devices", too_many_devices()));
+        let cause = format!("too many: the limit is {}", Inventory::MAX_DEVICES);
+ return Err(InventoryError::new("devices", cause));
     }
     let (mut names, mut indices) = (BTreeMap::new(), BTreeMap::new());
     for (at, each) in devices.iter().enumerate() {
@@ -121,10 +118,10 @@ fn port(port: &Port, expected: u32) -> Checked {
         let cause = format!("there are more than {MAX_COUNTERS} counters");
         return Err(InventoryError::new("counters", cause));
     }
-    let mut seen = BTreeMap::new();
+    let mut seen = BTreeSet::new();
     for counter in counters {
         file_name("counters", &counter.name, MAX_NAME)?;
-        if seen.insert(&counter.name, ()).is_some() {
+        if !seen.insert(&counter.name) {
             let cause = format!("duplicate counter {:?}", counter.name);
             return Err(InventoryError::new("counters", cause));
         }

@@ -60,7 +60,7 @@ impl Device {
             fw_version: String::new(),
             node_guid: guid,
             sys_image_guid: guid,
-            node_type: driver.node_type,
+            node_type: NodeType::usual_for(driver.protocol),
             dim: false,
             sub_type: 0,
             parent: None,

@@ -1,6 +1,6 @@
 //! What a device's name says about its driver.
 
-use super::{NodeType, Protocol};
+use super::Protocol;
 
 /// What libibverbs needs in order to pick a provider, and what kind of device the driver makes.
 #[derive(Clone, Copy)]
@@ -9,21 +9,10 @@ pub(super) struct Driver {
     pub(super) id: u32,
     pub(super) abi: u64,
     pub(super) protocol: Option<Protocol>,
-    pub(super) node_type: NodeType,
 }
 
 const fn driver(id: u32, abi: u64, protocol: Option<Protocol>) -> Driver {
-    let node_type = match protocol {
-        Some(Protocol::Iwarp) => NodeType::RNIC,
-        Some(_) => NodeType::CA,
-        None => NodeType::UNSPECIFIED,
-    };
-    Driver {
-        id,
-        abi,
-        protocol,
-        node_type,
-    }
+    Driver { id, abi, protocol }
 }
 
 const MLX5: Driver = driver(1, 1, Some(Protocol::Roce));

@@ -4,6 +4,9 @@ mod chardev;
 mod check;
 mod device;
 mod drivers;
+#[cfg(feature = "json")]
+mod file;
+mod mirror;
 mod numbers;
 mod port;
 mod resource;
@@ -14,6 +17,7 @@ use alloc::vec::Vec;
 pub use self::chardev::CharDevice;
 pub use self::check::InventoryError;
 pub use self::device::Device;
+pub use self::mirror::{Detail, MirrorError, Transport};
 pub use self::numbers::{NodeType, PhysState, PortState, Protocol};
 pub(crate) use self::port::Counter;
 pub use self::port::Port;

@@ -34,6 +34,18 @@ macro_rules! numbers {
             }
         }
 
+        impl From<$type> for u8 {
+            fn from(value: $type) -> Self {
+                value.0
+            }
+        }
+
+        impl From<u8> for $type {
+            fn from(number: u8) -> Self {
+                Self(number)
+            }
+        }
+
         impl Named for $type {
             const NAMES: &[(Self, &[&str])] = &[$((Self::$name, &[stringify!($name) $(, $alias)*])),+];
         }
@@ -128,6 +140,17 @@ numbers! {
         6 USNIC_UDP;
         /// None of these, such as Amazon's EFA.
         7 UNSPECIFIED;
+    }
+}
+
+impl NodeType {
+    pub(crate) fn usual_for(protocol: Option<Protocol>) -> Self {
+        match protocol {
+            Some(Protocol::Iwarp) => Self::RNIC,
+            Some(Protocol::Usnic) => Self::USNIC_UDP,
+            Some(_) => Self::CA,
+            None => Self::UNSPECIFIED,
+        }
     }
 }
 

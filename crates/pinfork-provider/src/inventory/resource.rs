@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use pinfork_nldev::{AttributeId as Id, Command};
+use pinfork_nldev::{AttributeId as Id, Attributes, Command};
 
 /// In the order of Linux's `rdma_restrack_type`, which is that of a summary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,4 +92,24 @@ pub(crate) struct Resource {
     pub(crate) port: u32,
     /// As they go into a reply.
     pub(crate) attributes: Vec<u8>,
+}
+
+impl Resource {
+    /// Leaves room for the rest of a reply in the smallest datagram.
+    const MAX_LEN: usize = 3584;
+
+    /// The resource that `attributes` describe, unless they lack its number or fit in no reply.
+    pub(crate) fn new(kind: ResourceKind, attributes: Vec<u8>) -> Option<Self> {
+        const SMI_OR_GSI: [Option<u8>; 2] = [Some(0), Some(1)];
+
+        let get = |id| Attributes::new(&attributes).get(id);
+        let port = get(Id::PORT_INDEX).and_then(|port| port.as_u32()).unwrap_or(0);
+        let mut id = get(kind.layout().id)?.as_u32()?;
+        // Every port has queue pairs 0 and 1, so `rdma_restrack_add` puts the port into their ids.
+        let qp_type = get(Id::RES_TYPE).and_then(|qp_type| qp_type.as_u8());
+        if kind == ResourceKind::Qp && SMI_OR_GSI.contains(&qp_type) {
+            id |= port << 24;
+        }
+        (attributes.len() <= Self::MAX_LEN).then_some(Self { id, port, attributes })
+    }
 }

@@ -86,6 +86,8 @@ const SEND_BUFFER_LOCK: i32 = 1;
 const RECEIVE_BUFFER_LOCK: i32 = 2;
 /// Linux keeps times in ticks, 250 a second on Debian, and rounds up to one.
 const HZ: u64 = 250;
+/// What reads back after a negative time: the most ticks there are, in seconds, cut to an `int`.
+const ENDLESS_LINGER: i32 = (((u64::MAX / 2 / HZ) & 0xffff_ffff) as u32).cast_signed();
 const TICK_MICROSECONDS: u64 = 1_000_000 / HZ;
 
 /// The options that are an `int` and read back as they were stored, with their first values.
@@ -197,8 +199,7 @@ impl Socket {
                 if on {
                     kept.linger[1] = match i32::from_ne_bytes(*seconds) {
                         seconds @ 0.. => seconds,
-                        // For ever, in ticks, divided and cut to an `int`.
-                        _ => (i64::MAX / HZ as i64) as i32,
+                        _ => ENDLESS_LINGER,
                     };
                 }
             }

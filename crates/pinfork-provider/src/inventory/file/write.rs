@@ -1,0 +1,90 @@
+//! From an inventory to the file's fields.
+
+use alloc::vec::Vec;
+
+use super::format::{DeviceEntry, File, NodeEntry, PortEntry, SystemEntry, VERSION};
+use super::objects;
+use super::scalars::{Bits, Guid, NetnsMode, Number, ProtocolName, Switch, Text, Word};
+use super::shapes::{List, Nullable, Object, Table};
+use crate::{CharDevice, Device, Inventory, Port, Protocol};
+
+pub(super) fn file(inventory: &Inventory) -> File {
+    let system = inventory.system();
+    File {
+        version: VERSION,
+        system: Some(Object(SystemEntry {
+            netns_mode: Some(NetnsMode(Switch(system.shared_netns))),
+            privileged_qkey_mode: Some(Switch(system.privileged_qkey)),
+            monitor_mode: Some(Switch(system.monitor_mode)),
+        })),
+        rdma_cm: Nullable::Given(system.rdma_cm.as_ref().map(node)),
+        devices: List(inventory.devices().iter().map(device).collect()),
+    }
+}
+
+fn device(device: &Device) -> DeviceEntry {
+    let uverbs = device.uverbs.as_ref().map(|uverbs| {
+        let driver_id = Nullable::Given(uverbs.driver_id.map(Number));
+        Object(NodeEntry { driver_id, ..node(uverbs).0 })
+    });
+    DeviceEntry {
+        index: Some(Number(device.index)),
+        name: Text(device.name.clone()),
+        cap_flags: Some(Bits(device.cap_flags)),
+        fw_version: (!device.fw_version.is_empty()).then(|| Text(device.fw_version.clone())),
+        node_guid: Some(Guid(Bits(device.node_guid))),
+        sys_image_guid: Some(Guid(Bits(device.sys_image_guid))),
+        node_type: Some(Word(device.node_type)),
+        dim: Some(Switch(device.dim)),
+        sub_type: (device.sub_type != 0).then_some(Number(device.sub_type)),
+        parent: device.parent.clone().map(Text),
+        name_assign_type: Some(Number(device.name_assign_type)),
+        protocol: Nullable::Given(device.protocol.map(ProtocolName)),
+        uverbs: Nullable::Given(uverbs),
+        ports: Some(List(device.ports.iter().map(|each| port(device, each)).collect())),
+        resource_counts: Some(objects::write_counts(device)),
+        kernel_objects: Some(objects::write_objects(device)),
+    }
+}
+
+fn port(device: &Device, port: &Port) -> PortEntry {
+    let subnet = port.subnet.as_ref();
+    let protocol = match (device.protocol.is_some_and(Protocol::has_subnet), subnet) {
+        (true, None) => Some(Protocol::Roce),
+        (false, Some(_)) => Some(Protocol::InfiniBand),
+        _ => None,
+    };
+    let values = port.counters.as_ref().map(|counters| {
+        Table(counters.iter().map(|each| (each.name.clone(), Number(each.value))).collect())
+    });
+    let optional: Vec<_> = (port.counters.iter().flatten())
+        .filter_map(|each| Some((each.name.clone(), Switch(each.enabled?))))
+        .collect();
+    PortEntry {
+        port: Some(Number(port.number)),
+        protocol: protocol.map(ProtocolName),
+        cap_flags: subnet.map(|subnet| Bits(subnet.cap_flags)),
+        subnet_prefix: subnet.map(|subnet| Guid(Bits(subnet.prefix))),
+        lid: subnet.map(|subnet| Number(subnet.lid)),
+        sm_lid: subnet.map(|subnet| Number(subnet.sm_lid)),
+        lmc: subnet.map(|subnet| Number(subnet.lmc)),
+        state: Some(Word(port.state)),
+        phys_state: Some(Word(port.phys_state)),
+        netdev_index: port.netdev.as_ref().map(|(index, _)| Number(*index)),
+        netdev_name: port.netdev.as_ref().map(|(_, name)| Text(name.clone())),
+        umad: port.umad.as_ref().map(node),
+        issm: port.issm.as_ref().map(node),
+        counters: Nullable::Given(values),
+        optional_counters: (!optional.is_empty()).then_some(Table(optional)),
+    }
+}
+
+fn node(node: &CharDevice) -> Object<NodeEntry> {
+    Object(NodeEntry {
+        driver_id: Nullable::Usual,
+        abi: Some(Number(node.abi)),
+        name: Some(Text(node.name.clone())),
+        major: Some(Number(node.major)),
+        minor: Some(Number(node.minor)),
+    })
+}
