@@ -15,7 +15,8 @@ mod socket;
 
 pub use errno::Errno;
 pub use inventory::{
-    CharDevice, Detail, Device, Inventory, InventoryError, MirrorError, NodeType, PhysState, Port, PortState, Protocol, Transport,
+    CharDevice, Detail, Device, Inventory, InventoryError, MirrorError, NodeType, PhysState, Port,
+    PortState, Protocol, Transport,
 };
 pub use provider::{Provider, ProviderError};
 pub use socket::{Received, Socket};

@@ -28,6 +28,7 @@ pub(crate) struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    Query(commands::query::Args),
     Completions(commands::completions::Args),
     Manual(commands::manual::Args),
 }
@@ -36,6 +37,7 @@ pub(crate) fn main() -> ExitCode {
     let Cli { command, log } = Cli::parse();
     log.init();
     let result: anyhow::Result<ExitCode> = match command {
+        Command::Query(args) => args.execute(),
         Command::Completions(args) => args.execute(),
         Command::Manual(args) => args.execute(),
     };

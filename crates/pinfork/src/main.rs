@@ -2,6 +2,7 @@
 
 mod cli;
 mod commands;
+mod devices;
 mod logging;
 mod text;
 

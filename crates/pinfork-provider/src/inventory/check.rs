@@ -56,7 +56,7 @@ type Checked = Result<(), InventoryError>;
 pub(super) fn devices(devices: &[Device]) -> Checked {
     if devices.len() > Inventory::MAX_DEVICES {
         let cause = format!("too many: the limit is {}", Inventory::MAX_DEVICES);
- return Err(InventoryError::new("devices", cause));
+        return Err(InventoryError::new("devices", cause));
     }
     let (mut names, mut indices) = (BTreeMap::new(), BTreeMap::new());
     for (at, each) in devices.iter().enumerate() {

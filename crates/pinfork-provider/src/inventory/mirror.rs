@@ -77,7 +77,13 @@ impl Inventory {
         detail: Detail,
     ) -> Result<Self, MirrorError<T::Error>> {
         let buffer = vec![0; RECEIVE_BUFFER];
-        let mut client = Client { transport, detail, buffer, request: Vec::new(), sequence: 0 };
+        let mut client = Client {
+            transport,
+            detail,
+            buffer,
+            request: Vec::new(),
+            sequence: 0,
+        };
         let mut system = client.system()?;
         let mut devices = Vec::new();
         if detail >= Detail::Devices {
@@ -86,9 +92,12 @@ impl Inventory {
         }
         let inventory = Self::new(devices).map_err(MirrorError::Invalid)?;
         let rdma_cm = system.rdma_cm.take();
-        Self { system: Arc::new(system), ..inventory }
-            .with_rdma_cm(rdma_cm)
-            .map_err(MirrorError::Invalid)
+        Self {
+            system: Arc::new(system),
+            ..inventory
+        }
+        .with_rdma_cm(rdma_cm)
+        .map_err(MirrorError::Invalid)
     }
 }
 
@@ -120,13 +129,20 @@ impl<'a> Fields<'a> {
     fn text(&self, id: Id) -> Option<String> {
         let bytes = self.0.get(id)?.payload().split(|&byte| byte == 0).next()?;
         let pieces = bytes.utf8_chunks().flat_map(|chunk| {
-            chunk.valid().chars().chain(chunk.invalid().iter().map(|_| '?'))
+            chunk
+                .valid()
+                .chars()
+                .chain(chunk.invalid().iter().map(|_| '?'))
         });
         Some(pieces.collect())
     }
 
     fn entries(&self, table: Id) -> impl Iterator<Item = Fields<'a>> + use<'a> {
-        let entries = self.0.get(table).into_iter().flat_map(|table| table.nested());
+        let entries = self
+            .0
+            .get(table)
+            .into_iter()
+            .flat_map(|table| table.nested());
         (entries.filter(|entry| entry.id().number() != 0)).map(|entry| Fields(entry.nested()))
     }
 }
@@ -154,9 +170,14 @@ impl<T: Transport> Client<'_, T> {
         let header = Header::request(command, flags, self.sequence);
         // A request holds a few short attributes, so it is never too long.
         let _ = Writer::message(&mut self.request, header, fill);
-        self.transport.send(&self.request).map_err(MirrorError::Transport)?;
+        self.transport
+            .send(&self.request)
+            .map_err(MirrorError::Transport)?;
         loop {
-            let len = self.transport.receive(&mut self.buffer).map_err(MirrorError::Transport)?;
+            let len = self
+                .transport
+                .receive(&mut self.buffer)
+                .map_err(MirrorError::Transport)?;
             for message in Messages::new(&self.buffer[..len.min(RECEIVE_BUFFER)]) {
                 let header = message.header();
                 if header.sequence() != self.sequence {
@@ -188,7 +209,11 @@ impl<T: Transport> Client<'_, T> {
         about: &[(Id, u32)],
         each: impl FnMut(Fields<'_>),
     ) -> Asked<i32, T> {
-        self.exchange((command, Header::NLM_F_DUMP), |writer| name_subject(writer, about), each)
+        self.exchange(
+            (command, Header::NLM_F_DUMP),
+            |writer| name_subject(writer, about),
+            each,
+        )
     }
 
     fn system(&mut self) -> Asked<System, T> {
@@ -225,7 +250,11 @@ impl<T: Transport> Client<'_, T> {
         device.uverbs = self.char_device("uverbs", &[about])?;
         self.dump(Command::PORT_GET, &[about], |fields| {
             let described = port(&fields);
-            if let Some(port) = device.ports.iter_mut().find(|p| p.number == described.number) {
+            if let Some(port) = device
+                .ports
+                .iter_mut()
+                .find(|p| p.number == described.number)
+            {
                 *port = described;
             }
         })?;
@@ -285,10 +314,17 @@ impl<T: Transport> Client<'_, T> {
         };
         // The one has the values, and the other also the counters that are switched off.
         let (mut values, mut all) = (None, None);
-        self.ask(Command::STAT_GET, about, |fields| values = Some(table(fields)))?;
-        self.ask(Command::STAT_GET_STATUS, about, |fields| all = Some(table(fields)))?;
+        self.ask(Command::STAT_GET, about, |fields| {
+            values = Some(table(fields))
+        })?;
+        self.ask(Command::STAT_GET_STATUS, about, |fields| {
+            all = Some(table(fields))
+        })?;
         for counter in all.iter_mut().flatten() {
-            let read = values.iter().flatten().find(|read| read.name == counter.name);
+            let read = values
+                .iter()
+                .flatten()
+                .find(|read| read.name == counter.name);
             counter.value = read.map_or(0, |read| read.value);
         }
         Ok(all.or(values))
@@ -343,7 +379,9 @@ fn device(fields: &Fields<'_>) -> Device {
         sub_type: fields.u8(Id::DEV_TYPE),
         parent: fields.text(Id::PARENT_NAME),
         name_assign_type: fields.u8(Id::NAME_ASSIGN_TYPE),
-        protocol: fields.text(Id::DEV_PROTOCOL).and_then(|name| Protocol::named(&name)),
+        protocol: fields
+            .text(Id::DEV_PROTOCOL)
+            .and_then(|name| Protocol::named(&name)),
         uverbs: None,
         ports: ports.map(down).collect(),
         resources: Default::default(),
@@ -361,7 +399,9 @@ fn port(fields: &Fields<'_>) -> Port {
             sm_lid: fields.u32(Id::SM_LID),
             lmc: fields.u8(Id::LMC),
         }),
-        netdev: fields.maybe_u32(Id::NDEV_INDEX).zip(fields.text(Id::NDEV_NAME)),
+        netdev: fields
+            .maybe_u32(Id::NDEV_INDEX)
+            .zip(fields.text(Id::NDEV_NAME)),
         ..Port::new(fields.u32(Id::PORT_INDEX))
     }
 }

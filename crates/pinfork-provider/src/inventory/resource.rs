@@ -103,13 +103,19 @@ impl Resource {
         const SMI_OR_GSI: [Option<u8>; 2] = [Some(0), Some(1)];
 
         let get = |id| Attributes::new(&attributes).get(id);
-        let port = get(Id::PORT_INDEX).and_then(|port| port.as_u32()).unwrap_or(0);
+        let port = get(Id::PORT_INDEX)
+            .and_then(|port| port.as_u32())
+            .unwrap_or(0);
         let mut id = get(kind.layout().id)?.as_u32()?;
         // Every port has queue pairs 0 and 1, so `rdma_restrack_add` puts the port into their ids.
         let qp_type = get(Id::RES_TYPE).and_then(|qp_type| qp_type.as_u8());
         if kind == ResourceKind::Qp && SMI_OR_GSI.contains(&qp_type) {
             id |= port << 24;
         }
-        (attributes.len() <= Self::MAX_LEN).then_some(Self { id, port, attributes })
+        (attributes.len() <= Self::MAX_LEN).then_some(Self {
+            id,
+            port,
+            attributes,
+        })
     }
 }

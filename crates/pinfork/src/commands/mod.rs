@@ -2,3 +2,4 @@
 
 pub(crate) mod completions;
 pub(crate) mod manual;
+pub(crate) mod query;

@@ -9,8 +9,17 @@ use pinfork_provider::{Detail, Device, Inventory, Port};
 use crate::devices::netlink::Netlink;
 use crate::text::Escaped;
 
-const COLUMNS: [&str; 9] =
-    ["DEVICE", "PORT", "STATE", "PHYSICAL", "PROTOCOL", "NETDEV", "LID", "UVERBS", "NODE GUID"];
+const COLUMNS: [&str; 9] = [
+    "DEVICE",
+    "PORT",
+    "STATE",
+    "PHYSICAL",
+    "PROTOCOL",
+    "NETDEV",
+    "LID",
+    "UVERBS",
+    "NODE GUID",
+];
 
 /// Show what NETLINK_RDMA answers here: copy-on-fork, and the devices
 ///
@@ -36,8 +45,13 @@ impl Args {
         let text = if self.json {
             Inventory::mirror(&mut socket, Detail::Resources)?.to_json()
         } else {
-            let copy_on_fork = socket.copy_on_fork().context("cannot talk to NETLINK_RDMA")?;
-            report(copy_on_fork, &Inventory::mirror(&mut socket, Detail::Devices)?)
+            let copy_on_fork = socket
+                .copy_on_fork()
+                .context("cannot talk to NETLINK_RDMA")?;
+            report(
+                copy_on_fork,
+                &Inventory::mirror(&mut socket, Detail::Devices)?,
+            )
         };
         io::stdout().write_all(text.as_bytes())?;
         Ok(ExitCode::SUCCESS)
@@ -50,7 +64,11 @@ fn report(copy_on_fork: Option<bool>, inventory: &Inventory) -> String {
         Some(false) => "off (COPY_ON_FORK=0); `pinfork doctor` says why",
         None => "off (no COPY_ON_FORK in the answer); `pinfork doctor` says what to do",
     };
-    let netns = if inventory.has_shared_netns() { "shared" } else { "exclusive" };
+    let netns = if inventory.has_shared_netns() {
+        "shared"
+    } else {
+        "exclusive"
+    };
     let mut text = format!("copy-on-fork {copy_on_fork}\nnetns {netns}\n");
     if inventory.devices().is_empty() {
         return text + "no RDMA devices\n";
@@ -62,7 +80,10 @@ fn report(copy_on_fork: Option<bool>, inventory: &Inventory) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: [usize; COLUMNS.len()] = std::array::from_fn(|column| width(column).unwrap_or(0));
     for row in &rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "));
         text = text + "\n" + cells.collect::<String>().trim_end();
     }
     text + "\n"
@@ -90,7 +111,8 @@ mod tests {
 
     #[test]
     fn the_table_has_a_row_for_each_port_and_no_control_characters() {
-        let json = br#"{"devices": [{"name": "a\u001b[2J", "ports": [{"lid": 7}, {"state": "down"}]}]}"#;
+        let json =
+            br#"{"devices": [{"name": "a\u001b[2J", "ports": [{"lid": 7}, {"state": "down"}]}]}"#;
         let expected = "\
 copy-on-fork on (COPY_ON_FORK=1)
 netns shared
@@ -99,6 +121,9 @@ DEVICE      PORT  STATE   PHYSICAL  PROTOCOL  NETDEV  LID  UVERBS   NODE GUID
 a\\u{1b}[2J  1     ACTIVE  LINK_UP   ib        -       7    uverbs0  0200:00ff:0000:0001
 a\\u{1b}[2J  2     DOWN    POLLING   ib        -       0    uverbs0  0200:00ff:0000:0001
 ";
-        assert_eq!(report(Some(true), &Inventory::from_json(json).unwrap()), expected);
+        assert_eq!(
+            report(Some(true), &Inventory::from_json(json).unwrap()),
+            expected
+        );
     }
 }

@@ -35,7 +35,12 @@ pub(super) struct Host {
 
 impl Host {
     pub(super) fn own() -> Self {
-        Self { namespace: None, socket: None, finest: Detail::Owners, sysfs: Sysfs::new("/sys") }
+        Self {
+            namespace: None,
+            socket: None,
+            finest: Detail::Owners,
+            sysfs: Sysfs::new("/sys"),
+        }
     }
 
     pub(super) fn of(namespace: OwnedFd) -> Result<Self> {
@@ -44,7 +49,11 @@ impl Host {
         let own = fs::metadata("/proc/thread-self/ns/net").ok().map(identity);
         let is_own = own == Some(identity(namespace.metadata()?));
         let namespace = (!is_own).then(|| namespace.into());
-        Ok(Self { namespace, finest: Detail::Resources, ..Self::own() })
+        Ok(Self {
+            namespace,
+            finest: Detail::Resources,
+            ..Self::own()
+        })
     }
 
     /// False only if sysfs is there, and lists none.
@@ -55,12 +64,17 @@ impl Host {
 
 impl Original for Host {
     fn read(&mut self, detail: Detail) -> Result<Inventory> {
-        let detail = if detail == Detail::Resources { self.finest } else { detail };
+        let detail = if detail == Detail::Resources {
+            self.finest
+        } else {
+            detail
+        };
         let socket = match (self.socket.take(), &self.namespace) {
             (Some(socket), _) => Ok(socket),
             (None, None) => Netlink::open(),
-            (None, Some(namespace)) => Netlink::open_in(namespace.as_fd())
-                .context("cannot enter the network namespace")?,
+            (None, Some(namespace)) => {
+                Netlink::open_in(namespace.as_fd()).context("cannot enter the network namespace")?
+            }
         };
         let mut socket = match socket {
             Ok(socket) => socket,
@@ -88,7 +102,10 @@ impl Original for Host {
 /// Whether an error is about our own resources, and says nothing of the kernel's RDMA.
 fn is_shortage(error: &std::io::Error) -> bool {
     use nix::errno::Errno::{self, EMFILE, ENFILE, ENOBUFS, ENOMEM};
-    matches!(error.raw_os_error().map(Errno::from_raw), Some(EMFILE | ENFILE | ENOBUFS | ENOMEM))
+    matches!(
+        error.raw_os_error().map(Errno::from_raw),
+        Some(EMFILE | ENFILE | ENOBUFS | ENOMEM)
+    )
 }
 
 pub(super) struct Mirror<O> {
@@ -148,7 +165,11 @@ impl<O: Original> Mirror<O> {
         } else if detail <= self.detail && is_before(self.expires) {
             return false;
         }
-        detail = if is_before(self.resources_kept_until) { Detail::Resources } else { Detail::Devices };
+        detail = if is_before(self.resources_kept_until) {
+            Detail::Resources
+        } else {
+            Detail::Devices
+        };
 
         let result = self.update(detail, now);
         if let (Err(error), false) = (&result, self.is_failing) {
@@ -219,7 +240,14 @@ mod tests {
 
     fn mirror() -> (Mirror<Fake>, Instant) {
         let now = Instant::now();
-        let mut mirror = Mirror::read(Fake { name: "old", ..Fake::default() }, now).unwrap();
+        let mut mirror = Mirror::read(
+            Fake {
+                name: "old",
+                ..Fake::default()
+            },
+            now,
+        )
+        .unwrap();
         mirror.original.reads.clear();
         (mirror, now)
     }
@@ -271,7 +299,10 @@ mod tests {
     #[test]
     fn an_unread_mirror_is_read_by_any_request() {
         for command in [Command::SYS_GET, Command::GET, Command::STAT_GET] {
-            let mut mirror = Mirror::unread(Fake { name: "card", ..Fake::default() });
+            let mut mirror = Mirror::unread(Fake {
+                name: "card",
+                ..Fake::default()
+            });
             assert!(mirror.refresh(&request(command), Instant::now()));
             assert_eq!(mirror.inventory().devices().len(), 1);
         }

@@ -48,11 +48,18 @@ impl DeviceOptions {
         })?;
         let inventory = devices.inventory();
         let known: Vec<&str> = inventory.devices().iter().map(Device::name).collect();
-        if let Some(name) = self.only.iter().find(|name| !known.contains(&name.as_str())) {
+        if let Some(name) = self
+            .only
+            .iter()
+            .find(|name| !known.contains(&name.as_str()))
+        {
             if known.is_empty() {
                 bail!("--only: there is no device {name:?}, nor any other RDMA device");
             }
-            bail!("--only: there is no device {name:?}; the devices are {}", known.join(", "));
+            bail!(
+                "--only: there is no device {name:?}; the devices are {}",
+                known.join(", ")
+            );
         }
         self.apply_only(&mut devices);
         Ok(devices)
@@ -63,7 +70,8 @@ impl DeviceOptions {
     /// That may be fewer than `--only` names. The owners of resources are left out, since their
     /// process ids are the host's.
     pub(crate) fn open_in(&self, namespace: OwnedFd) -> Result<Devices> {
-        let mut devices = self.open_source(|| Mirror::read(Host::of(namespace)?, Instant::now()))?;
+        let mut devices =
+            self.open_source(|| Mirror::read(Host::of(namespace)?, Instant::now()))?;
         self.apply_only(&mut devices);
         Ok(devices)
     }
@@ -84,7 +92,11 @@ impl DeviceOptions {
             Some("none") => Source::Fixed(Inventory::default()),
             _ => Source::Fixed(load(&self.devices)?),
         };
-        Ok(Devices { source, filters: Vec::new(), is_published: false })
+        Ok(Devices {
+            source,
+            filters: Vec::new(),
+            is_published: false,
+        })
     }
 
     fn apply_only(&self, devices: &mut Devices) {
@@ -99,9 +111,11 @@ fn load(path: &Path) -> Result<Inventory> {
     let mut json = Vec::new();
     // One byte too many is enough to refuse a file, even an endless one.
     let limit = Inventory::MAX_JSON_LEN as u64 + 1;
-    File::open(path).and_then(|file| file.take(limit).read_to_end(&mut json)).with_context(|| {
-        format!("--devices takes host, none or an inventory file, and cannot read {path:?}")
-    })?;
+    File::open(path)
+        .and_then(|file| file.take(limit).read_to_end(&mut json))
+        .with_context(|| {
+            format!("--devices takes host, none or an inventory file, and cannot read {path:?}")
+        })?;
     Inventory::from_json(&json).with_context(|| format!("inventory file {path:?}"))
 }
 

@@ -35,22 +35,30 @@ impl Netlink {
         let enter = || Ok(setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| Self::open())?);
         thread::scope(|scope| {
             let thread = thread::Builder::new().spawn_scoped(scope, enter)?;
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 
     /// What `SYS_GET` says of copy-on-fork, if it says anything.
     pub(crate) fn copy_on_fork(&mut self) -> io::Result<Option<bool>> {
         let mut request = Vec::new();
-        Writer::message(&mut request, Header::request(Command::SYS_GET, 0, 0), |_| {})
-            .map_err(io::Error::other)?;
+        Writer::message(
+            &mut request,
+            Header::request(Command::SYS_GET, 0, 0),
+            |_| {},
+        )
+        .map_err(io::Error::other)?;
         self.send(&request)?;
         let mut buffer = [0; 4096];
         let len = self.receive(&mut buffer)?;
         let reply = Messages::new(&buffer[..len])
             .find(|reply| reply.header().command() == Some(Command::SYS_GET));
         let answer = reply.and_then(|reply| reply.attributes().get(AttributeId::SYS_COPY_ON_FORK));
-        Ok(answer.and_then(|answer| answer.as_u8()).map(|answer| answer != 0))
+        Ok(answer
+            .and_then(|answer| answer.as_u8())
+            .map(|answer| answer != 0))
     }
 }
 

@@ -26,7 +26,10 @@ struct Node {
 
 impl Sysfs {
     pub(super) fn new(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into(), indices: HashMap::new() }
+        Self {
+            root: root.into(),
+            indices: HashMap::new(),
+        }
     }
 
     /// False only if sysfs is there, and lists none.
@@ -86,14 +89,22 @@ impl Sysfs {
         let node = |name: String| {
             let folder = class.join(&name);
             // Each uverbs node has its driver's ABI. The others share that of their class.
-            let abi_folder = if name.starts_with("uverbs") { &folder } else { &class };
+            let abi_folder = if name.starts_with("uverbs") {
+                &folder
+            } else {
+                &class
+            };
             Some(Node {
                 device: text(&folder, "ibdev")?,
                 port: number(&folder, "port"),
                 node: char_device(&folder, &name, abi_folder)?,
             })
         };
-        list(&class).unwrap_or_default().into_iter().filter_map(node).collect()
+        list(&class)
+            .unwrap_or_default()
+            .into_iter()
+            .filter_map(node)
+            .collect()
     }
 
     fn port(&self, folder: &Path, port: u32, detail: Detail) -> Port {
@@ -104,7 +115,10 @@ impl Sysfs {
             let gid = text(folder, "gids/0").unwrap_or_default();
             let prefix = gid.get(.."fe80:0000:0000:0000".len()).and_then(guid);
             port = port
-                .with_lid(number(folder, "lid").unwrap_or(0), number(folder, "lid_mask_count").unwrap_or(0))
+                .with_lid(
+                    number(folder, "lid").unwrap_or(0),
+                    number(folder, "lid_mask_count").unwrap_or(0),
+                )
                 .with_subnet(prefix.unwrap_or(0), number(folder, "sm_lid").unwrap_or(0))
                 .with_cap_flags(number(folder, "cap_mask").unwrap_or(0));
         }
@@ -147,7 +161,11 @@ fn device(folder: &Path, index: u32, name: &str) -> Device {
 
 fn port_numbers(device: &Path) -> std::ops::RangeInclusive<u32> {
     let names = list(&device.join("ports")).unwrap_or_default();
-    let last = names.iter().filter_map(|name| name.parse::<u8>().ok()).max().map_or(1, u32::from);
+    let last = names
+        .iter()
+        .filter_map(|name| name.parse::<u8>().ok())
+        .max()
+        .map_or(1, u32::from);
     last.min(1)..=last
 }
 
@@ -160,7 +178,12 @@ fn char_device(folder: &Path, name: &str, abi_folder: &Path) -> Option<CharDevic
     let numbers = text(folder, "dev")?;
     let (major, minor) = numbers.split_once(':')?;
     let abi = number(abi_folder, "abi_version").unwrap_or(0);
-    Some(CharDevice::new(name, major.parse().ok()?, minor.parse().ok()?, abi))
+    Some(CharDevice::new(
+        name,
+        major.parse().ok()?,
+        minor.parse().ok()?,
+        abi,
+    ))
 }
 
 /// The names in a folder, with `mlx5_2` before `mlx5_10`. None if it does not exist.
@@ -183,7 +206,12 @@ fn list(folder: &Path) -> io::Result<Vec<String>> {
 }
 
 fn text(folder: &Path, file: &str) -> Option<String> {
-    Some(fs::read_to_string(folder.join(file)).ok()?.trim().to_owned())
+    Some(
+        fs::read_to_string(folder.join(file))
+            .ok()?
+            .trim()
+            .to_owned(),
+    )
 }
 
 /// `12`, `0xc`, or the number in `4: ACTIVE`.
@@ -245,13 +273,18 @@ mod tests {
     #[test]
     fn sysfs_tells_what_netlink_told_of_the_same_kernel() {
         let tree = recorded_tree();
-        let (got, want) = (read(&mut Sysfs::new(tree.path())), recording("devices.json"));
+        let (got, want) = (
+            read(&mut Sysfs::new(tree.path())),
+            recording("devices.json"),
+        );
         assert_eq!(got["rdma_cm"], want["rdma_cm"]);
         assert_eq!(got["devices"].as_array().unwrap().len(), 2);
         for at in 0..2 {
             let (got, mut want) = (&got["devices"][at], want["devices"][at].clone());
             want["uverbs"]["driver_id"] = Value::Null;
-            for field in "index name node_guid sys_image_guid node_type protocol uverbs ports".split(' ') {
+            for field in
+                "index name node_guid sys_image_guid node_type protocol uverbs ports".split(' ')
+            {
                 assert_eq!(got[field], want[field], "{field}");
             }
         }
@@ -276,12 +309,22 @@ mod tests {
             ("sm_lid", "0x1\n"),
             ("gids/0", "fec0:0000:0000:0007:0002:c903:0001:0203\n"),
         ] {
-            write(tree.path(), &format!("class/infiniband/mlx5_0/ports/1/{file}"), text);
+            write(
+                tree.path(),
+                &format!("class/infiniband/mlx5_0/ports/1/{file}"),
+                text,
+            );
         }
         let device = read(&mut Sysfs::new(tree.path()))["devices"][0].clone();
         let port = &device["ports"][0];
         assert_eq!(
-            json!([device["protocol"], port["state"], port["lid"], port["sm_lid"], port["subnet_prefix"]]),
+            json!([
+                device["protocol"],
+                port["state"],
+                port["lid"],
+                port["sm_lid"],
+                port["subnet_prefix"]
+            ]),
             json!(["ib", 2, 31, 1, "0xfec0000000000007"])
         );
     }
@@ -290,7 +333,10 @@ mod tests {
     fn a_card_of_which_only_the_name_shows_is_still_listed() {
         let tree = scratch();
         let mut sysfs = Sysfs::new(tree.path());
-        assert!(sysfs.may_have_devices(), "without sysfs, only netlink can tell");
+        assert!(
+            sysfs.may_have_devices(),
+            "without sysfs, only netlink can tell"
+        );
         fs::create_dir_all(tree.path().join("class/net")).unwrap();
         assert!(!sysfs.may_have_devices());
         for name in ["mlx5_10", "mlx5_2"] {

@@ -68,7 +68,8 @@ fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, InventoryError> {
         let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
         let text = String::from_utf16(&units).ok().filter(|_| odd.is_empty());
         let cause = "the file starts as UTF-16 but is not; save it as UTF-8";
-        text.map(Cow::Owned).ok_or_else(|| InventoryError::new("", cause))
+        text.map(Cow::Owned)
+            .ok_or_else(|| InventoryError::new("", cause))
     };
     match bytes {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
@@ -76,7 +77,9 @@ fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, InventoryError> {
         _ => match str::from_utf8(bytes) {
             Ok(text) => Ok(text.trim_start_matches('\u{feff}').into()),
             Err(error) => {
-                let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+                let line = bytes[..error.valid_up_to()]
+                    .split(|&byte| byte == b'\n')
+                    .count();
                 let cause = "this is not UTF-8; save the file as UTF-8";
                 Err(InventoryError::new(format!("line {line}"), cause))
             }

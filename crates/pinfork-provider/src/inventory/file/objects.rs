@@ -70,11 +70,18 @@ fn find<T: Copy>(
     name: impl Fn(T) -> &'static str,
     key: &str,
 ) -> Result<T, InventoryError> {
-    known.iter().copied().find(|each| name(*each) == key).ok_or_else(|| {
-        let names: Vec<&str> = known.iter().copied().map(&name).collect();
-        let key = Scalar::Text(key.into());
-        InventoryError::new("", format!("unknown field {key}, expected one of {}", names.join(", ")))
-    })
+    known
+        .iter()
+        .copied()
+        .find(|each| name(*each) == key)
+        .ok_or_else(|| {
+            let names: Vec<&str> = known.iter().copied().map(&name).collect();
+            let key = Scalar::Text(key.into());
+            InventoryError::new(
+                "",
+                format!("unknown field {key}, expected one of {}", names.join(", ")),
+            )
+        })
 }
 
 pub(super) fn read_objects(device: &mut Device, objects: Objects) -> Result<(), InventoryError> {
@@ -86,7 +93,8 @@ pub(super) fn read_objects(device: &mut Device, objects: Objects) -> Result<(), 
             listed.push((read_object(device, kind, fields, entry).map_err(place)?, at));
         }
         listed.sort_by_key(|(resource, _)| resource.id);
-        if let Some([(_, first), (_, at)]) = listed.array_windows().find(|[a, b]| a.0.id == b.0.id) {
+        if let Some([(_, first), (_, at)]) = listed.array_windows().find(|[a, b]| a.0.id == b.0.id)
+        {
             let cause = format!("duplicate number: {key}[{first}] has it too");
             return Err(InventoryError::new(format!("{key}[{at}]"), cause));
         }
@@ -108,7 +116,11 @@ fn read_object(
     }
     let mut attributes = Vec::new();
     for &(key, id, presence) in fields {
-        let given = entry.0.iter().find(|entry| entry.0 == key).map(|entry| &entry.1);
+        let given = entry
+            .0
+            .iter()
+            .find(|entry| entry.0 == key)
+            .map(|entry| &entry.1);
         if given.is_some() || presence == Always {
             put(&mut attributes, id, given).map_err(|cause| InventoryError::new(key, cause))?;
         }
@@ -152,7 +164,12 @@ pub(super) fn read_counts(
 }
 
 pub(super) fn write_counts(device: &Device) -> Table<Number<u64>> {
-    let count = |kind: ResourceKind| (kind.layout().name.into(), Number(device.resources(kind).count));
+    let count = |kind: ResourceKind| {
+        (
+            kind.layout().name.into(),
+            Number(device.resources(kind).count),
+        )
+    };
     Table(ResourceKind::COUNTED.map(count).into())
 }
 
@@ -160,7 +177,10 @@ pub(super) fn write_objects(device: &Device) -> Objects {
     let list = |(kind, fields): (ResourceKind, Fields)| {
         let listed = device.resources(kind).listed.iter();
         let entries = listed.filter_map(|resource| write_object(fields, resource));
-        (kind.layout().name.into(), List(entries.take(MAX_OBJECTS).collect()))
+        (
+            kind.layout().name.into(),
+            List(entries.take(MAX_OBJECTS).collect()),
+        )
     };
     Table(KINDS.map(list).into())
 }

@@ -23,12 +23,19 @@ const FIRST_NETDEV_INDEX: u32 = 2;
 
 pub(super) fn inventory(file: File) -> Result<Inventory, InventoryError> {
     let List(entries) = file.devices;
-    let taken: BTreeSet<u32> = entries.iter().filter_map(|entry| Some(entry.index?.0)).collect();
+    let taken: BTreeSet<u32> = entries
+        .iter()
+        .filter_map(|entry| Some(entry.index?.0))
+        .collect();
     let mut free = (0..).filter(|index| !taken.contains(index));
     let mut devices = Vec::new();
     let mut ports_before = 0;
     for (at, entry) in entries.into_iter().enumerate() {
-        let index = entry.index.map(|index| index.0).or_else(|| free.next()).unwrap_or(0);
+        let index = entry
+            .index
+            .map(|index| index.0)
+            .or_else(|| free.next())
+            .unwrap_or(0);
         let place = |error: InventoryError| error.within(format_args!("devices[{at}]"));
         devices.push(device(index, entry, &mut ports_before).map_err(place)?);
     }
@@ -43,15 +50,28 @@ pub(super) fn inventory(file: File) -> Result<Inventory, InventoryError> {
     };
     let rdma_cm = nullable_node(file.rdma_cm, Some(CharDevice::new("rdma_cm", 10, 58, 4)));
     let rdma_cm = without_driver_id("rdma_cm", rdma_cm)?;
-    Inventory { system: Arc::new(system), ..Inventory::new(devices)? }.with_rdma_cm(rdma_cm)
+    Inventory {
+        system: Arc::new(system),
+        ..Inventory::new(devices)?
+    }
+    .with_rdma_cm(rdma_cm)
 }
 
-fn device(index: u32, entry: DeviceEntry, ports_before: &mut u32) -> Result<Device, InventoryError> {
+fn device(
+    index: u32,
+    entry: DeviceEntry,
+    ports_before: &mut u32,
+) -> Result<Device, InventoryError> {
     let usual = Device::new(index, entry.name.0);
-    let port_entries = entry.ports.map_or_else(|| vec![PortEntry::default()], |ports| ports.0);
+    let port_entries = entry
+        .ports
+        .map_or_else(|| vec![PortEntry::default()], |ports| ports.0);
     let node_type = entry.node_type.map(|Word(node_type)| node_type);
     let implied = implied_protocol(usual.protocol, node_type, port_entries.first());
-    let protocol = entry.protocol.or(implied.map(ProtocolName)).map(|name| name.0);
+    let protocol = entry
+        .protocol
+        .or(implied.map(ProtocolName))
+        .map(|name| name.0);
 
     let first_port = u32::from(node_type != Some(NodeType::SWITCH) || port_entries.len() > 1);
     let mut ports = Vec::new();
@@ -60,16 +80,26 @@ fn device(index: u32, entry: DeviceEntry, ports_before: &mut u32) -> Result<Devi
         ports.push(port(number, entry, protocol, *ports_before).map_err(place)?);
         *ports_before += 1;
     }
-    if ports.iter().map(Port::number).collect::<BTreeSet<_>>().len() == ports.len() {
+    if ports
+        .iter()
+        .map(Port::number)
+        .collect::<BTreeSet<_>>()
+        .len()
+        == ports.len()
+    {
         ports.sort_by_key(Port::number);
     }
 
-    let node_guid = entry.node_guid.map_or(usual.node_guid, |Guid(Bits(guid))| guid);
+    let node_guid = entry
+        .node_guid
+        .map_or(usual.node_guid, |Guid(Bits(guid))| guid);
     let mut device = Device {
         cap_flags: entry.cap_flags.map_or(0, |flags| flags.0),
         fw_version: entry.fw_version.map(|text| text.0).unwrap_or_default(),
         node_guid,
-        sys_image_guid: entry.sys_image_guid.map_or(node_guid, |Guid(Bits(guid))| guid),
+        sys_image_guid: entry
+            .sys_image_guid
+            .map_or(node_guid, |Guid(Bits(guid))| guid),
         node_type: node_type.unwrap_or(NodeType::usual_for(protocol)),
         dim: entry.dim.is_some_and(|dim| dim.0),
         sub_type: entry.sub_type.map_or(0, |number| number.0),
@@ -95,9 +125,17 @@ fn implied_protocol(
     node_type: Option<NodeType>,
     first_port: Option<&PortEntry>,
 ) -> Option<Protocol> {
-    let infiniband = by_name.filter(|name| name.has_subnet()).or(Some(Protocol::InfiniBand));
+    let infiniband = by_name
+        .filter(|name| name.has_subnet())
+        .or(Some(Protocol::InfiniBand));
     match (node_type, first_port) {
-        (_, Some(PortEntry { protocol: Some(name), .. })) => Some(name.0),
+        (
+            _,
+            Some(PortEntry {
+                protocol: Some(name),
+                ..
+            }),
+        ) => Some(name.0),
         (_, Some(port)) if port.has_subnet_fields() => infiniband,
         (Some(NodeType::SWITCH | NodeType::ROUTER), _) => infiniband,
         (Some(NodeType::RNIC), _) => Some(Protocol::Iwarp),
@@ -123,7 +161,9 @@ fn port(
     }
     let subnet = has_subnet.then(|| Subnet {
         cap_flags: entry.cap_flags.map_or(0, |flags| flags.0),
-        prefix: entry.subnet_prefix.map_or(Subnet::default().prefix, |Guid(Bits(prefix))| prefix),
+        prefix: entry
+            .subnet_prefix
+            .map_or(Subnet::default().prefix, |Guid(Bits(prefix))| prefix),
         lid: entry.lid.map_or(0, |lid| lid.0),
         sm_lid: entry.sm_lid.map_or(0, |lid| lid.0),
         lmc: entry.lmc.map_or(0, |lmc| lmc.0),
@@ -139,10 +179,18 @@ fn port(
     };
 
     let netdev = match (entry.netdev_index, entry.netdev_name) {
-        (Some(_), None) => return Err(InventoryError::new("netdev_index", "it needs a netdev_name")),
-        (index, name) => {
-            name.map(|name| (index.map_or(FIRST_NETDEV_INDEX + ordinal, |index| index.0), name.0))
+        (Some(_), None) => {
+            return Err(InventoryError::new(
+                "netdev_index",
+                "it needs a netdev_name",
+            ));
         }
+        (index, name) => name.map(|name| {
+            (
+                index.map_or(FIRST_NETDEV_INDEX + ordinal, |index| index.0),
+                name.0,
+            )
+        }),
     };
 
     let mad_node = |kind, entry: Option<Object<NodeEntry>>, first_minor: u32| {
@@ -167,14 +215,23 @@ fn counters(
     values: Nullable<Table<Number<u64>>>,
     optional: Option<Table<Switch>>,
 ) -> Option<Vec<Counter>> {
-    let counter = |(name, Number(value))| Counter { name, value, enabled: None };
+    let counter = |(name, Number(value))| Counter {
+        name,
+        value,
+        enabled: None,
+    };
     let values = values.or(Some(Table(Vec::new())));
-    let mut counters: Option<Vec<_>> = values.map(|table| table.0.into_iter().map(counter).collect());
+    let mut counters: Option<Vec<_>> =
+        values.map(|table| table.0.into_iter().map(counter).collect());
     for (name, Switch(on)) in optional.into_iter().flat_map(|table| table.0) {
         let counters = counters.get_or_insert_default();
         match counters.iter_mut().find(|counter| counter.name == name) {
             Some(counter) => counter.enabled = Some(on),
-            None => counters.push(Counter { name, value: 0, enabled: Some(on) }),
+            None => counters.push(Counter {
+                name,
+                value: 0,
+                enabled: Some(on),
+            }),
         }
     }
     counters
@@ -186,7 +243,10 @@ fn node(entry: NodeEntry, usual: CharDevice) -> CharDevice {
         major: entry.major.map_or(usual.major, |major| major.0),
         minor: entry.minor.map_or(usual.minor, |minor| minor.0),
         abi: entry.abi.map_or(usual.abi, |abi| abi.0),
-        driver_id: entry.driver_id.or(usual.driver_id.map(Number)).map(|id| id.0),
+        driver_id: entry
+            .driver_id
+            .or(usual.driver_id.map(Number))
+            .map(|id| id.0),
     }
 }
 

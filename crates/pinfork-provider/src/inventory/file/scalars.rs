@@ -38,7 +38,10 @@ impl Visitor<'_> for ExpectScalar {
     }
 
     /// Some programs write every number as `1.0`. A large one has lost digits, and is refused.
-    #[expect(clippy::cast_possible_truncation, reason = "it is checked to be whole and small")]
+    #[expect(
+        clippy::cast_possible_truncation,
+        reason = "it is checked to be whole and small"
+    )]
     fn visit_f64<E: Error>(self, value: f64) -> Result<Scalar, E> {
         if (0.0..=f64::from(u32::MAX)).contains(&value) && value.fract() == 0.0 {
             return Ok(Scalar::Number(value as u64));
@@ -121,7 +124,9 @@ pub(super) struct Number<T>(pub(super) T);
 
 impl<'de, T: TryFrom<u64>> Deserialize<'de> for Number<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        convert(deserializer, "a whole number from 0 up", |scalar| scalar.number().map(Self))
+        convert(deserializer, "a whole number from 0 up", |scalar| {
+            scalar.number().map(Self)
+        })
     }
 }
 
@@ -140,7 +145,9 @@ pub(super) struct Switch(pub(super) bool);
 
 impl<'de> Deserialize<'de> for Switch {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        convert(deserializer, "true or false", |scalar| scalar.switch().map(Self))
+        convert(deserializer, "true or false", |scalar| {
+            scalar.switch().map(Self)
+        })
     }
 }
 
@@ -156,11 +163,16 @@ pub(super) struct NetnsMode(pub(super) Switch);
 
 impl<'de> Deserialize<'de> for NetnsMode {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let shared = convert(deserializer, "shared or exclusive", |scalar| match &scalar {
-            Scalar::Text(text) if text.eq_ignore_ascii_case("shared") => Ok(true),
-            Scalar::Text(text) if text.eq_ignore_ascii_case("exclusive") => Ok(false),
-            _ => (scalar.switch()).map_err(|_| format!("{scalar} is neither shared nor exclusive")),
-        })?;
+        let shared = convert(
+            deserializer,
+            "shared or exclusive",
+            |scalar| match &scalar {
+                Scalar::Text(text) if text.eq_ignore_ascii_case("shared") => Ok(true),
+                Scalar::Text(text) if text.eq_ignore_ascii_case("exclusive") => Ok(false),
+                _ => (scalar.switch())
+                    .map_err(|_| format!("{scalar} is neither shared nor exclusive")),
+            },
+        )?;
         Ok(Self(Switch(shared)))
     }
 }
@@ -171,12 +183,20 @@ pub(super) struct Bits(pub(super) u64);
 
 impl<'de> Deserialize<'de> for Bits {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        convert(deserializer, "bits, as in \"0x1223c76\"", |scalar| match &scalar {
-            Scalar::Text(text) if text.len() > 1 && text.starts_with('0') && text.parse::<u64>().is_ok() => {
-                Err(format!("{scalar} may be hexadecimal or decimal: write 0x before it, or drop the zeros"))
-            }
-            _ => scalar.number().map(Self),
-        })
+        convert(
+            deserializer,
+            "bits, as in \"0x1223c76\"",
+            |scalar| match &scalar {
+                Scalar::Text(text)
+                    if text.len() > 1 && text.starts_with('0') && text.parse::<u64>().is_ok() =>
+                {
+                    Err(format!(
+                        "{scalar} may be hexadecimal or decimal: write 0x before it, or drop the zeros"
+                    ))
+                }
+                _ => scalar.number().map(Self),
+            },
+        )
     }
 }
 
@@ -199,7 +219,8 @@ impl<'de> Deserialize<'de> for Guid {
                 Scalar::Text(text) => guid(text),
                 Scalar::Bool(_) => None,
             };
-            guid.map(|guid| Self(Bits(guid))).ok_or_else(|| format!("{scalar} is not {EXPECTED}"))
+            guid.map(|guid| Self(Bits(guid)))
+                .ok_or_else(|| format!("{scalar} is not {EXPECTED}"))
         })
     }
 }
@@ -238,7 +259,11 @@ impl<'de, T: Named + From<u8> + PartialEq> Deserialize<'de> for Word<T> {
             });
             let value = by_name(numbered.map_or(text.as_str(), |(_, name)| name), &scalar)?;
             match numbered.map(|(number, _)| number.trim().parse::<u8>()) {
-                Some(number) if !number.as_ref().is_ok_and(|&number| T::from(number) == value) => {
+                Some(number)
+                    if !number
+                        .as_ref()
+                        .is_ok_and(|&number| T::from(number) == value) =>
+                {
                     Err(format!("the number and the name in {scalar} disagree"))
                 }
                 _ => Ok(Self(value)),
@@ -259,7 +284,9 @@ pub(super) struct ProtocolName(pub(super) Protocol);
 impl<'de> Deserialize<'de> for ProtocolName {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Text(name) = Text::deserialize(deserializer)?;
-        by_name(&name, &Scalar::Text(name.clone())).map(Self).map_err(Error::custom)
+        by_name(&name, &Scalar::Text(name.clone()))
+            .map(Self)
+            .map_err(Error::custom)
     }
 }
 

@@ -53,7 +53,9 @@ impl<'de, T: Deserialize<'de>, const MAX: usize> Deserialize<'de> for List<T, MA
                 Ok(items)
             }
         }
-        deserializer.deserialize_seq(Expect(MAX, PhantomData)).map(Self)
+        deserializer
+            .deserialize_seq(Expect(MAX, PhantomData))
+            .map(Self)
     }
 }
 

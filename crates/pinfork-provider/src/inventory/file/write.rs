@@ -25,7 +25,10 @@ pub(super) fn file(inventory: &Inventory) -> File {
 fn device(device: &Device) -> DeviceEntry {
     let uverbs = device.uverbs.as_ref().map(|uverbs| {
         let driver_id = Nullable::Given(uverbs.driver_id.map(Number));
-        Object(NodeEntry { driver_id, ..node(uverbs).0 })
+        Object(NodeEntry {
+            driver_id,
+            ..node(uverbs).0
+        })
     });
     DeviceEntry {
         index: Some(Number(device.index)),
@@ -41,7 +44,9 @@ fn device(device: &Device) -> DeviceEntry {
         name_assign_type: Some(Number(device.name_assign_type)),
         protocol: Nullable::Given(device.protocol.map(ProtocolName)),
         uverbs: Nullable::Given(uverbs),
-        ports: Some(List(device.ports.iter().map(|each| port(device, each)).collect())),
+        ports: Some(List(
+            device.ports.iter().map(|each| port(device, each)).collect(),
+        )),
         resource_counts: Some(objects::write_counts(device)),
         kernel_objects: Some(objects::write_objects(device)),
     }
@@ -55,7 +60,12 @@ fn port(device: &Device, port: &Port) -> PortEntry {
         _ => None,
     };
     let values = port.counters.as_ref().map(|counters| {
-        Table(counters.iter().map(|each| (each.name.clone(), Number(each.value))).collect())
+        Table(
+            counters
+                .iter()
+                .map(|each| (each.name.clone(), Number(each.value)))
+                .collect(),
+        )
     });
     let optional: Vec<_> = (port.counters.iter().flatten())
         .filter_map(|each| Some((each.name.clone(), Switch(each.enabled?))))
