@@ -101,10 +101,7 @@ impl Writer<'_> {
     /// Appends text and its NUL.
     #[inline]
     pub fn string(&mut self, id: AttributeId, text: &str) {
-        self.put(id.number(), |writer| {
-            writer.buffer.extend_from_slice(text.as_bytes());
-            writer.buffer.push(0);
-        });
+        self.put_string(id.number(), text);
     }
 
     /// Appends an attribute with any payload.
@@ -130,6 +127,14 @@ impl Writer<'_> {
     #[inline]
     pub fn unmarked_nest(&mut self, id: AttributeId, fill: impl FnOnce(&mut Self)) {
         self.put(id.number(), fill);
+    }
+
+    #[inline]
+    pub(crate) fn put_string(&mut self, raw_type: u16, text: &str) {
+        self.put(raw_type, |writer| {
+            writer.buffer.extend_from_slice(text.as_bytes());
+            writer.buffer.push(0);
+        });
     }
 
     #[inline]

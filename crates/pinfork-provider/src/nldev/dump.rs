@@ -15,6 +15,7 @@ pub(crate) enum Progress {
 
 #[derive(Debug)]
 enum Subject {
+    Nothing,
     Devices,
     Summaries,
     Ports(Request),
@@ -49,10 +50,10 @@ impl Dump {
         })
     }
 
-    /// A dump that ends at once with `EINVAL`.
-    pub(crate) fn invalid() -> Self {
+    /// A dump that ends at once, with this outcome.
+    pub(crate) fn empty(outcome: Result<(), Errno>) -> Self {
         Self {
-            subject: Err(Errno::EINVAL),
+            subject: outcome.map(|()| Subject::Nothing),
             position: 0,
         }
     }
@@ -66,6 +67,7 @@ impl Dump {
         let position = &mut self.position;
         // `ib_enum_all_devs` stops after each device, so each has a datagram to itself.
         let describe = match self.subject.as_ref().map_err(|errno| *errno)? {
+            Subject::Nothing => return Ok(Progress::Done),
             Subject::Devices => device::describe,
             Subject::Summaries => resource::summary,
             Subject::Ports(request) => return ports(request, position, inventory, reply),

@@ -3,6 +3,7 @@
 mod ack;
 mod address;
 mod options;
+mod port_mapper;
 mod queue;
 mod received;
 mod serve;

@@ -2,8 +2,8 @@
 
 use pinfork_nldev::{Command, Header, MessageView, Messages, Writer};
 
-use super::Socket;
 use super::queue::{SHARED_INFO, charge_for};
+use super::{Socket, port_mapper};
 use crate::Errno;
 use crate::nldev::{self, Complaint, Dump, Progress, Reply, Request};
 
@@ -70,8 +70,9 @@ impl Socket {
             }
             (Some(command), ..) => self.answer(command, message, complaint),
             (None, RDMA_NL_LS, 0..=2) => Err(Errno::EPERM),
-            // Departure: Linux lets anyone act as the port mapper. We answer as to a bad message.
-            (None, RDMA_NL_IWCM, 0..=2 | 4..=8) => self.start_dump(Dump::invalid(), header),
+            (None, RDMA_NL_IWCM, _) => {
+                self.start_dump(port_mapper::dump(operation, message)?, header)
+            }
             _ => Err(Errno::EINVAL),
         }
     }

@@ -3,6 +3,8 @@
 
 use core::time::Duration;
 
+use pinfork_nldev::NETLINK_RDMA;
+
 use super::Socket;
 use super::address::AF_NETLINK;
 use super::options::{DEFAULT_BUFFER, Options};
@@ -79,7 +81,6 @@ const SO_PASSPIDFD: i32 = 76;
 const SO_PEERPIDFD: i32 = 77;
 const SO_DEVMEM_DONTNEED: i32 = 80;
 
-const NETLINK_RDMA: i32 = 20;
 const MIN_RECEIVE_BUFFER: u32 = 2304;
 const MIN_SEND_BUFFER: u32 = 4608;
 const SEND_BUFFER_LOCK: i32 = 1;

@@ -1,0 +1,61 @@
+//! Any socket calls in any order, while the embedder changes the devices and the evidence.
+//!
+//! The input is records, as `fuzz/seed` writes them: the call and the socket in a byte each,
+//! then two numbers and a length in 16 bits each, then that many bytes.
+
+#![no_main]
+
+#[path = "../../crates/pinfork-provider/tests/common/guest.rs"]
+mod guest;
+#[path = "../../crates/pinfork-provider/tests/common/subject.rs"]
+mod subject;
+
+use std::sync::LazyLock;
+
+use guest::{Call, Guest};
+use pinfork_provider::Inventory;
+
+/// An experiment takes as long as a thousand other calls.
+const MAX_EXPERIMENTS: usize = 2;
+
+static INVENTORY: LazyLock<Inventory> = LazyLock::new(|| {
+    let json = include_bytes!("../../crates/pinfork-provider/tests/common/devices.json");
+    Inventory::from_json(json).unwrap()
+});
+
+fn next(input: &mut &[u8]) -> Option<(usize, Call)> {
+    let head = input.split_off(..8)?;
+    let [a, b, len] = [2, 4, 6].map(|at| u16::from_le_bytes([head[at], head[at + 1]]));
+    let bytes = input.split_off(..input.len().min(len.into()))?.to_vec();
+    let call = match head[0] {
+        0 => Call::Reopen,
+        1 => Call::Bind(bytes),
+        2 => Call::Connect(bytes),
+        3 => Call::SetOption(a.into(), b.into(), bytes),
+        4 => Call::GetOption(a.into(), b.into(), bytes.len()),
+        5 => {
+            let (to, data) = bytes.split_at(bytes.len().min(b.into()));
+            Call::Send(data.into(), Some(to.into()), a.into())
+        }
+        6 => Call::Receive(a.into(), b.into(), bytes.len()),
+        7 => Call::KeepDevices(head[2]),
+        8 if a == u16::from_le_bytes(*b"ok") => Call::GiveEvidence,
+        9 => Call::WithdrawEvidence,
+        _ => Call::Send(bytes, None, 0),
+    };
+    Some((head[1].into(), call))
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let mut input = input;
+    let mut guest = Guest::new(INVENTORY.clone(), subject::evidence);
+    let mut experiments = 0;
+    while let Some((socket, call)) = next(&mut input) {
+        experiments += usize::from(matches!(call, Call::GiveEvidence));
+        if experiments > MAX_EXPERIMENTS {
+            break;
+        }
+        guest.call(socket, &call);
+    }
+    guest.finish();
+});
