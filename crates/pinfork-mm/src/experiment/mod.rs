@@ -1,15 +1,17 @@
 //! The experiment: do pinned pages stay put when this subject forks?
 
 pub(crate) mod evidence;
+pub(crate) mod family;
 pub(crate) mod report;
 pub(crate) mod steps;
+pub(crate) mod stop;
 pub(crate) mod subject;
-pub(crate) mod trial;
+mod trial;
 
 use alloc::format;
 
 use crate::{Backing, Obstacle, Outcome, Report, Subject};
-use trial::Stop;
+use stop::Stop;
 
 /// Runs every [`Step`](crate::Step) on `subject`, each in an address space of its own.
 ///
@@ -21,7 +23,7 @@ pub fn confirm<S: Subject + ?Sized>(subject: &mut S) -> Report {
             return Outcome::Skipped("the subject has no such pages".into());
         }
         let advice = "mend the subject, or give it what it lacks, and confirm again";
-        match step.run(subject) {
+        match family::run_alone(subject, step) {
             Ok(()) => Outcome::Passed,
             Err(Stop::Refuted(refutation)) => Outcome::Refuted(refutation),
             Err(stop) => Outcome::Blocked(Obstacle::new(

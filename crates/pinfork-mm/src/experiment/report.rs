@@ -4,7 +4,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
 
-use super::trial::Operation;
+use super::stop::Operation;
 use crate::{Evidence, Step};
 
 /// How each step went, and what follows from that.

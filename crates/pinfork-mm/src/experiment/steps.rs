@@ -1,9 +1,14 @@
 //! The steps, each a short script aimed at one way in which a memory manager goes wrong.
 
+use alloc::vec;
+use alloc::vec::Vec;
 use core::fmt;
+use core::ops::Range;
 
-use super::trial::{Operation, Trial, Went};
-use crate::{Access, Backing, Subject};
+use crate::{Access, Backing};
+
+/// How many ordinary pages a step works on.
+pub(crate) const PAGES: usize = 3;
 
 /// One part of the experiment. Displays as the claim that it tests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -84,89 +89,58 @@ impl Step {
         }
     }
 
-    pub(crate) fn run<S: Subject + ?Sized>(self, subject: &mut S) -> Went<S> {
-        Trial::run(subject, self, |trial| self.script(trial))
-    }
-
-    fn script<S: Subject + ?Sized>(self, t: &mut Trial<'_, S>) -> Went<S> {
-        let (all, page, access) = (t.all(), t.page, self.access());
-        // The last page stays untouched where that matters: a pin must not hold a shared zero page.
-        t.fill(match self {
-            Self::ReadOnlyPin => 0..2 * page,
-            _ => all.clone(),
-        })?;
+    /// Its moves, where an ordinary page has `page` bytes.
+    pub(super) fn script(self, page: usize) -> Vec<Move> {
+        use Move::{CheckChildren, ChildrenExit, ChildrenWrite, DeviceWrites, Fill, Fork};
+        use Move::{ParentWrites, Pin, UnpinOldest};
+        let pages = |first: usize, count: usize| first * page..(first + count) * page;
+        let (fill, pin) = (Fill(pages(0, PAGES)), Pin(pages(0, PAGES)));
+        // The device goes first, as the parent's store would end any sharing before it was seen.
+        let then_both_write = |moves: &[Move]| [moves, &[DeviceWrites, ParentWrites]].concat();
         match self {
-            Self::NoFork => {
-                t.pin(all, access)?;
-                t.parent_writes()?;
-                t.device_writes()
-            }
-            Self::ParentWrites | Self::ReadOnlyPin => {
-                t.pin(all, access)?;
-                t.fork()?;
-                t.parent_writes()?;
-                t.check_children(Operation::ParentStore)
-            }
+            Self::NoFork => vec![fill, pin, ParentWrites, DeviceWrites],
+            Self::ParentWrites => vec![fill, pin, Fork, ParentWrites],
             Self::DeviceWrites => {
-                t.pin(all, access)?;
-                t.fork()?;
                 // On one page the child goes first, on the others the device.
-                t.children_write(2 * page..3 * page)?;
-                t.device_writes()?;
-                t.check_children(Operation::DeviceStore)
+                let child = ChildrenWrite(pages(2, 1));
+                vec![fill, pin, Fork, child, DeviceWrites, CheckChildren]
             }
-            Self::PinAfterFork => {
-                t.fork()?;
-                t.pin(all, access)?;
-                both_write(t)
-            }
-            Self::ReadOnlyPinAfterFork => {
-                t.fork()?;
-                t.pin(all, access)?;
-                t.parent_writes()?;
-                t.check_children(Operation::ParentStore)
-            }
-            Self::TwoForks => {
-                t.pin(all, access)?;
-                t.fork()?;
-                t.device_writes()?;
-                t.fork()?;
-                both_write(t)
-            }
-            Self::PartialPin => {
-                // Fewer bytes than two pages hold, yet on three pages.
-                t.pin(page - 7..2 * page + 9, access)?;
-                t.fork()?;
-                both_write(t)
-            }
+            Self::PinAfterFork => then_both_write(&[fill, Fork, pin]),
+            // The last page is untouched, since a pin must not hold a shared zero page.
+            Self::ReadOnlyPin => vec![Fill(pages(0, 2)), pin, Fork, ParentWrites],
+            Self::ReadOnlyPinAfterFork => vec![fill, Fork, pin, ParentWrites],
+            Self::TwoForks => then_both_write(&[fill, pin, Fork, DeviceWrites, Fork]),
+            // Fewer bytes than two pages hold, yet on three pages.
+            Self::PartialPin => then_both_write(&[fill, Pin(page - 7..2 * page + 9), Fork]),
             Self::OverlappingPins => {
-                t.pin(0..2 * page, access)?;
-                t.pin(page..3 * page, access)?;
-                t.unpin_oldest()?;
-                t.fork()?;
-                both_write(t)
+                then_both_write(&[fill, Pin(pages(0, 2)), Pin(pages(1, 2)), UnpinOldest, Fork])
             }
-            Self::ChildExits => {
-                t.pin(all, access)?;
-                t.fork()?;
-                t.oldest_child_exits()?;
-                t.fork()?;
-                both_write(t)
-            }
+            Self::ChildExits => then_both_write(&[fill, pin, Fork, ChildrenExit, Fork]),
             Self::TransparentHugePage | Self::HugetlbPage => {
-                t.pin(page..2 * page, access)?;
-                t.fork()?;
-                both_write(t)
+                then_both_write(&[fill, Pin(pages(1, 1)), Fork])
             }
         }
     }
 }
 
-/// The device goes first, because the parent's store would end any sharing before it was seen.
-fn both_write<S: Subject + ?Sized>(t: &mut Trial<'_, S>) -> Went<S> {
-    t.device_writes()?;
-    t.parent_writes()?;
-    t.check_children(Operation::ParentStore)
+/// One line of a step's script. Ranges are offsets into the step's [`PAGES`] pages.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Move {
+    /// The parent stores, and nothing is checked.
+    Fill(Range<usize>),
+    Pin(Range<usize>),
+    UnpinOldest,
+    /// The child lives on.
+    Fork,
+    ChildrenExit,
+    /// The parent stores everywhere. The device must see it, and each child must be as it was.
+    ParentWrites,
+    /// The device stores through each pin. The parent must see it.
+    DeviceWrites,
+    /// The device's store has left each child as it was.
+    CheckChildren,
+    /// Each child stores. Neither the device nor the parent may see it.
+    ChildrenWrite(Range<usize>),
 }
 
 impl fmt::Display for Step {

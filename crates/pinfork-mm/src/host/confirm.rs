@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::subject::{Error, Host, Patience};
 use super::sys::mapping::Mapping;
 use super::{HostPin, PinErrorKind, PinSources, Property, Provenance, Span, sys};
-use crate::experiment::trial::{Operation, Stop};
+use crate::experiment::family::{run_alone, run_together};
+use crate::experiment::stop::{Operation, Stop};
 use crate::{Access, Backing, Obstacle, Outcome, Report, Step, Verdict};
 
 /// The first Linux that copies every kind of pinned page at fork. 5.9 left out hugetlb.
@@ -45,7 +46,7 @@ impl HostReport {
 /// Any thread may call it. It runs no fork handler, raises no `SIGCHLD`, and leaves no child,
 /// descriptor or pin behind. Still, call it early:
 ///
-/// - It forks this process about ten times, and each fork takes longer the more memory is resident.
+/// - It forks this process three times or more, and each fork takes longer the more memory is resident.
 ///   On a kernel that it is about to refute, the forks harm this process's own pins too.
 /// - Once the `verbs` source has registered memory, it is too late for `ibv_fork_init`.
 /// - When the kernel frees an io_uring, shortly afterwards, it interrupts the calling thread once.
@@ -56,23 +57,41 @@ pub fn confirm(sources: &PinSources) -> HostReport {
     let mut provenance = Provenance::default();
     let report = match control_pin(&sources, &mut patience, &mut provenance) {
         // It lives to the end, which keeps the source open from one step to the next.
-        Ok(_control) => {
-            let mut host = Host::new(sources.narrowed_to(&provenance), patience);
-            let read_only = !provenance.lost().contains(&Property::ReadOnly);
-            let release = sys::kernel_release();
-            Report::judge(true, |step| match step.access() {
-                Access::ReadOnly if !read_only => {
-                    untried("this pin source cannot pin read-only", &release)
-                }
-                _ => outcome(step, step.run(&mut host), &release),
-            })
-        }
+        Ok(_control) => run_steps(sources.narrowed_to(&provenance), &provenance, patience),
         Err(error) => {
             let obstacle = Obstacle::new(error.to_string(), advice(&error));
             Report::judge(true, |_| Outcome::Blocked(obstacle.clone()))
         }
     };
     HostReport { report, provenance }
+}
+
+/// A fork is most of the cost, so the steps share theirs. One that then cannot finish, as when the
+/// memlock limit has no room for all their pins, is run again alone.
+fn run_steps(sources: PinSources, provenance: &Provenance, patience: Patience) -> Report {
+    let release = sys::kernel_release();
+    let can_pin = |step: Step| {
+        step.access() != Access::ReadOnly || !provenance.lost().contains(&Property::ReadOnly)
+    };
+    // A hugetlb pool with just one free page would fail everyone's fork.
+    let mut together = Step::ALL.to_vec();
+    together.retain(|&step| can_pin(step) && step != Step::HugetlbPage);
+    let mut host = Host {
+        sources,
+        patience: Patience::default(),
+    };
+    let results = run_together(&mut host, &together);
+    host.patience = patience;
+    Report::judge(true, |step| {
+        if !can_pin(step) {
+            return untried("this pin source cannot pin read-only", &release);
+        }
+        let went = together.iter().zip(&results).find(|(s, _)| **s == step);
+        match went.map(|(_, went)| outcome(step, went.clone(), &release)) {
+            None | Some(Outcome::Blocked(_)) => outcome(step, run_alone(&mut host, step), &release),
+            Some(outcome) => outcome,
+        }
+    })
 }
 
 /// Chooses the source, and checks its claim to hold frames.
@@ -191,12 +210,17 @@ fn advice(error: &Error) -> String {
 #[cfg(test)]
 mod tests {
     use std::io;
+    use std::rc::Rc;
 
     use super::*;
 
     fn failed(step: Step, operation: Operation, errno: i32, release: &str) -> Outcome {
-        let error = io::Error::from_raw_os_error(errno).into();
-        outcome(step, Err(Stop::Failed(operation, error)), release)
+        let error = io::Error::from_raw_os_error(errno);
+        outcome(
+            step,
+            Err(Stop::Failed(operation, Rc::new(error.into()))),
+            release,
+        )
     }
 
     #[test]

@@ -8,10 +8,9 @@ use std::time::Duration;
 use super::sys::child::Child;
 use super::sys::mapping::Mapping;
 use super::{HostPin, Mapped, PinError, PinSources, Span, sys};
+use crate::experiment::steps::PAGES;
 use crate::{Access, Backing, Subject};
 
-/// The most that the experiment loads or stores at once, in pages.
-const TRANSFER_PAGES: usize = 3;
 /// How long to wait for the user's other processes to give back locked memory.
 const MEMLOCK_PATIENCE: Duration = Duration::from_secs(3);
 /// Below this limit, in pages, the experiment is short of room even when it is alone.
@@ -39,14 +38,8 @@ impl Error {
 
 pub(super) struct Host {
     /// Narrowed to the one source under test.
-    sources: PinSources,
-    patience: Patience,
-}
-
-impl Host {
-    pub(super) fn new(sources: PinSources, patience: Patience) -> Self {
-        Self { sources, patience }
-    }
+    pub(super) sources: PinSources,
+    pub(super) patience: Patience,
 }
 
 /// This process's mappings for one trial, or a child's copies of them.
@@ -117,7 +110,7 @@ impl Subject for Host {
     fn fork(&mut self, parent: &mut Space) -> Result<Space, Error> {
         Ok(Space {
             mappings: parent.mappings.clone(),
-            child: Some(Child::fork(TRANSFER_PAGES * sys::page_size())?),
+            child: Some(Child::fork(PAGES * sys::page_size())?),
         })
     }
 
@@ -155,6 +148,7 @@ impl Subject for Host {
 ///
 /// io_uring charges `RLIMIT_MEMLOCK` to the user, not the process, and frees a closed ring some
 /// tens of milliseconds later. So `ENOMEM` may only mean that other ranks of the job are starting.
+#[derive(Default)]
 pub(super) struct Patience(Duration);
 
 impl Patience {

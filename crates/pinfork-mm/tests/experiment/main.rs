@@ -2,7 +2,7 @@
 
 mod model;
 
-use model::{Bug, Model};
+use model::{Bug, CAUGHT_FIRST_BY, Model, ONLY_CAUGHT_BY};
 use pinfork_mm::{Access, Backing, Outcome, Report, Step, Subject, Verdict, confirm};
 
 fn refuting_steps(report: &Report) -> Vec<Step> {
@@ -27,44 +27,22 @@ fn a_sound_subject_passes_every_step_and_is_not_the_host() {
 
 #[test]
 fn each_step_is_alone_in_catching_some_bug() {
-    let table = [
-        (Step::NoFork, Bug::PinIsACopyUntilAFork),
-        (Step::ParentWrites, Bug::CopyWaitsForTheDevice),
-        (Step::DeviceWrites, Bug::ChildsStoreMakesNoCopy),
-        (Step::PinAfterFork, Bug::WritablePinDoesNotUnshare),
-        (Step::ReadOnlyPin, Bug::ForkIgnoresReadOnlyPins),
-        (Step::ReadOnlyPin, Bug::ReadOnlyPinHoldsTheZeroPage),
-        (Step::ReadOnlyPinAfterFork, Bug::ReadOnlyPinDoesNotUnshare),
-        (Step::TwoForks, Bug::CopiesForOneChildAtATime),
-        (Step::PartialPin, Bug::PinCountsPagesFromItsLength),
-        (Step::OverlappingPins, Bug::PinIsAFlag),
-        (Step::ChildExits, Bug::ExitUnpinsTheParent),
-        (
-            Step::TransparentHugePage,
-            Bug::LooksOnlyAtTheHeadOfAHugePage,
-        ),
-        (Step::HugetlbPage, Bug::HugetlbIsAlwaysCopyOnWrite),
-    ];
-    for (step, bug) in table {
+    for (step, bug) in ONLY_CAUGHT_BY {
         let report = confirm(&mut Model::new(Some(bug)));
         assert_eq!(refuting_steps(&report), [step], "{bug:?}");
         assert!(matches!(report.verdict(), Verdict::Refuted(found) if found.step() == step));
     }
     for (step, _) in confirm(&mut Model::new(None)).steps() {
-        assert!(table.iter().any(|(s, _)| *s == step), "{step:?} has no bug");
+        assert!(
+            ONLY_CAUGHT_BY.iter().any(|(s, _)| *s == step),
+            "{step:?} has no bug"
+        );
     }
 }
 
 #[test]
 fn the_classic_bugs_are_refuted_by_the_step_made_for_them() {
-    for (step, bug) in [
-        (Step::NoFork, Bug::PinIsACopy),
-        (Step::ParentWrites, Bug::PlainCopyOnWrite),
-        (Step::ParentWrites, Bug::ForkSharesEverything),
-        (Step::ParentWrites, Bug::ForkGivesTheChildZeros),
-        (Step::DeviceWrites, Bug::ChildSharesUntilTheParentStores),
-        (Step::PinAfterFork, Bug::ForkSharesUnpinnedPages),
-    ] {
+    for (step, bug) in CAUGHT_FIRST_BY {
         let report = confirm(&mut Model::new(Some(bug)));
         assert_eq!(refuting_steps(&report).first(), Some(&step), "{bug:?}");
         assert!(report.verdict().evidence().is_none());

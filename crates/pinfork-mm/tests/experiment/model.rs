@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use pinfork_mm::{Access, Backing, Subject};
+use pinfork_mm::{Access, Backing, Step, Subject};
 
 const PAGE: usize = 256;
 const HUGE_PAGE: usize = 8 * PAGE;
@@ -32,6 +32,36 @@ pub(crate) enum Bug {
     HugetlbIsAlwaysCopyOnWrite,
 }
 
+/// For each step, a bug that no other step catches.
+pub(crate) const ONLY_CAUGHT_BY: [(Step, Bug); 13] = [
+    (Step::NoFork, Bug::PinIsACopyUntilAFork),
+    (Step::ParentWrites, Bug::CopyWaitsForTheDevice),
+    (Step::DeviceWrites, Bug::ChildsStoreMakesNoCopy),
+    (Step::PinAfterFork, Bug::WritablePinDoesNotUnshare),
+    (Step::ReadOnlyPin, Bug::ForkIgnoresReadOnlyPins),
+    (Step::ReadOnlyPin, Bug::ReadOnlyPinHoldsTheZeroPage),
+    (Step::ReadOnlyPinAfterFork, Bug::ReadOnlyPinDoesNotUnshare),
+    (Step::TwoForks, Bug::CopiesForOneChildAtATime),
+    (Step::PartialPin, Bug::PinCountsPagesFromItsLength),
+    (Step::OverlappingPins, Bug::PinIsAFlag),
+    (Step::ChildExits, Bug::ExitUnpinsTheParent),
+    (
+        Step::TransparentHugePage,
+        Bug::LooksOnlyAtTheHeadOfAHugePage,
+    ),
+    (Step::HugetlbPage, Bug::HugetlbIsAlwaysCopyOnWrite),
+];
+
+/// The bugs that many steps catch, and the first of those.
+pub(crate) const CAUGHT_FIRST_BY: [(Step, Bug); 6] = [
+    (Step::NoFork, Bug::PinIsACopy),
+    (Step::ParentWrites, Bug::PlainCopyOnWrite),
+    (Step::ParentWrites, Bug::ForkSharesEverything),
+    (Step::ParentWrites, Bug::ForkGivesTheChildZeros),
+    (Step::DeviceWrites, Bug::ChildSharesUntilTheParentStores),
+    (Step::PinAfterFork, Bug::ForkSharesUnpinnedPages),
+];
+
 #[derive(Default)]
 struct Frame {
     bytes: Vec<u8>,
@@ -49,7 +79,8 @@ struct Page {
 
 struct Space {
     pages: Vec<Page>,
-    backing: Backing,
+    /// For each page, its backing and the first page of its mapping.
+    layout: Vec<(Backing, usize)>,
     parent: Option<usize>,
     /// The frames that were pinned when it was forked.
     inherited_pins: Vec<usize>,
@@ -72,9 +103,10 @@ pub(crate) struct Model {
     pub(crate) fail_at: Option<usize>,
     pub(crate) calls: usize,
     pub(crate) live_pins: usize,
+    /// Since the last new space.
+    pub(crate) forks: usize,
     frames: Vec<Frame>,
     spaces: BTreeMap<usize, Space>,
-    has_forked: bool,
 }
 
 impl Model {
@@ -127,9 +159,12 @@ impl Model {
 
     fn unshare(&mut self, space: usize, index: usize) {
         let page = *self.page(space, index);
+        if !page.copy_on_write {
+            return;
+        }
         let mappers = self.spaces.values().flat_map(|space| &space.pages);
         let shared = page.frame == 0 || mappers.filter(|p| p.frame == page.frame).count() > 1;
-        if page.copy_on_write && shared {
+        if shared {
             *self.page(space, index) = self.copy_of(page.frame);
         }
         self.page(space, index).copy_on_write = false;
@@ -137,6 +172,9 @@ impl Model {
 
     /// Gives children the copies of `frame` that they are owed, and leaves it to the parent.
     fn settle(&mut self, frame: usize) {
+        if self.bug.is_none() {
+            return;
+        }
         let mut spaces = std::mem::take(&mut self.spaces);
         let pages = spaces.values_mut().flat_map(|space| &mut space.pages);
         for page in pages.filter(|page| page.frame == frame && page.owed) {
@@ -147,14 +185,15 @@ impl Model {
 
     fn fork_sees_a_pin(&self, parent: usize, index: usize) -> bool {
         let space = &self.spaces[&parent];
-        let index = match space.backing {
-            Backing::TransparentHuge if self.has(Bug::LooksOnlyAtTheHeadOfAHugePage) => 0,
+        let (backing, head) = space.layout[index];
+        let index = match backing {
+            Backing::TransparentHuge if self.has(Bug::LooksOnlyAtTheHeadOfAHugePage) => head,
             _ => index,
         };
         let frame = &self.frames[space.pages[index].frame];
         match self.bug {
             Some(Bug::PlainCopyOnWrite) => false,
-            Some(Bug::HugetlbIsAlwaysCopyOnWrite) if space.backing == Backing::Hugetlb => false,
+            Some(Bug::HugetlbIsAlwaysCopyOnWrite) if backing == Backing::Hugetlb => false,
             Some(Bug::CopiesForOneChildAtATime) if self.spaces.len() > 1 => false,
             Some(Bug::ForkIgnoresReadOnlyPins) => frame.writable_pins > 0,
             _ => frame.writable_pins + frame.read_only_pins > 0,
@@ -197,7 +236,7 @@ impl Model {
     }
 
     fn uses_copy(&self) -> bool {
-        self.has(Bug::PinIsACopy) || self.has(Bug::PinIsACopyUntilAFork) && !self.has_forked
+        self.has(Bug::PinIsACopy) || self.has(Bug::PinIsACopyUntilAFork) && self.forks == 0
     }
 }
 
@@ -220,12 +259,12 @@ impl Subject for Model {
 
     fn new_space(&mut self) -> Result<usize, Self::Error> {
         self.call()?;
-        self.has_forked = false;
+        self.forks = 0;
         self.frames = vec![Frame::default()];
         self.frames[0].bytes = vec![0; PAGE];
         Ok(self.add_space(Space {
             pages: Vec::new(),
-            backing: Backing::Base,
+            layout: Vec::new(),
             parent: None,
             inherited_pins: Vec::new(),
         }))
@@ -239,8 +278,10 @@ impl Subject for Model {
             owed: false,
         };
         let space = self.spaces.get_mut(space).unwrap();
-        (space.pages, space.backing) = (vec![zero; len / PAGE], backing);
-        Ok(START)
+        let head = space.pages.len().next_multiple_of(HUGE_PAGE / PAGE);
+        space.pages.resize(head + len / PAGE, zero);
+        space.layout.resize(head + len / PAGE, (backing, head));
+        Ok(START + (head * PAGE) as u64)
     }
 
     fn read(&mut self, space: &mut usize, at: u64, bytes: &mut [u8]) -> Result<(), Self::Error> {
@@ -268,7 +309,7 @@ impl Subject for Model {
 
     fn fork(&mut self, parent: &mut usize) -> Result<usize, Self::Error> {
         self.call()?;
-        self.has_forked = true;
+        self.forks += 1;
         let (mut pages, mut inherited_pins) = (Vec::new(), Vec::new());
         for index in 0..self.spaces[parent].pages.len() {
             if self.fork_sees_a_pin(*parent, index) {
@@ -280,7 +321,7 @@ impl Subject for Model {
         }
         Ok(self.add_space(Space {
             pages,
-            backing: self.spaces[parent].backing,
+            layout: self.spaces[parent].layout.clone(),
             parent: Some(*parent),
             inherited_pins,
         }))
