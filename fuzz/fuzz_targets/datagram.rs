@@ -25,8 +25,15 @@ static INVENTORY: LazyLock<Inventory> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|datagram: &[u8]| {
     // Socket 0 is plain, 1 has extended acknowledgements, and 2 has them capped.
     let mut guest = Guest::new(INVENTORY.clone(), || unreachable!());
-    for (socket, option) in [(1, NETLINK_EXT_ACK), (2, NETLINK_EXT_ACK), (2, NETLINK_CAP_ACK)] {
-        guest.call(socket, &Call::SetOption(SOL_NETLINK, option, 1i32.to_ne_bytes().into()));
+    for (socket, option) in [
+        (1, NETLINK_EXT_ACK),
+        (2, NETLINK_EXT_ACK),
+        (2, NETLINK_CAP_ACK),
+    ] {
+        guest.call(
+            socket,
+            &Call::SetOption(SOL_NETLINK, option, 1i32.to_ne_bytes().into()),
+        );
     }
     let send = Call::Send(datagram.into(), None, 0);
     (0..3).for_each(|socket| guest.call(socket, &send));
@@ -36,7 +43,10 @@ libfuzzer_sys::fuzz_target!(|datagram: &[u8]| {
         if let Some(message) = Message::decode(view) {
             let mut bytes = Vec::new();
             Writer::message(&mut bytes, view.header(), |writer| message.encode(writer)).unwrap();
-            assert_eq!(Messages::new(&bytes).next().and_then(Message::decode), Some(message));
+            assert_eq!(
+                Messages::new(&bytes).next().and_then(Message::decode),
+                Some(message)
+            );
         }
     }
 });

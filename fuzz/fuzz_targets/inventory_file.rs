@@ -11,17 +11,34 @@ use pinfork_provider::{Device, Inventory, Provider};
 
 fn copy_on_fork(inventory: Inventory) -> Option<u8> {
     let mut request = Vec::new();
-    Writer::message(&mut request, Header::request(Command::SYS_GET, 0, 1), |_| {}).unwrap();
+    Writer::message(
+        &mut request,
+        Header::request(Command::SYS_GET, 0, 1),
+        |_| {},
+    )
+    .unwrap();
     let mut socket = Provider::new(inventory).socket(3).unwrap();
     socket.send(1, &request, None, 0).unwrap();
     let reply = Messages::new(socket.queued().next()?).next()?;
-    reply.attributes().get(AttributeId::SYS_COPY_ON_FORK)?.as_u8()
+    reply
+        .attributes()
+        .get(AttributeId::SYS_COPY_ON_FORK)?
+        .as_u8()
 }
 
 fn outline(device: &Device) -> impl PartialEq + std::fmt::Debug {
-    let ports = device.ports().iter().map(|port| (port.number(), port.state(), port.lid()));
+    let ports = device
+        .ports()
+        .iter()
+        .map(|port| (port.number(), port.state(), port.lid()));
     let ports: Vec<_> = ports.collect();
-    (device.index(), device.name(), device.node_guid(), device.uverbs(), ports)
+    (
+        device.index(),
+        device.name(),
+        device.node_guid(),
+        device.uverbs(),
+        ports,
+    )
 }
 
 libfuzzer_sys::fuzz_target!(|json: &[u8]| {
@@ -32,9 +49,18 @@ libfuzzer_sys::fuzz_target!(|json: &[u8]| {
             assert!((1..2000).contains(&text.chars().count()), "{text:?}");
         }
         Ok(inventory) => {
-            assert_eq!(Inventory::from_json(inventory.to_json().as_bytes()).as_ref(), Ok(&inventory));
+            assert_eq!(
+                Inventory::from_json(inventory.to_json().as_bytes()).as_ref(),
+                Ok(&inventory)
+            );
             let served = loopback::as_served(&inventory);
-            assert!(served.devices().iter().map(outline).eq(inventory.devices().iter().map(outline)));
+            assert!(
+                served
+                    .devices()
+                    .iter()
+                    .map(outline)
+                    .eq(inventory.devices().iter().map(outline))
+            );
             assert_eq!(copy_on_fork(inventory), Some(0));
         }
     }

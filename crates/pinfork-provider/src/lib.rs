@@ -1,4 +1,52 @@
-//! A `NETLINK_RDMA` socket for sandbox kernels to embed, which answers as Linux does.
+//! A `NETLINK_RDMA` socket for sandbox kernels to embed, which answers as Linux 6.12 does.
+//!
+//! Bytes go in and bytes come out: there is no I/O, thread or global here. Make one [`Provider`]
+//! for each network namespace from an [`Inventory`] of devices, and put a [`Socket`] behind each
+//! `socket(AF_NETLINK, _, NETLINK_RDMA)` of a guest. The socket's methods are the guest's system
+//! calls, and its mistakes come back as Linux's [`Errno`].
+//!
+//! libibverbs asks this socket whether fork copies pinned pages, and stops protecting them if it
+//! hears 1. The provider says 1 only while it holds [`Evidence`](pinfork_mm::Evidence), which only
+//! a passed [experiment](pinfork_mm::confirm) on the guest's memory manager yields.
+//!
+//! ```
+//! use pinfork_nldev::{AttributeId, Command, Header, Messages, Writer};
+//! use pinfork_provider::{Device, Inventory, Provider};
+//!
+//! const SOCK_RAW: i32 = 3;
+//! let provider = Provider::new(Inventory::new([Device::new(0, "mlx5_0")])?);
+//! let mut socket = provider.socket(SOCK_RAW)?;
+//!
+//! // What `ibv_is_fork_initialized` sends, from a guest whose process id is 42.
+//! let mut request = Vec::new();
+//! Writer::message(&mut request, Header::request(Command::SYS_GET, 0, 1), |_| {})?;
+//! socket.send(42, &request, None, 0)?;
+//!
+//! let mut buffer = [0; 4096];
+//! let received = socket.receive(&mut buffer, 0)?;
+//! let reply = Messages::new(&buffer[..received.copied()]).next().unwrap();
+//! let answer = reply.attributes().get(AttributeId::SYS_COPY_ON_FORK).unwrap();
+//! // It would be 1 after `provider.set_evidence(..)`.
+//! assert_eq!(answer.as_u8(), Some(0));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Limits
+//!
+//! | What | Limit | Past it |
+//! |---|---|---|
+//! | Sockets of one provider | [`Provider::DEFAULT_SOCKET_LIMIT`], or what the embedder sets | `ENFILE` |
+//! | One request | `SO_SNDBUF` less 32 bytes, at most [`Socket::MAX_REQUEST`] | `EMSGSIZE` |
+//! | Replies queued on one socket | `SO_RCVBUF`, at most 416 KiB, and one datagram | `ENOBUFS` |
+//! | Dumps on one socket | one | `EBUSY` |
+//!
+//! # Features
+//!
+//! With neither, the crate is `no_std` + `alloc`. Both are on by default.
+//!
+//! - `std`: the provider's lock sleeps, and a forked child cannot hang on it.
+//! - `json`: `Inventory::from_json` and `Inventory::to_json`, for the inventory file.
+
 #![no_std]
 #![forbid(unsafe_code)]
 
@@ -20,3 +68,7 @@ pub use inventory::{
 };
 pub use provider::{Provider, ProviderError};
 pub use socket::{Received, Socket};
+
+#[cfg(all(doctest, feature = "json"))]
+#[doc = include_str!("../README.md")]
+struct Readme;

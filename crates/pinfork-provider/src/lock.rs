@@ -39,7 +39,7 @@ mod sleeping {
     use super::{DerefMut, ProviderError};
 
     /// How many milliseconds a forked child waits for a holder that may be one of its own threads.
-    const PATIENCE: u32 = 200;
+    const PATIENCE: u32 = 100;
 
     /// A mutex that a forked child cannot hang on.
     ///

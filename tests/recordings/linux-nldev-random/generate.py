@@ -124,8 +124,9 @@ class Generator(random.Random):
             if self.chance(0.5):
                 on = {"level": SOL_NETLINK, "option": option, "value": "01000000"}
                 steps.append({"op": "setsockopt", **on})
-        for _ in range(3):
-            steps += [{"op": "send", "data": self.datagram(0.5, 3).hex()}, {"op": "drain"}]
+        for oddness in (0.05, 0.3, 0.6):
+            data = self.datagram(oddness, 3)
+            steps += [{"op": "send", "data": data.hex()}, {"op": "drain"}]
         return steps
 
     def calls(self) -> list[Step]:

@@ -44,7 +44,13 @@ impl Guest {
     pub(crate) fn new(inventory: Inventory, evidence: fn() -> Evidence) -> Self {
         let provider = Provider::new(inventory.clone());
         let sockets = [(); SOCKETS].map(|()| provider.socket(3).unwrap());
-        Self { provider, inventory, sockets, evidence, given: None }
+        Self {
+            provider,
+            inventory,
+            sockets,
+            evidence,
+            given: None,
+        }
     }
 
     pub(crate) fn call(&mut self, which: usize, call: &Call) {
@@ -52,11 +58,15 @@ impl Guest {
         let socket = &mut self.sockets[which % SOCKETS];
         match call {
             Call::Reopen => *socket = self.provider.socket(2).unwrap(),
-            Call::Bind(address) => assert!(socket.bind(PID, address).is_err() || socket.port().is_some()),
+            Call::Bind(address) => {
+                assert!(socket.bind(PID, address).is_err() || socket.port().is_some())
+            }
             Call::Connect(address) => drop(socket.connect(PID, address)),
             Call::SetOption(level, name, value) => drop(socket.set_option(*level, *name, value)),
             Call::GetOption(level, name, room) => {
-                let len = socket.get_option(*level, *name, &mut vec![0; *room]).unwrap_or(0);
+                let len = socket
+                    .get_option(*level, *name, &mut vec![0; *room])
+                    .unwrap_or(0);
                 assert!(len <= (*room).max(4));
             }
             Call::Send(data, to, flags) => {
@@ -71,7 +81,9 @@ impl Guest {
             }
             Call::Receive(room, flags, control) => drop(receive(socket, *room, *flags, *control)),
             Call::KeepDevices(mask) => {
-                let kept = self.inventory.filter(|device| mask >> (device.index() % 8) & 1 != 0);
+                let kept = self
+                    .inventory
+                    .filter(|device| mask >> (device.index() % 8) & 1 != 0);
                 self.provider.set_inventory(kept).unwrap();
             }
             Call::GiveEvidence => {
@@ -83,10 +95,20 @@ impl Guest {
 
         let mut ports = HashSet::new();
         for socket in &self.sockets {
-            assert!(socket.port().is_none_or(|port| port != 0 && ports.insert(port)));
+            assert!(
+                socket
+                    .port()
+                    .is_none_or(|port| port != 0 && ports.insert(port))
+            );
             assert!(socket.queued().map(<[u8]>::len).sum::<usize>() <= MAX_QUEUED);
-            assert_eq!(socket.poll() & POLLIN != 0, socket.queued().next().is_some());
-            assert!(!socket.is_dumping() || socket.poll() & POLLIN != 0, "a stalled dump");
+            assert_eq!(
+                socket.poll() & POLLIN != 0,
+                socket.queued().next().is_some()
+            );
+            assert!(
+                !socket.is_dumping() || socket.poll() & POLLIN != 0,
+                "a stalled dump"
+            );
         }
     }
 
@@ -133,5 +155,5 @@ fn check_datagram(datagram: &[u8], port: u32, copy_on_fork: bool) {
             assert_eq!(answer, &Value::U8(copy_on_fork.into()));
         }
     }
-    assert_eq!(messages.remainder(), []);
+    assert!(messages.remainder().is_empty());
 }

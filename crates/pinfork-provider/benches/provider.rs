@@ -1,0 +1,184 @@
+//! The embedded socket beside its baselines: `cargo bench -p pinfork-provider`.
+
+#[path = "../tests/common/subject.rs"]
+mod subject;
+#[path = "../tests/common/sys.rs"]
+mod sys;
+
+use std::hint::black_box;
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
+use std::process::{self, Stdio};
+use std::sync::Barrier;
+use std::time::Instant;
+use std::{env, io, thread};
+
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
+use pinfork_nldev::{Command, Header, Writer};
+use pinfork_provider::{Device, Inventory, Provider, Socket};
+
+/// Each figure is the best of this many rounds, which alternate with the baseline's.
+const ROUNDS: usize = 31;
+const QUERIES_IN_PARALLEL: u32 = 1_000_000;
+
+fn message(header: Header, body: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    Writer::message(&mut bytes, header, |writer| writer.raw(body)).unwrap();
+    bytes
+}
+
+fn provider(devices: u32) -> Provider {
+    let devices = (0..devices).map(|index| Device::new(index, format!("mlx5_{index}")));
+    let provider = Provider::new(Inventory::new(devices).unwrap());
+    provider.set_evidence(subject::evidence()).unwrap();
+    provider
+}
+
+/// Nanoseconds for each of `count` calls.
+fn time(count: u32, mut work: impl FnMut()) -> f64 {
+    let start = Instant::now();
+    (0..count).for_each(|_| work());
+    start.elapsed().as_secs_f64() * 1e9 / f64::from(count)
+}
+
+fn best(mut ours: impl FnMut() -> f64, mut baseline: impl FnMut() -> f64) -> (f64, f64) {
+    (0..ROUNDS).fold((f64::MAX, f64::MAX), |best, _| {
+        (best.0.min(ours()), best.1.min(baseline()))
+    })
+}
+
+fn sys_get(mut socket: Socket) -> impl FnMut() {
+    let request = message(Header::request(Command::SYS_GET, 0, 1), &[]);
+    let mut buffer = [0; 4096];
+    move || {
+        socket.send(1, black_box(&request), None, 0).unwrap();
+        assert_eq!(
+            socket.receive(black_box(&mut buffer), 0).unwrap().copied(),
+            48
+        );
+    }
+}
+
+/// Asks this kernel about the loopback interface.
+fn get_link() -> impl FnMut() {
+    let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkRoute);
+    let route = socket::socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol).unwrap();
+    let ifinfomsg = [0, 1, 0, 0].map(i32::to_ne_bytes);
+    let header = Header::new(libc::RTM_GETLINK, Header::NLM_F_REQUEST, 1, 0);
+    let request = message(header, ifinfomsg.as_flattened());
+    let mut buffer = [0; 4096];
+    move || {
+        socket::send(route.as_raw_fd(), &request, MsgFlags::empty()).unwrap();
+        socket::recv(route.as_raw_fd(), &mut buffer, MsgFlags::empty()).unwrap();
+        assert_eq!(buffer[4..6], libc::RTM_NEWLINK.to_ne_bytes());
+    }
+}
+
+fn dump(devices: u32) -> impl FnMut() {
+    let mut socket = provider(devices).socket(libc::SOCK_RAW).unwrap();
+    let request = message(Header::request(Command::GET, Header::NLM_F_DUMP, 1), &[]);
+    let mut buffer = vec![0; 32_768];
+    move || {
+        socket.send(1, &request, None, 0).unwrap();
+        let datagrams = (0..).take_while(|_| socket.receive(black_box(&mut buffer), 0).is_ok());
+        assert_eq!(datagrams.last(), Some(devices));
+    }
+}
+
+/// The slower of two threads that share a provider.
+fn two_threads(provider: &Provider) -> f64 {
+    let barrier = Barrier::new(2);
+    let work = || {
+        let query = sys_get(provider.socket(libc::SOCK_RAW).unwrap());
+        barrier.wait();
+        time(QUERIES_IN_PARALLEL, query)
+    };
+    thread::scope(|scope| {
+        let [a, b] = [(); 2]
+            .map(|()| scope.spawn(work))
+            .map(|thread| thread.join().unwrap());
+        a.max(b)
+    })
+}
+
+/// The slower of two processes, which start when their input is closed.
+fn two_processes() -> f64 {
+    let mut workers = [(); 2].map(|()| {
+        let mut command = process::Command::new(env::current_exe().unwrap());
+        command
+            .arg("worker")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        lines.next();
+        (child, lines)
+    });
+    workers
+        .iter_mut()
+        .for_each(|(child, _)| drop(child.stdin.take()));
+    let [a, b] = workers.map(|(mut child, mut lines)| {
+        child.wait().unwrap();
+        lines.next().unwrap().unwrap().parse::<f64>().unwrap()
+    });
+    a.max(b)
+}
+
+fn worker() {
+    let query = sys_get(provider(0).socket(libc::SOCK_RAW).unwrap());
+    println!("ready");
+    io::stdout().flush().unwrap();
+    io::stdin().lines().next();
+    println!("{}", time(QUERIES_IN_PARALLEL, query));
+}
+
+fn row(work: &str, (ours, baseline): (f64, f64), ratio: f64, target: &str, holds: bool) {
+    let verdict = if holds { "holds" } else { "MISSED" };
+    println!("{work:<52}{ours:>11.1}{baseline:>13.1}{ratio:>8.2}  {target:<22}{verdict}");
+}
+
+fn main() {
+    if env::args().any(|argument| argument == "worker") {
+        return worker();
+    }
+    println!(
+        "{:<52}{:>11}{:>13}{:>8}  target",
+        "work, beside its baseline", "ours, ns", "baseline, ns", "ratio"
+    );
+    let shared = provider(0);
+
+    let (mut ours, mut kernel) = (sys_get(shared.socket(libc::SOCK_RAW).unwrap()), get_link());
+    let times = best(|| time(200_000, &mut ours), || time(3_000, &mut kernel));
+    let ratio = times.1 / times.0;
+    row(
+        "SYS_GET, beside the kernel's RTM_GETLINK",
+        times,
+        ratio,
+        "30x faster",
+        ratio >= 30.0,
+    );
+    let allocations = sys::allocations_in(|| (0..1000).for_each(|_| ours()));
+
+    let times = best(|| two_threads(&shared), two_processes);
+    let ratio = times.1 / times.0;
+    row(
+        "SYS_GET in 2 threads, beside 2 processes",
+        times,
+        ratio,
+        "0.9x the throughput",
+        ratio >= 0.9,
+    );
+
+    let (mut large, mut small) = (dump(4000), dump(400));
+    let times = best(|| time(20, &mut large), || time(200, &mut small));
+    let ratio = times.0 / times.1;
+    row(
+        "Dump of 4,000 devices, beside 400",
+        times,
+        ratio,
+        "at most 11x the time",
+        ratio <= 11.0,
+    );
+
+    println!("Allocations in 1,000 warm SYS_GETs: {allocations} (target 0)");
+}

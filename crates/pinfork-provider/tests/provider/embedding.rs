@@ -1,0 +1,180 @@
+//! The embedder's side: evidence, changing devices, limits, threads and allocation.
+
+use std::collections::HashSet;
+use std::thread;
+
+use pinfork_nldev::{AttributeId as Id, Command, Header, Message};
+use pinfork_provider::{Device, Errno, Inventory, Provider, Socket};
+
+use crate::{PID, cluster, drain, dump, encode, number, open, subject, sys, system};
+
+fn numbered(indices: impl IntoIterator<Item = u32>) -> Inventory {
+    Inventory::new(
+        indices
+            .into_iter()
+            .map(|index| Device::new(index, format!("d{index}"))),
+    )
+    .unwrap()
+}
+
+fn indices(devices: &[Message]) -> Vec<u64> {
+    devices
+        .iter()
+        .map(|device| number(device, Id::DEV_INDEX))
+        .collect()
+}
+
+#[test]
+fn an_open_socket_says_1_only_while_evidence_stands() {
+    let provider = Provider::new(cluster());
+    let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
+    let mut answer = || system(&mut socket, Id::SYS_COPY_ON_FORK);
+    assert_eq!(answer(), 0);
+
+    let evidence = subject::evidence();
+    provider.set_evidence(evidence.clone()).unwrap();
+    provider.set_inventory(Inventory::default()).unwrap();
+    assert_eq!(answer(), 1);
+    assert_eq!(
+        system(&mut open(cluster()), Id::SYS_COPY_ON_FORK),
+        0,
+        "another provider"
+    );
+
+    evidence.withdraw();
+    assert_eq!(answer(), 0);
+    provider.set_evidence(evidence).unwrap();
+    assert_eq!(answer(), 0);
+    provider.set_evidence(subject::evidence()).unwrap();
+    assert_eq!(answer(), 1);
+}
+
+#[test]
+fn a_dump_goes_on_in_the_new_inventory() {
+    let provider = Provider::new(numbered(0..3));
+    let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
+    socket
+        .send(
+            PID,
+            &encode(&Message::new(Command::GET), Header::NLM_F_DUMP),
+            None,
+            0,
+        )
+        .unwrap();
+    provider.set_inventory(numbered([0, 7])).unwrap();
+    assert_eq!(indices(&drain(&mut socket).unwrap()), [0, 7]);
+}
+
+#[test]
+fn devices_that_change_advertise_no_monitor() {
+    let provider = Provider::new(cluster());
+    let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
+    assert_eq!(system(&mut socket, Id::SYS_MONITOR_MODE), 1);
+    provider.set_inventory(cluster()).unwrap();
+    assert_eq!(system(&mut socket, Id::SYS_MONITOR_MODE), 0);
+}
+
+#[test]
+fn a_dump_of_the_most_devices_queues_one_datagram_at_a_time() {
+    let mut socket = open(numbered(0..4096));
+    socket
+        .send(
+            PID,
+            &encode(&Message::new(Command::GET), Header::NLM_F_DUMP),
+            None,
+            0,
+        )
+        .unwrap();
+    assert_eq!(socket.queued().count(), 1);
+    assert!(
+        indices(&drain(&mut socket).unwrap())
+            .into_iter()
+            .eq(0..4096)
+    );
+}
+
+#[test]
+fn sockets_past_the_limit_are_enfile_until_one_is_closed() {
+    let provider = Provider::new(Inventory::default());
+    let open = || provider.socket(libc::SOCK_RAW);
+    let mut sockets: Vec<Socket> = std::iter::from_fn(|| open().ok()).take(5000).collect();
+    assert_eq!(
+        (sockets.len(), open().err()),
+        (Provider::DEFAULT_SOCKET_LIMIT, Some(Errno::ENFILE))
+    );
+    sockets.pop();
+    assert!(open().is_ok());
+    provider.set_socket_limit(1);
+    assert_eq!(open().err(), Some(Errno::ENFILE));
+}
+
+#[test]
+fn a_guest_that_never_reads_fills_only_its_own_buffer() {
+    let provider = Provider::new(cluster());
+    let [mut flooder, mut other] = [(); 2].map(|()| provider.socket(libc::SOCK_RAW).unwrap());
+    for option in [libc::SO_RCVBUF, libc::SO_SNDBUF] {
+        flooder
+            .set_option(libc::SOL_SOCKET, option, &i32::MAX.to_ne_bytes())
+            .unwrap();
+    }
+    assert_eq!(
+        flooder.check_send(Socket::MAX_REQUEST + 1, None, 0),
+        Err(Errno::EMSGSIZE)
+    );
+    let flood = encode(&Message::new(Command::SYS_GET), 0).repeat(Socket::MAX_REQUEST / 16);
+    assert_eq!(flooder.send(PID, &flood, None, 0), Ok(Socket::MAX_REQUEST));
+    assert_eq!(flooder.queued().count(), 425_984 / 960);
+    assert_eq!(flooder.receive(&mut [], 0).err(), Some(Errno::ENOBUFS));
+    assert_eq!(system(&mut other, Id::SYS_NETNS_MODE), 1);
+}
+
+#[test]
+fn threads_get_their_own_ports_and_whole_answers_while_the_devices_change() {
+    let provider = Provider::new(numbered(0..4));
+    let guest = || {
+        let mut kept = Vec::new();
+        for _ in 0..200 {
+            let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
+            let listed = indices(&dump(&mut socket, &Message::new(Command::GET)).unwrap());
+            assert!(
+                listed.starts_with(&[0, 1, 2, 3]) && listed.len() <= 5,
+                "{listed:?}"
+            );
+            kept.push(socket);
+        }
+        kept
+    };
+    let sockets: Vec<Socket> = thread::scope(|scope| {
+        let guests = [(); 8].map(|()| scope.spawn(guest));
+        (0..500).for_each(|round| provider.set_inventory(numbered(0..4 + round % 2)).unwrap());
+        guests
+            .into_iter()
+            .flat_map(|guest| guest.join().unwrap())
+            .collect()
+    });
+    assert_eq!(
+        sockets
+            .iter()
+            .filter_map(Socket::port)
+            .collect::<HashSet<_>>()
+            .len(),
+        1600
+    );
+}
+
+#[test]
+fn a_warm_socket_allocates_nothing() {
+    let provider = Provider::new(cluster());
+    provider.set_evidence(subject::evidence()).unwrap();
+    let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
+    let query = encode(&Message::new(Command::SYS_GET), Header::NLM_F_ACK);
+    let devices = encode(&Message::new(Command::GET), Header::NLM_F_DUMP);
+    let mut serve = || {
+        for request in [&query, &devices] {
+            socket.send(PID, request, None, 0).unwrap();
+            while socket.receive(&mut [0; 4096], 0).is_ok() {}
+        }
+    };
+    assert_ne!(sys::allocations_in(&mut serve), 0);
+    assert_eq!(sys::allocations_in(|| (0..100).for_each(|_| serve())), 0);
+}
