@@ -1,0 +1,370 @@
+//! Rewrites a profile's rules so that the trapped calls which it permits notify instead.
+//!
+//! A notifying rule cannot simply be added: in libseccomp an unconditional rule swallows every other
+//! rule for its call, and among overlapping ones the winner follows from the shape of a tree. So each
+//! permitting rule that reaches into a trap is cut in two, and the result relies on no precedence.
+//! The supervisor lets calls that are not its own continue, so a notification counts as permission.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::{Map, Value, json};
+
+use super::profile::ProfileError;
+use super::region::{Region, Values};
+use super::rule::{self, Action, NOTIFY, OUR_COMMENT, Rule};
+use crate::trap::TRAPS;
+
+/// The most rules that one call may have, before or after. A filter holds 4,096 instructions, and
+/// a rule takes up to 15 or so over x86-64's three architectures.
+const MAX_RULES_PER_CALL: usize = 256;
+
+/// A base profile, parsed.
+pub(super) struct Base {
+    pub(super) default: Action,
+    pub(super) rules: Vec<Rule>,
+    /// It covers an architecture, such as i386, that also reaches sockets through `socketcall`.
+    pub(super) has_socketcall: bool,
+    /// Its notifications already go to the agent that we are merging for.
+    pub(super) has_our_listener: bool,
+}
+
+/// One region of one rule.
+#[derive(Clone, Copy)]
+struct Part<'a> {
+    index: usize,
+    rule: &'a Rule,
+    region: Region,
+}
+
+/// A rule to write for one call. It takes its other fields from the rule at `source`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Piece {
+    source: Option<usize>,
+    notifies: bool,
+    region: Region,
+}
+
+/// What changes for one call.
+#[derive(Default)]
+struct Edit {
+    /// The rules that no longer name it.
+    replaced: HashSet<usize>,
+    pieces: Vec<Piece>,
+}
+
+impl Base {
+    /// The new `syscalls`.
+    pub(super) fn merge(&self) -> Result<Vec<Value>, ProfileError> {
+        self.check_notifications()?;
+        let mut edits: Vec<(&str, Edit)> = Vec::new();
+        for trap in TRAPS {
+            if edits.iter().all(|(call, _)| *call != trap.name) {
+                edits.push((trap.name, self.edit(trap.name)?));
+            }
+        }
+        let rules: Vec<Value> = self.write(&edits);
+        let opens = |rule: &Rule| rule.action.notifies() && rule.is_about("socket");
+        if !rules.iter().flat_map(Rule::new).any(|rule| opens(&rule)) {
+            return Err(self.denies_netlink_rdma());
+        }
+        Ok(rules)
+    }
+
+    /// A container has one listener, so another agent's notifications would come to us.
+    fn check_notifications(&self) -> Result<(), ProfileError> {
+        for (index, rule) in self.rules.iter().enumerate() {
+            let marked: bool = rule.json.get("comment").is_some_and(|c| c == OUR_COMMENT);
+            let trapped = |name: &String| TRAPS.iter().any(|trap| trap.name == name);
+            let ours: bool = (marked || self.has_our_listener) && rule.names.iter().all(trapped);
+            if rule.action.notifies() && !ours {
+                let why = "it notifies another agent, and a container can have only one";
+                return Err(self.refuse(index, why));
+            }
+        }
+        Ok(())
+    }
+
+    /// The rules for `call`, less our own and those that runtimes drop for repeating the default.
+    fn live<'a>(&'a self, call: &'a str) -> impl Iterator<Item = (usize, &'a Rule)> {
+        self.rules.iter().enumerate().filter(move |(_, rule)| {
+            rule.is_about(call) && rule.action != self.default && !rule.action.notifies()
+        })
+    }
+
+    fn parts<'a>(&'a self, call: &'a str) -> Result<Vec<Part<'a>>, ProfileError> {
+        let mut parts: Vec<Part<'a>> = Vec::new();
+        for (index, rule) in self.live(call) {
+            let regions = rule.regions().map_err(|why| self.refuse(index, why))?;
+            parts.extend(regions.into_iter().map(|region| Part {
+                index,
+                rule,
+                region,
+            }));
+            self.check_size(index, parts.len())?;
+        }
+        Ok(parts)
+    }
+
+    /// Whether socket calls' rules also shape `socketcall`. libseccomp copies each of them there,
+    /// with the call's number in place of the first condition, unless a blanket rule decides.
+    fn shapes_socketcall(&self) -> bool {
+        let blanket = |(_, rule): (usize, &Rule)| !rule.has_conditions() && !rule.is_guarded();
+        self.has_socketcall && !self.live("socketcall").any(blanket)
+    }
+
+    fn edit(&self, call: &str) -> Result<Edit, ProfileError> {
+        let rows = TRAPS.iter().filter(|trap| trap.name == call);
+        let traps: Vec<Region> = rows.map(Region::of).collect();
+        let parts: Vec<Part<'_>> = self.parts(call)?;
+        let mut edit = Edit::default();
+        for part in parts.iter().filter(|part| part.rule.action.permits()) {
+            if traps.iter().any(|&trap| part.region.meets_low(trap)) {
+                edit.replaced.insert(part.index);
+            }
+        }
+        if !edit.replaced.is_empty()
+            && let Some(part) = parts.iter().find(|p| p.region.has_early_inequality())
+        {
+            let why = "it has NE, GT or GE before its last condition, which libseccomp compiles \
+                       wrongly beside other rules; use EQ or MASKED_EQ there";
+            return Err(self.refuse(part.index, why));
+        }
+        for part in parts.iter().filter(|p| edit.replaced.contains(&p.index)) {
+            self.check_unopposed(part, &parts)?;
+            self.cut(part, &traps, &mut edit.pieces)?;
+        }
+        if self.default.permits() {
+            // Notifications then come from the default alone, and are written afresh.
+            edit.pieces.retain(|piece| !piece.notifies);
+            let ours = |(index, rule): (usize, &Rule)| rule.action.notifies().then_some(index);
+            (edit.replaced).extend(self.rules.iter().enumerate().filter_map(ours));
+            let regions = self.undenied(traps, &parts)?.into_iter();
+            edit.pieces.extend(regions.map(|region| Piece {
+                source: None,
+                notifies: true,
+                region,
+            }));
+        }
+        if self.shapes_socketcall() {
+            self.lengthen_notifications(&parts, &mut edit)?;
+        }
+        Ok(edit)
+    }
+
+    /// Cutting a rule changes how it fares against one that overlaps it, so there may be none.
+    fn check_unopposed(&self, part: &Part<'_>, parts: &[Part<'_>]) -> Result<(), ProfileError> {
+        let shapes_socketcall: bool = self.shapes_socketcall();
+        for other in parts {
+            if other.rule.action == part.rule.action || !other.rule.may_apply_with(part.rule) {
+                continue;
+            }
+            if part.region.meets(other.region) {
+                let why = format!(
+                    "it overlaps syscalls[{}] with another action, which leaves the winner to \
+                     libseccomp; give them conditions that exclude each other",
+                    part.index
+                );
+                return Err(self.refuse(other.index, why));
+            }
+            if shapes_socketcall && on_socketcall(part.region).meets(on_socketcall(other.region)) {
+                return Err(self.refuse_socketcall(other.index));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the pieces of a permitting rule: notifying inside the traps, as before outside them.
+    fn cut(
+        &self,
+        part: &Part<'_>,
+        traps: &[Region],
+        pieces: &mut Vec<Piece>,
+    ) -> Result<(), ProfileError> {
+        let piece = |notifies: bool, region: Region| Piece {
+            source: Some(part.index),
+            notifies,
+            region,
+        };
+        let lasts = traps.iter().map(|trap| trap.last_argument());
+        let last: usize = lasts.fold(part.region.last_argument(), usize::max);
+        let regions = part.region.with_masks_before(last);
+        let mut rest: Vec<Region> = regions.take(MAX_RULES_PER_CALL + 1).collect();
+        let whole: Vec<Region> = rest.clone();
+        for &trap in traps {
+            // From the whole rule, since notifying pieces may overlap and are then fewer.
+            for region in whole.iter().filter(|region| region.meets_low(trap)) {
+                let (inside, _) = region.split(trap, last);
+                pieces.extend(inside.into_iter().map(|region| piece(true, region)));
+            }
+            self.check_size(part.index, pieces.len() + rest.len())?;
+            let outside = |region: Region| match region.meets_low(trap) {
+                true => region.split(trap, last).1,
+                false => vec![region],
+            };
+            rest = rest.into_iter().flat_map(outside).collect();
+        }
+        pieces.extend(rest.into_iter().map(|region| piece(false, region)));
+        self.check_size(part.index, pieces.len())
+    }
+
+    /// What the denying rules leave of `traps`.
+    fn undenied(
+        &self,
+        mut traps: Vec<Region>,
+        parts: &[Part<'_>],
+    ) -> Result<Vec<Region>, ProfileError> {
+        let denials = || parts.iter().filter(|part| !part.rule.action.permits());
+        for denial in denials() {
+            let mut rest: Vec<Region> = Vec::new();
+            for trap in traps {
+                if denial.rule.is_guarded() && trap.meets_low(denial.region) {
+                    let why = "it denies calls that pinfork answers, but only for some containers; \
+                               remove its includes and excludes, or narrow it";
+                    return Err(self.refuse(denial.index, why));
+                } else if trap.meets(denial.region) {
+                    rest.extend(trap.without(denial.region));
+                } else {
+                    rest.push(trap);
+                }
+                self.check_size(denial.index, rest.len())?;
+            }
+            traps = rest;
+        }
+        if self.shapes_socketcall() {
+            // A denial with no condition left on socketcall comes first there, and so prevails.
+            for denial in denials() {
+                let copy: Region = on_socketcall(denial.region);
+                if copy != Region::ALL && traps.iter().any(|&t| on_socketcall(t).meets(copy)) {
+                    return Err(self.refuse_socketcall(denial.index));
+                }
+            }
+        }
+        Ok(traps)
+    }
+
+    /// Pieces that differ only in their first condition become one rule on `socketcall`, where
+    /// libseccomp fails with EEXIST for two actions. It does accept a longer rule after a shorter
+    /// one, which wins. So each notification is halved by a bit of the last argument.
+    fn lengthen_notifications(
+        &self,
+        parts: &[Part<'_>],
+        edit: &mut Edit,
+    ) -> Result<(), ProfileError> {
+        let opposed = |(_, rule): &(usize, &Rule)| rule.has_conditions() && !rule.action.permits();
+        if let Some((index, _)) = self.live("socketcall").find(opposed) {
+            return Err(self.refuse_socketcall(index));
+        }
+        let alone: bool = self.live("socketcall").next().is_none()
+            && parts.iter().all(|part| edit.replaced.contains(&part.index))
+            && edit.pieces.iter().all(|piece| piece.notifies);
+        if alone || edit.pieces.is_empty() {
+            return Ok(());
+        }
+        if let Some(part) = parts.iter().find(|part| part.region.last_argument() == 5) {
+            return Err(self.refuse_socketcall(part.index));
+        }
+        let halves = |piece: Piece| {
+            let half = |bit: u64| Piece {
+                region: piece.region.with(5, Values::bits(1, bit)),
+                ..piece
+            };
+            match piece.notifies {
+                true => vec![half(0), half(1)],
+                false => vec![piece],
+            }
+        };
+        edit.pieces = edit.pieces.drain(..).flat_map(halves).collect();
+        (parts.last()).map_or(Ok(()), |part| {
+            self.check_size(part.index, edit.pieces.len())
+        })
+    }
+
+    /// The base's rules without the replaced names, then the pieces.
+    fn write(&self, edits: &[(&str, Edit)]) -> Vec<Value> {
+        let mut rules: Vec<Value> = Vec::new();
+        for (index, rule) in self.rules.iter().enumerate() {
+            let replaced = |name: &str| {
+                (edits.iter()).any(|(call, edit)| *call == name && edit.replaced.contains(&index))
+            };
+            let names: Vec<&String> = rule.names.iter().filter(|name| !replaced(name)).collect();
+            let mut json: Map<String, Value> = rule.json.clone();
+            if names.len() < rule.names.len() {
+                if names.is_empty() {
+                    continue;
+                }
+                json.insert("names".into(), json!(names));
+            }
+            rules.push(json.into());
+        }
+
+        let mut pieces: Vec<Piece> = Vec::new();
+        let mut calls: HashMap<Piece, Vec<&str>> = HashMap::new();
+        for (call, edit) in edits {
+            for &piece in &edit.pieces {
+                let calls: &mut Vec<&str> = calls.entry(piece).or_default();
+                pieces.extend(calls.is_empty().then_some(piece));
+                calls.extend((!calls.contains(call)).then_some(call));
+            }
+        }
+        // Where an int's register has stray upper bits, both kinds of piece may match, and the first
+        // is tried first. Under a permitting default notifications are last, as a new merge has them.
+        let notify_last: bool = self.shapes_socketcall() || self.default.permits();
+        pieces.sort_by_key(|piece| piece.notifies == notify_last);
+        let mut written: HashSet<Value> = HashSet::new();
+        let pieces = pieces.iter().map(|piece| self.json(piece, &calls[piece]));
+        rules.extend(pieces.filter(|rule| written.insert(rule.clone())));
+        rules
+    }
+
+    fn json(&self, piece: &Piece, calls: &[&str]) -> Value {
+        let source: Option<&Rule> = piece.source.and_then(|index| self.rules.get(index));
+        let mut json: Map<String, Value> = source.map(|rule| rule.json.clone()).unwrap_or_default();
+        json.remove("name");
+        json.insert("names".into(), json!(calls));
+        json.insert("args".into(), rule::comparisons(piece.region));
+        if piece.notifies {
+            json.insert("action".into(), NOTIFY.into());
+            json.insert("comment".into(), OUR_COMMENT.into());
+        }
+        json.into()
+    }
+
+    fn check_size(&self, index: usize, rules: usize) -> Result<(), ProfileError> {
+        if rules > MAX_RULES_PER_CALL {
+            let why = format!(
+                "it brings one call to more than {MAX_RULES_PER_CALL} rules, too many for a \
+                 filter; simplify the conditions"
+            );
+            return Err(self.refuse(index, why));
+        }
+        Ok(())
+    }
+
+    fn denies_netlink_rdma(&self) -> ProfileError {
+        let why = "it denies socket(AF_NETLINK, _, NETLINK_RDMA), so pinfork would never be asked; \
+                   allow that call in the base";
+        let traps = || TRAPS.iter().filter(|t| t.name == "socket").map(Region::of);
+        let denies = |part: &Part<'_>| traps().any(|trap| part.region.meets_low(trap));
+        let parts: Vec<Part<'_>> = self.parts("socket").unwrap_or_default();
+        match parts.into_iter().find(denies) {
+            Some(part) => self.refuse(part.index, why),
+            None => ProfileError::field("defaultAction", why),
+        }
+    }
+
+    fn refuse_socketcall(&self, index: usize) -> ProfileError {
+        let why = "on a 32-bit architecture it would compete with pinfork's rules for socketcall; \
+                   add an unconditional rule for socketcall, or remove that architecture";
+        self.refuse(index, why)
+    }
+
+    fn refuse(&self, index: usize, why: impl Into<String>) -> ProfileError {
+        let names: &[String] = self.rules.get(index).map_or(&[], |rule| &rule.names);
+        ProfileError::rule(index, names, why)
+    }
+}
+
+/// What libseccomp keeps of a rule's conditions when it copies the rule to `socketcall`.
+fn on_socketcall(region: Region) -> Region {
+    region.with(0, Values::ANY)
+}
