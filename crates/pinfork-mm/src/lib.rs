@@ -1,4 +1,38 @@
-//! Pinned pages across fork: an experiment that confirms they stay put, and a memory manager that keeps them so.
+//! Pinned pages across fork: an experiment that confirms they stay put, and a memory manager that
+//! keeps them so.
+//!
+//! A device does DMA into pinned pages. If fork makes them copy-on-write, the parent's next store
+//! moves it to a new page, the device stays on the old one, and data is lost with no error. Whoever
+//! tells a program that fork is safe should therefore know it. [`confirm`] finds out: it pins, forks,
+//! stores and compares bytes on any memory manager that implements [`Subject`]. Only a passed
+//! experiment yields [`Evidence`], which `pinfork-provider` needs in order to say `COPY_ON_FORK=1`.
+//!
+//! Confirm whatever forks the guest. For a process that the host kernel forks:
+//!
+//! ```
+//! # #[cfg(feature = "host")] {
+//! use pinfork_mm::Verdict;
+//! use pinfork_mm::host::{self, PinSources};
+//!
+//! let found = host::confirm(&PinSources::default());
+//! for (step, outcome) in found.report().steps() {
+//!     println!("{step}: {outcome:?}");
+//! }
+//! match found.verdict() {
+//!     Verdict::Confirmed(evidence) => assert!(evidence.stands() && evidence.is_about_host()),
+//!     // Refuted, with the bytes that differed, or unconfirmed, with what to do about it.
+//!     verdict => eprintln!("copy-on-fork is {verdict}"),
+//! }
+//! # }
+//! ```
+//!
+//! # Features
+//!
+//! With neither, the crate is `no_std` + `alloc` and has no unsafe code. Both are on by default,
+//! and need Linux.
+//!
+//! - `host`: module `host`, the host's long-term pins and the experiment on its kernel.
+//! - `manager`: module `manager`, a memory manager for sandbox kernels that passes the experiment.
 
 #![cfg_attr(not(any(feature = "host", test)), no_std, forbid(unsafe_code))]
 

@@ -33,3 +33,36 @@ impl Owner {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::Access;
+    use crate::host::{PinSources, Span};
+
+    #[test]
+    fn a_forked_child_can_neither_use_nor_release_a_pin() {
+        let span = Span::new(Arc::new(Mapping::private(1).unwrap()), 0..1).unwrap();
+        let mut pin = match PinSources::default().pin(span.clone(), Access::ReadWrite) {
+            Ok(pin) => pin,
+            Err(error) => return pinfork_testkit::cannot_run(&error.to_string()),
+        };
+        // SAFETY: glibc keeps its allocator usable in the child, which ends in `_exit`.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let told = (pin.write(0, &[9])).is_err_and(|e| e.to_string().contains("forked child"));
+            drop(pin);
+            // SAFETY: it ends the child.
+            unsafe { libc::_exit(i32::from(!told)) };
+        }
+        let mut status = -1;
+        // SAFETY: `status` is valid for writing.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        span.store(0, &[1]).unwrap();
+        let mut found = [0];
+        pin.read(0, &mut found).unwrap();
+        assert_eq!((status, found), (0, [1]));
+    }
+}
