@@ -1,4 +1,21 @@
-//! Answers real processes' NETLINK_RDMA sockets through seccomp user notification.
+#![doc = include_str!("../README.md")]
 
+mod call;
+mod channel;
+mod emulate;
+mod error;
+mod filter;
+mod message;
 pub mod oci;
+mod pair;
+mod procfs;
+mod responder;
+mod sockets;
+mod supervisor;
+mod sys;
 mod trap;
+
+pub use error::Error;
+pub use filter::{install, probe};
+pub use procfs::must_be_ancestor;
+pub use supervisor::{Stop, Supervisor};

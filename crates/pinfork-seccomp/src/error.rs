@@ -1,0 +1,58 @@
+//! Why guests cannot be served, in words for the operator.
+
+use std::io;
+
+/// A failure of the supervisor or its filter. A guest's own mistakes are never errors here.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The thread already has a filter with a listener, and Linux allows one.
+    #[error(
+        "this process already has a seccomp listener, and Linux allows only one. That happens \
+         inside another `pinfork run`, in a container that `pinfork agent` or LXD serves, and \
+         under WSL. If pinfork is the outer one, start the command without a second `run`"
+    )]
+    ListenerInUse,
+    /// The kernel lacks seccomp listeners, or the means to hand a guest a descriptor.
+    #[error(
+        "this kernel has no usable seccomp listeners, which need Linux 5.9 or later. gVisor has \
+         none at all: there the sandbox kernel itself must answer NETLINK_RDMA"
+    )]
+    Unsupported,
+    /// `/proc` is missing, or shows another PID namespace.
+    #[error(
+        "/proc is not mounted for this PID namespace, so guests' descriptors cannot be told \
+         apart. Mount it, for example with `unshare --mount-proc`"
+    )]
+    ForeignProc,
+    /// A security policy keeps the supervisor out of every guest's memory.
+    #[error(
+        "guests' memory is out of reach. Allow process_vm_readv and process_vm_writev, and either \
+         set kernel.yama.ptrace_scope to 1, or keep it at 2 and grant CAP_SYS_PTRACE"
+    )]
+    NoMemoryAccess,
+    /// The provider's evidence is about something other than the kernel that forks these guests.
+    #[error(
+        "the provider's evidence is not about the host kernel, which is what forks a seccomp \
+         guest. Use the evidence of `pinfork_mm::host::confirm`, or none"
+    )]
+    WrongSubject,
+    /// A system call failed.
+    #[error("cannot {action}")]
+    #[non_exhaustive]
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The kernel's answer.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn doing(action: &'static str) -> impl FnOnce(nix::Error) -> Self {
+        move |errno| Self::System {
+            action,
+            source: errno.into(),
+        }
+    }
+}

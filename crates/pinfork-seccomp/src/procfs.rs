@@ -1,0 +1,119 @@
+//! What `/proc` tells about a guest's descriptors, and whether guests are within reach at all.
+
+use std::fs;
+use std::io::{IoSliceMut, Read};
+use std::os::fd::{OwnedFd, RawFd};
+
+use nix::dir::Dir;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open, openat, readlinkat};
+use nix::sys::stat::{Mode, fstatat};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+use crate::Error;
+use crate::trap::WINDOW;
+
+/// ADDFD replaces whatever has the number that it is told to use. So that the guest's other threads
+/// cannot take that number between our check and its use, a guest within this many descriptors of
+/// the window gets none in it.
+const MARGIN: usize = 128;
+
+const READ: OFlag = OFlag::O_RDONLY.union(OFlag::O_CLOEXEC);
+
+#[derive(Debug)]
+pub(crate) struct Procfs(OwnedFd);
+
+impl Procfs {
+    /// Fails where no guest could be served.
+    pub(crate) fn open() -> Result<Self, Error> {
+        let root: OwnedFd = open("/proc", READ, Mode::empty()).map_err(|_| Error::ForeignProc)?;
+        if readlinkat(&root, "self") != Ok(Pid::this().to_string().into()) {
+            return Err(Error::ForeignProc);
+        }
+        let (source, mut target) = ([0u8], [0u8]);
+        let own = RemoteIoVec {
+            base: source.as_ptr().expose_provenance(),
+            len: 1,
+        };
+        let read = process_vm_readv(Pid::this(), &mut [IoSliceMut::new(&mut target)], &[own]);
+        if read.is_err() || yama_restriction() > 1 {
+            return Err(Error::NoMemoryAccess);
+        }
+        Ok(Self(root))
+    }
+
+    /// The inode of the socket that `thread` has open as `fd`, if it is one.
+    pub(crate) fn socket_inode(&self, thread: Pid, fd: RawFd) -> Option<u64> {
+        // Reading the link, unlike following it, never waits for the file system behind it.
+        let link = readlinkat(&self.0, format!("{thread}/fd/{fd}").as_str()).ok()?;
+        let inode: &str = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
+        inode.parse().ok()
+    }
+
+    /// A number in the window that is free and can be expected to stay so.
+    pub(crate) fn free_slot(&self, thread: Pid) -> Option<RawFd> {
+        let limit: usize = usize::try_from(*WINDOW.start()).ok()? - MARGIN;
+        if self.open_descriptors(thread, limit).ok()? >= limit {
+            return None;
+        }
+        let is_free = |fd: &RawFd| {
+            readlinkat(&self.0, format!("{thread}/fd/{fd}").as_str()) == Err(Errno::ENOENT)
+        };
+        WINDOW.into_iter().find(is_free)
+    }
+
+    /// Exact below `limit`.
+    fn open_descriptors(&self, thread: Pid, limit: usize) -> nix::Result<usize> {
+        let folder: String = format!("{thread}/fd");
+        // From Linux 6.2 the folder's size is the count.
+        match fstatat(&self.0, folder.as_str(), nix::fcntl::AtFlags::empty())?.st_size {
+            0 => {
+                let mut folder = Dir::openat(&self.0, folder.as_str(), READ, Mode::empty())?;
+                Ok(folder.iter().take(limit).count())
+            }
+            count => Ok(count.try_into().unwrap_or(limit)),
+        }
+    }
+
+    /// What `getpid` returns in `thread`, which may be in a PID namespace below ours.
+    pub(crate) fn process_id(&self, thread: Pid) -> Option<u32> {
+        let path: String = format!("{thread}/status");
+        let mut file: fs::File = openat(&self.0, path.as_str(), READ, Mode::empty())
+            .ok()?
+            .into();
+        let mut status: Vec<u8> = Vec::with_capacity(4096);
+        file.read_to_end(&mut status).ok()?;
+        // The guest chooses its name, which need not be UTF-8, but Linux escapes its line breaks.
+        let status = String::from_utf8_lossy(&status);
+        let ids: &str = field(&status, "NStgid:").or_else(|| field(&status, "Tgid:"))?;
+        ids.split_whitespace().last()?.parse().ok()
+    }
+}
+
+/// Whether Yama lets this process reach the memory of its own descendants only.
+///
+/// The supervisor must then be an ancestor of its guests, and a subreaper so that it stays one
+/// when they daemonise. This is the usual case for an ordinary user on Ubuntu.
+pub fn must_be_ancestor() -> bool {
+    yama_restriction() == 1
+}
+
+/// `kernel.yama.ptrace_scope`, or 0 where a capability lifts it.
+fn yama_restriction() -> u8 {
+    const CAP_SYS_PTRACE: u64 = 1 << 19;
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let capabilities = || -> Option<u64> {
+        let status: Vec<u8> = fs::read("/proc/thread-self/status").ok()?;
+        u64::from_str_radix(field(&String::from_utf8_lossy(&status), "CapEff:")?, 16).ok()
+    };
+    match scope.trim().parse().unwrap_or(0) {
+        1 | 2 if capabilities().is_some_and(|set| set & CAP_SYS_PTRACE != 0) => 0,
+        scope => scope,
+    }
+}
+
+fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+    let value: &str = status.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(value.trim())
+}

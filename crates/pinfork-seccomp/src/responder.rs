@@ -1,0 +1,55 @@
+//! The provider, as the supervisor calls it.
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use pinfork_provider::{Provider, Socket};
+
+use crate::Error;
+use crate::procfs::Procfs;
+
+pub(crate) type Hook = Box<dyn FnMut(&Provider, &[u8])>;
+
+pub(crate) struct Responder {
+    pub(crate) provider: Provider,
+    pub(crate) procfs: Procfs,
+    pub(crate) before_request: Hook,
+}
+
+impl Responder {
+    pub(crate) fn new(provider: Provider) -> Result<Self, Error> {
+        if !speaks_of_host(&provider) {
+            return Err(Error::WrongSubject);
+        }
+        Ok(Self {
+            provider,
+            procfs: Procfs::open()?,
+            before_request: Box::new(|_, _| {}),
+        })
+    }
+
+    pub(crate) fn send(&mut self, socket: &mut Socket, by: Pid, request: &[u8]) -> nix::Result<()> {
+        (self.before_request)(&self.provider, request);
+        // Whoever holds a clone of the provider can have given it other evidence since.
+        if !speaks_of_host(&self.provider) {
+            return Err(Errno::EPROTONOSUPPORT);
+        }
+        let pid: u32 = self.pid_for_autobind(socket, by);
+        socket.send(pid, request, None, 0).map(drop).map_err(errno)
+    }
+
+    /// Looking it up is slow, so a socket that has its port gets 0. So does a thread that is gone.
+    pub(crate) fn pid_for_autobind(&self, socket: &Socket, thread: Pid) -> u32 {
+        match socket.port() {
+            None => self.procfs.process_id(thread).unwrap_or(0),
+            Some(_) => 0,
+        }
+    }
+}
+
+fn speaks_of_host(provider: &Provider) -> bool {
+    (provider.evidence()).is_ok_and(|evidence| evidence.is_none_or(|e| e.is_about_host()))
+}
+
+pub(crate) fn errno(errno: pinfork_provider::Errno) -> Errno {
+    Errno::from_raw(errno.raw())
+}

@@ -1,0 +1,134 @@
+//! The loop that serves listeners.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use pinfork_provider::Provider;
+
+use crate::call::Call;
+use crate::sockets::Sockets;
+use crate::{Error, sys};
+
+/// Serves the guests of any number of seccomp listeners from one [`Provider`], on one thread.
+///
+/// The guests share the provider's ports and devices, and one that stalls the supervisor, for
+/// example with memory that never faults in, stalls them all. Give guests that do not trust each
+/// other a supervisor each.
+pub struct Supervisor {
+    listeners: Vec<OwnedFd>,
+    sockets: Sockets,
+}
+
+/// Why [`Supervisor::serve_until`] returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stop {
+    /// No listener has a guest left.
+    HungUp,
+    /// The caller's descriptor is readable.
+    Readable,
+}
+
+impl Supervisor {
+    /// A supervisor with no listener yet.
+    ///
+    /// The host kernel forks these guests, so the provider's evidence, if it has any, must come
+    /// from `pinfork_mm::host::confirm`. Should it be given other evidence later, sends fail.
+    pub fn new(provider: Provider) -> Result<Self, Error> {
+        Ok(Self {
+            listeners: Vec::new(),
+            sockets: Sockets::new(provider)?,
+        })
+    }
+
+    /// Calls `hook` with each datagram that a guest sends, before the provider sees it. That is
+    /// the moment to bring the inventory up to date.
+    pub fn before_request(&mut self, hook: impl FnMut(&Provider, &[u8]) + 'static) {
+        self.sockets.responder.before_request = Box::new(hook);
+    }
+
+    /// Takes a listener from [`install`](crate::install) or from a container runtime. Nothing else
+    /// may receive from it.
+    pub fn add_listener(&mut self, listener: OwnedFd) {
+        // Only a speed-up, which kernels before 6.6 refuse.
+        let _ = sys::wake_synchronously(listener.as_fd());
+        self.listeners.push(listener);
+    }
+
+    /// Serves until the last guest of the last listener is gone.
+    ///
+    /// Before Linux 6.11, a guest that has exited counts until its parent has waited for it.
+    pub fn serve(&mut self) -> Result<(), Error> {
+        self.run(None).map(drop)
+    }
+
+    /// As [`serve`](Self::serve), but also returns once `wake` is readable or has hung up.
+    pub fn serve_until(&mut self, wake: BorrowedFd<'_>) -> Result<Stop, Error> {
+        self.run(Some(wake))
+    }
+
+    fn run(&mut self, wake: Option<BorrowedFd<'_>>) -> Result<Stop, Error> {
+        while !self.listeners.is_empty() {
+            let events: Vec<PollFlags> = self.wait(wake)?;
+            let (listeners, others) = events.split_at(self.listeners.len());
+            // First, so that a guest that closes a socket and binds another finds the port free.
+            if !others[0].is_empty() {
+                self.sockets.catch_up();
+            }
+            for (index, events) in listeners.iter().enumerate().rev() {
+                if !events.is_empty() && !self.serve_listener(index, *events) {
+                    self.listeners.swap_remove(index);
+                }
+            }
+            if others.get(1).is_some_and(|events| !events.is_empty()) {
+                return Ok(Stop::Readable);
+            }
+        }
+        Ok(Stop::HungUp)
+    }
+
+    /// The events of each listener, then of the sockets, then of `wake`.
+    ///
+    /// Listeners are polled directly, and not through epoll or an async runtime: that keeps the
+    /// kernel's hand-over of the guest's CPU, and tells exactly when a receive would not block.
+    fn wait(&self, wake: Option<BorrowedFd<'_>>) -> Result<Vec<PollFlags>, Error> {
+        let listeners = self.listeners.iter().map(AsFd::as_fd);
+        let fds = listeners.chain([self.sockets.as_fd()]).chain(wake);
+        let mut fds: Vec<PollFd<'_>> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        match poll(&mut fds, PollTimeout::NONE) {
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(errno) => return Err(Error::doing("wait for guests")(errno)),
+        }
+        let events = fds
+            .iter()
+            .map(|fd| fd.revents().unwrap_or(PollFlags::POLLERR));
+        Ok(events.collect())
+    }
+
+    /// Returns whether the listener is of further use.
+    fn serve_listener(&mut self, index: usize, events: PollFlags) -> bool {
+        if !events.contains(PollFlags::POLLIN) {
+            // POLLERR alone means that a signal interrupted the kernel's look at the listener.
+            return events == PollFlags::POLLERR;
+        }
+        match Call::receive(self.listeners[index].as_fd()) {
+            Ok(call) => self.sockets.serve(call),
+            Err(Errno::ENOENT | Errno::EINTR) => {}
+            Err(errno) => {
+                tracing::warn!("dropped a descriptor that does not act as a listener: {errno}");
+                return false;
+            }
+        }
+        true
+    }
+}
+
+impl fmt::Debug for Supervisor {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Supervisor")
+            .field("listeners", &self.listeners)
+            .finish_non_exhaustive()
+    }
+}
