@@ -44,6 +44,8 @@ extern crate self as pinfork_mm;
 mod experiment;
 #[cfg(feature = "host")]
 pub mod host;
+#[cfg(feature = "manager")]
+pub mod manager;
 
 pub use experiment::confirm;
 pub use experiment::evidence::Evidence;

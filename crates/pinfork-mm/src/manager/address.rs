@@ -1,0 +1,82 @@
+//! Guest addresses, and the page arithmetic that every call starts with.
+
+use std::fmt;
+use std::ops::{Add, Range};
+
+/// The size of a page and of a frame, in bytes.
+pub const PAGE_SIZE: u64 = 4096;
+
+/// An address in a guest's address space. It is never a pointer in this process.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address(u64);
+
+impl Address {
+    /// Takes any value that a guest may pass.
+    pub const fn new(address: u64) -> Self {
+        Self(address)
+    }
+
+    /// The value to give back to the guest.
+    pub const fn get(self) -> u64 {
+        self.0
+    }
+
+    pub(super) const fn of_page(page: u64) -> Self {
+        Self(page * PAGE_SIZE)
+    }
+
+    pub(super) const fn page(self) -> u64 {
+        self.0 / PAGE_SIZE
+    }
+
+    pub(super) const fn is_aligned(self) -> bool {
+        self.0.is_multiple_of(PAGE_SIZE)
+    }
+
+    /// The pages that hold `len` bytes from here, unless their end is past 2⁶⁴.
+    pub(super) fn pages(self, len: u64) -> Option<Pages> {
+        let end = self.0.checked_add(len)?;
+        Some(self.page()..end.checked_next_multiple_of(PAGE_SIZE)? / PAGE_SIZE)
+    }
+}
+
+/// Wraps around, as a guest's own arithmetic does.
+impl Add<u64> for Address {
+    type Output = Self;
+
+    fn add(self, bytes: u64) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A run of page numbers, in an address space or a file, or of frame numbers.
+pub(super) type Pages = Range<u64>;
+
+pub(super) fn count(pages: &Pages) -> u64 {
+    pages.end - pages.start
+}
+
+/// The run as long as `pages` that starts at `start`.
+pub(super) fn moved_to(start: u64, pages: &Pages) -> Pages {
+    start..start + count(pages)
+}
+
+pub(super) fn intersection(a: &Pages, b: &Pages) -> Pages {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+pub(super) fn addresses(pages: &Pages) -> Range<Address> {
+    Address::of_page(pages.start)..Address::of_page(pages.end)
+}

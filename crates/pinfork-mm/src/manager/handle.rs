@@ -1,0 +1,83 @@
+//! The manager itself: where address spaces, files and evidence come from.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use super::error::Result;
+use super::shared::Shared;
+use super::subject::Trial;
+use super::{AddressSpace, Counters, Error, MemoryFile, Options, PAGE_SIZE, Platform};
+use crate::Report;
+
+/// The memory of one sandbox. Clones are handles to the same one.
+///
+/// It lasts until its last address space, file and pin are dropped too.
+#[derive(Clone, Debug)]
+pub struct Manager {
+    shared: Arc<Shared>,
+}
+
+impl Manager {
+    /// Makes a manager with no memory in use.
+    pub fn new(options: Options) -> Result<Self> {
+        Ok(Self {
+            shared: Arc::new(Shared::new(options)?),
+        })
+    }
+
+    /// Runs [the experiment](crate::confirm) on this manager, in address spaces of its own.
+    ///
+    /// Their loads and stores go through page tables of the manager's making, which faults fill.
+    /// The evidence holds for guests that this manager forks, on a [`Platform`] that keeps its
+    /// contract. To cover your platform too, implement [`Subject`](crate::Subject) over it.
+    pub fn confirm(&self) -> Report {
+        crate::confirm(&mut Trial(self))
+    }
+
+    /// Makes an empty address space with no memlock limit.
+    pub fn address_space(&self, platform: impl Platform) -> Result<AddressSpace> {
+        let platform = Box::new(platform);
+        let mut state = self.shared.lock()?;
+        state.allow_space()?;
+        Ok(AddressSpace::new(&self.shared, state.add_space(platform)))
+    }
+
+    /// Makes an empty file.
+    pub fn file(&self) -> Result<MemoryFile> {
+        let id = self.shared.lock()?.create_file()?;
+        Ok(MemoryFile::new(&self.shared, id))
+    }
+
+    /// The memfd that a [`Platform`] maps. Whoever has it can reach all guests' memory.
+    pub fn frames(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.shared.memory()?.file())
+    }
+
+    /// Fills or trims the reserve to `bytes` of frames that the host has already allocated.
+    ///
+    /// A fork copies pinned pages into the reserve several times faster than into new frames.
+    /// Nothing refills it by itself: call this again from a thread that has time, which does not
+    /// hold up the others. Guests get the reserve as ordinary memory when there is no other.
+    pub fn reserve(&self, bytes: u64) -> Result<()> {
+        let (memory, target) = (self.shared.memory()?, bytes.div_ceil(PAGE_SIZE));
+        let runs = self.shared.lock()?.start_refill(target)?;
+        let filled = runs
+            .iter()
+            .try_for_each(|frames| memory.fault_in_for_writing(frames));
+        let mut state = self.shared.lock()?;
+        match filled {
+            Ok(()) => state.finish_refill(runs, target),
+            Err(_) => state.cancel_refill(runs),
+        }
+        filled.map_err(Error::host("allocate the reserve"))
+    }
+
+    /// What is in use now, and what has been copied so far.
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(self.shared.lock()?.counters())
+    }
+
+    pub(super) fn shared(&self) -> &Shared {
+        &self.shared
+    }
+}

@@ -1,0 +1,85 @@
+//! Copying in and out, as Linux's `copy_to_user` and `copy_from_user` do.
+
+use super::Context;
+use super::supply::Purpose;
+use super::table::{EVERYTHING, Piece};
+use crate::manager::address::Pages;
+use crate::manager::error::Result;
+use crate::manager::sys::Memory;
+use crate::manager::{Address, Error, Protection};
+
+impl Context<'_> {
+    pub(in crate::manager) fn read(&self, address: Address, bytes: &mut [u8]) -> Result<()> {
+        let readable = |protection: Protection| protection.effective().contains(Protection::READ);
+        let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), readable);
+        read_pieces(
+            &self.frames.memory,
+            self.pieces(address, bytes.len(), pages),
+            bytes,
+        )?;
+        outcome
+    }
+
+    pub(in crate::manager) fn write(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
+        let writable = |protection: Protection| protection.contains(Protection::WRITE);
+        let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), writable);
+        // In order, since one region can write the page of a file that the next must then copy.
+        for (pages, _) in self.regions(pages) {
+            self.unshare(&self.segments(pages.clone()), Purpose::Access)?;
+            write_pieces(
+                &self.frames.memory,
+                self.pieces(address, bytes.len(), pages),
+                bytes,
+            )?;
+        }
+        outcome
+    }
+
+    fn pieces(&self, address: Address, len: usize, pages: Pages) -> impl Iterator<Item = Piece> {
+        let segments = self.segments(pages).into_iter();
+        segments.map(move |segment| Piece::new(address.get(), len, &segment.pages, segment.frame))
+    }
+}
+
+/// The pages of an access. One that wraps around ends in the last page, which is never mapped.
+fn touched(address: Address, len: usize) -> Pages {
+    match len {
+        0 => 0..0,
+        _ => address
+            .pages(len as u64)
+            .unwrap_or(address.page()..EVERYTHING.end),
+    }
+}
+
+/// Fills the `pieces` of `bytes`, with zeros for a hole.
+pub(in crate::manager) fn read_pieces(
+    memory: &Memory,
+    pieces: impl Iterator<Item = Piece>,
+    bytes: &mut [u8],
+) -> Result<()> {
+    for Piece { buffer, offset } in pieces {
+        match offset {
+            Some(offset) => memory
+                .read(offset, &mut bytes[buffer])
+                .map_err(Error::host("read frames"))?,
+            None => bytes[buffer].fill(0),
+        }
+    }
+    Ok(())
+}
+
+/// Stores those `pieces` of `bytes` that have frames.
+pub(in crate::manager) fn write_pieces(
+    memory: &Memory,
+    pieces: impl Iterator<Item = Piece>,
+    bytes: &[u8],
+) -> Result<()> {
+    for Piece { buffer, offset } in pieces {
+        if let Some(offset) = offset {
+            memory
+                .write(offset, &bytes[buffer])
+                .map_err(Error::host("write frames"))?;
+        }
+    }
+    Ok(())
+}

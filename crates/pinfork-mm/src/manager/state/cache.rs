@@ -1,0 +1,112 @@
+//! What a platform currently shows, so that it is only asked for changes.
+
+use std::{fmt, io};
+
+use rangemap::RangeMap;
+
+use super::runs::walk;
+use crate::manager::address::{Pages, addresses};
+use crate::manager::{PAGE_SIZE, Platform, Protection};
+
+/// The most runs of differing protection that are remembered. Past it the cache starts over.
+const MAX_RUNS: usize = 1 << 15;
+
+/// A platform, with the protection of each page that it maps. Taking access away never fails.
+pub(super) struct Cache {
+    platform: Box<dyn Platform>,
+    shown: RangeMap<u64, Protection>,
+}
+
+impl Cache {
+    pub(super) fn new(platform: Box<dyn Platform>) -> Self {
+        Self {
+            platform,
+            shown: RangeMap::new(),
+        }
+    }
+
+    pub(super) fn into_platform(self) -> Box<dyn Platform> {
+        self.platform
+    }
+
+    /// The protection with which all of `pages` is shown, if there is one.
+    pub(super) fn protection(&self, pages: &Pages) -> Option<Protection> {
+        let (run, protection) = self.shown.get_key_value(&pages.start)?;
+        (run.end >= pages.end).then_some(*protection)
+    }
+
+    /// Shows the frames from `frame` at `pages`. After an error, nothing at all is shown.
+    pub(super) fn map(
+        &mut self,
+        pages: Pages,
+        frame: u64,
+        protection: Protection,
+    ) -> io::Result<()> {
+        self.make_room();
+        let mapped = self
+            .platform
+            .map(addresses(&pages), frame * PAGE_SIZE, protection);
+        match mapped {
+            Ok(()) => self.shown.insert(pages, protection),
+            Err(_) => self.clear(),
+        }
+        mapped
+    }
+
+    /// Changes the protection of `pages`, which are shown. Returns whether the platform could.
+    pub(super) fn protect(&mut self, pages: Pages, protection: Protection) -> bool {
+        let changed = self.platform.protect(addresses(&pages), protection).is_ok();
+        if changed {
+            self.shown.insert(pages, protection);
+            self.make_room();
+        }
+        changed
+    }
+
+    /// Notes that `pages` have new frames, for a caller that is about to [`map`](Self::map) them.
+    pub(super) fn forget(&mut self, pages: Pages) {
+        self.shown.remove(pages);
+    }
+
+    pub(super) fn unmap(&mut self, pages: Pages) {
+        self.restrict(pages, Protection::NONE);
+    }
+
+    /// Takes from `pages` whatever access `ceiling` does not allow.
+    pub(super) fn restrict(&mut self, mut pages: Pages, ceiling: Protection) {
+        loop {
+            let excess = |(run, shown): (Pages, Option<Protection>)| {
+                let shown = shown.filter(|&shown| !ceiling.contains(shown))?;
+                Some((run, shown.within(ceiling)))
+            };
+            let Some((run, allowed)) = walk(&self.shown, pages.clone()).find_map(excess) else {
+                return self.make_room();
+            };
+            pages.start = run.end;
+            if allowed != Protection::NONE && self.protect(run.clone(), allowed) {
+                continue;
+            }
+            match self.platform.unmap(addresses(&run)) {
+                Ok(()) => self.shown.remove(run),
+                Err(_) => self.clear(),
+            }
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.platform.clear();
+        self.shown.clear();
+    }
+
+    fn make_room(&mut self) {
+        if self.shown.len() > MAX_RUNS {
+            self.clear();
+        }
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.shown.fmt(f)
+    }
+}

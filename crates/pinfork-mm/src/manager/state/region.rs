@@ -1,0 +1,69 @@
+//! One mapping of an address space: Linux's `vm_area_struct`.
+
+use super::files::FileId;
+use crate::manager::Protection;
+use crate::manager::address::{Pages, moved_to};
+
+/// What a run of addresses is. Equal neighbours are one region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Region {
+    pub(super) protection: Protection,
+    /// Shared anonymous memory has one too, as on Linux.
+    pub(super) file: Option<Window>,
+    pub(super) shared: bool,
+    pub(super) dont_fork: bool,
+    pub(super) wipe_on_fork: bool,
+    pub(super) huge: bool,
+}
+
+impl Region {
+    pub(super) fn new(protection: Protection, file: Option<Window>, shared: bool) -> Self {
+        Self {
+            protection,
+            file,
+            shared,
+            dont_fork: false,
+            wipe_on_fork: false,
+            huge: false,
+        }
+    }
+
+    /// The region that shows at page `to` what this one shows at page `from`.
+    pub(super) fn moved(self, from: u64, to: u64) -> Self {
+        let file = self
+            .file
+            .map(|window| Window::new(window.id, to, window.page(from)));
+        Self { file, ..self }
+    }
+}
+
+/// Which pages of a file a region shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Window {
+    pub(super) id: FileId,
+    /// From a page of the address space to its page of the file, so that splitting changes nothing.
+    distance: u64,
+}
+
+impl Window {
+    pub(super) fn new(id: FileId, page: u64, file_page: u64) -> Self {
+        Self {
+            id,
+            distance: file_page.wrapping_sub(page),
+        }
+    }
+
+    pub(super) fn page(self, page: u64) -> u64 {
+        page.wrapping_add(self.distance)
+    }
+
+    /// The file's pages behind `pages` of the region.
+    pub(super) fn in_file(self, pages: &Pages) -> Pages {
+        moved_to(self.page(pages.start), pages)
+    }
+
+    /// The region's pages in front of `pages` of the file, which it must show.
+    pub(super) fn in_space(self, pages: &Pages) -> Pages {
+        moved_to(pages.start.wrapping_sub(self.distance), pages)
+    }
+}

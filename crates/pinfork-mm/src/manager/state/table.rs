@@ -1,0 +1,90 @@
+//! Which frame is behind each page of an address space, a file or a pin.
+
+use std::ops::Range;
+
+use super::runs::{Runs, Tally};
+use crate::manager::PAGE_SIZE;
+use crate::manager::address::{Pages, moved_to};
+
+/// Every page that a table can have.
+pub(super) const EVERYTHING: Pages = 0..1 << 52;
+
+/// Extents: runs of pages whose frames are consecutive too.
+///
+/// The value is the distance from page to frame, so that extents split and merge by themselves.
+/// A table does not count its frames' users; [`Frames`](super::frames::Frames) does.
+#[derive(Debug)]
+pub(in crate::manager) struct Table(Runs<u64>);
+
+impl Table {
+    pub(super) fn new(tally: &Tally) -> Self {
+        Self(Runs::new(tally))
+    }
+
+    pub(in crate::manager) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Walks all of `pages`, with the first frame of each extent, and `None` for each hole.
+    pub(super) fn walk(&self, pages: Pages) -> impl Iterator<Item = (Pages, Option<u64>)> {
+        self.0.walk(pages).map(|(run, distance)| {
+            let frame = distance.map(|distance| run.start.wrapping_add(distance));
+            (run, frame)
+        })
+    }
+
+    /// The extents within `pages`, each with its first frame.
+    pub(super) fn within(&self, pages: Pages) -> impl Iterator<Item = (Pages, u64)> {
+        self.walk(pages)
+            .filter_map(|(run, frame)| Some((run, frame?)))
+    }
+
+    pub(in crate::manager) fn extents(&self) -> impl Iterator<Item = (Pages, u64)> {
+        self.within(EVERYTHING)
+    }
+
+    /// The frames behind `pages`.
+    pub(super) fn frames(&self, pages: Pages) -> impl Iterator<Item = Pages> {
+        self.within(pages).map(|(run, frame)| moved_to(frame, &run))
+    }
+
+    pub(super) fn set(&mut self, pages: Pages, frame: Option<u64>) {
+        let distance = frame.map(|frame| frame.wrapping_sub(pages.start));
+        self.0.set(pages, distance);
+    }
+
+    /// How many extents making a hole of `pages` would add.
+    pub(super) fn growth_by_hole(&self, pages: &Pages) -> usize {
+        self.0.growth(pages, None)
+    }
+
+    /// Cuts a buffer of `len` bytes that goes at byte `start` into [`Piece`]s.
+    pub(in crate::manager) fn pieces(&self, start: u64, len: usize) -> impl Iterator<Item = Piece> {
+        let pages = start / PAGE_SIZE..(start + len as u64).div_ceil(PAGE_SIZE);
+        self.walk(pages)
+            .map(move |(run, frame)| Piece::new(start, len, &run, frame))
+    }
+}
+
+/// The part of a buffer that lies in one extent.
+#[derive(Debug)]
+pub(in crate::manager) struct Piece {
+    pub(in crate::manager) buffer: Range<usize>,
+    /// Where it is in the memfd, or `None` in a hole.
+    pub(in crate::manager) offset: Option<u64>,
+}
+
+impl Piece {
+    /// The part within `pages`, whose frames begin at `frame`, of `len` bytes from byte `start`.
+    pub(super) fn new(start: u64, len: usize, pages: &Pages, frame: Option<u64>) -> Self {
+        let index = |page: u64| {
+            let index = (page * PAGE_SIZE).saturating_sub(start);
+            usize::try_from(index).map_or(len, |index| index.min(len))
+        };
+        let skipped = start.saturating_sub(pages.start * PAGE_SIZE);
+        Self {
+            buffer: index(pages.start)..index(pages.end),
+            offset: frame.map(|frame| frame * PAGE_SIZE + skipped),
+        }
+    }
+}

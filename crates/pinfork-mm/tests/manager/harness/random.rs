@@ -1,0 +1,278 @@
+//! Turns any bytes into a scenario, and plays it on the manager and on the model side by side.
+
+use pinfork_mm::manager::Options;
+
+use super::machine::{Machine, Route};
+use super::model::Model;
+use super::op::{Hint, Kind, Op, PAGE, Player, Prot};
+
+/// One step: what, who, first page, pages, two arguments, and the quirks below.
+pub(crate) type Code = [u8; 7];
+
+/// Three of the manager's fault chunks.
+const ARENA_PAGES: u8 = 48;
+const PROCESSES: u8 = 5;
+const PINS: u8 = 8;
+
+const THROUGH_KERNEL: u8 = 1;
+const RAGGED: u8 = 2;
+/// With all of these, even an address that must be aligned is ragged.
+const MISALIGNED: u8 = 0b11110;
+/// With all of these, the reserve is resized first.
+const REFILL: u8 = 0b1110_0000;
+
+fn decode([what, who, first, count, a, b, quirks]: Code, model: &Model) -> Option<Op> {
+    fn pick<T: Copy>(among: &[T], choice: u8) -> Option<T> {
+        among.get(usize::from(choice) % among.len().max(1)).copied()
+    }
+    let bytes = |pages: u8| u64::from(pages) * PAGE;
+    let (processes, pin) = (model.processes(), pick(&model.pins(), who));
+    let (proc, _) = pick(&processes, who)?;
+    let ragged = |seed: u8| {
+        if quirks & RAGGED == 0 {
+            0
+        } else {
+            u64::from(seed) * 16 + 1
+        }
+    };
+    let aligned = bytes(first % ARENA_PAGES) + u64::from(quirks & MISALIGNED == MISALIGNED);
+    let addr = bytes(first % ARENA_PAGES) + ragged(a);
+    let pages = if count < 224 {
+        count % 7 + 1
+    } else {
+        count - 224
+    };
+    let len = bytes(pages).saturating_sub(ragged(b));
+    let prot = pick(&[Prot::Rw, Prot::R, Prot::Rw, Prot::None, Prot::Rw], b)?;
+    let within_pin = || {
+        pin.map(|(pin, size)| {
+            (
+                pin,
+                addr % size,
+                len.min(size - addr % size + u64::from(b == 255)),
+            )
+        })
+    };
+    Some(match what % 32 {
+        0..4 => {
+            let kind = pick(
+                &[
+                    Kind::Private,
+                    Kind::Shared,
+                    Kind::FilePrivate,
+                    Kind::FileShared,
+                ],
+                a,
+            )?;
+            let offset = if a % 4 < 2 { 0 } else { bytes(a / 4 % 18) };
+            Op::Map {
+                proc,
+                addr: aligned,
+                len,
+                kind,
+                prot,
+                offset,
+            }
+        }
+        4 => Op::Unmap {
+            proc,
+            addr: aligned,
+            len,
+        },
+        5 => Op::Protect {
+            proc,
+            addr: aligned,
+            len,
+            prot,
+        },
+        6..9 => {
+            use Hint::{DoFork, DontFork, DontNeed, HugePage, KeepOnFork, Remove, WipeOnFork};
+            let advice = pick(
+                &[
+                    DontNeed, Remove, DontFork, DoFork, WipeOnFork, KeepOnFork, HugePage,
+                ],
+                a,
+            )?;
+            Op::Advise {
+                proc,
+                addr: aligned,
+                len,
+                advice,
+            }
+        }
+        9..11 => {
+            let to = if a >= 192 {
+                aligned
+            } else {
+                bytes(a % ARENA_PAGES)
+            };
+            let new_len = if b >= 128 { len } else { bytes(b % 16) };
+            Op::Remap {
+                proc,
+                addr: aligned,
+                len,
+                to,
+                new_len,
+                keep_old: b >= 208,
+            }
+        }
+        11..16 => Op::Write {
+            proc,
+            addr,
+            len,
+            byte: b,
+        },
+        16..19 => Op::Read { proc, addr, len },
+        19..21 => Op::Fork {
+            proc,
+            child: (a % PROCESSES).into(),
+        },
+        21 if processes.len() > 1 => Op::Exit { proc },
+        21..25 => Op::Pin {
+            proc,
+            pin: (a % PINS).into(),
+            addr,
+            len,
+            access: prot.max(Prot::R),
+        },
+        25 => Op::Unpin { pin: pin?.0 },
+        26..28 => within_pin().map(|(pin, offset, len)| Op::DmaWrite {
+            pin,
+            offset,
+            len,
+            byte: b,
+        })?,
+        28 => within_pin().map(|(pin, offset, len)| Op::DmaRead { pin, offset, len })?,
+        29 => Op::FileWrite {
+            offset: addr % bytes(18),
+            len,
+            byte: b,
+        },
+        30 if b % 2 == 0 => Op::FileRead {
+            offset: addr % bytes(18),
+            len,
+        },
+        31 if b % 4 == 0 => Op::Limit { proc, bytes: addr },
+        _ => Op::FileResize {
+            len: addr % bytes(24),
+        },
+    })
+}
+
+struct Pair {
+    machine: Machine,
+    model: Model,
+    history: Vec<(Op, Route)>,
+}
+
+impl Pair {
+    fn play(&mut self, op: Op, route: Route) -> Result<(), String> {
+        self.history.push((op, route));
+        self.machine.route = route;
+        let (found, expected) = (self.machine.play(op), self.model.play(op));
+        let charged = |(&id, process): (_, &super::machine::Process)| {
+            (id, process.space.pinned_bytes().unwrap())
+        };
+        let charges: Vec<_> = self.machine.processes.iter().map(charged).collect();
+        let found = (
+            found,
+            charges,
+            self.machine.manager.counters().unwrap().pinned_bytes(),
+        );
+        let expected = (expected, self.model.processes(), self.model.pinned_bytes());
+        if found == expected {
+            return Ok(());
+        }
+        let steps: Vec<_> = self
+            .history
+            .iter()
+            .map(|step| format!("{step:?}"))
+            .collect();
+        Err(format!(
+            "{}\ngave (outcome, charges, pinned) {found:?}\nand not {expected:?}",
+            steps.join("\n")
+        ))
+    }
+
+    /// Reads every byte that anyone can, so that no damage goes unseen.
+    fn look_everywhere(&mut self) -> Result<(), String> {
+        for (proc, _) in self.model.processes() {
+            for page in self.model.mapped_pages(proc) {
+                self.play(
+                    Op::Read {
+                        proc,
+                        addr: page * PAGE,
+                        len: PAGE,
+                    },
+                    Route::Cpu,
+                )?;
+            }
+        }
+        for (pin, len) in self.model.pins() {
+            self.play(
+                Op::DmaRead {
+                    pin,
+                    offset: 0,
+                    len,
+                },
+                Route::Cpu,
+            )?;
+        }
+        self.play(
+            Op::FileRead {
+                offset: 0,
+                len: 64 * PAGE,
+            },
+            Route::Cpu,
+        )
+    }
+}
+
+/// Returns the first difference from the model, or what leaked. `platform` picks how often its
+/// calls fail.
+pub(crate) fn compare_with_model(
+    options: Options,
+    platform: u8,
+    codes: &[Code],
+) -> Result<(), String> {
+    let fails_every = (platform >= 128).then_some(u32::from(platform % 8) + 3);
+    let machine = Machine::new(options, Route::Cpu, fails_every);
+    let mut pair = Pair {
+        machine,
+        model: Model::new(),
+        history: Vec::new(),
+    };
+    let len = u64::from(ARENA_PAGES) * PAGE;
+    pair.play(
+        Op::Map {
+            proc: 0,
+            addr: 0,
+            len,
+            kind: Kind::Private,
+            prot: Prot::Rw,
+            offset: 0,
+        },
+        Route::Cpu,
+    )?;
+    for &code in codes {
+        let [_, _, _, count, _, _, quirks] = code;
+        if quirks & REFILL == REFILL {
+            pair.machine
+                .manager
+                .reserve(u64::from(count % 8) * PAGE)
+                .unwrap();
+        }
+        if let Some(op) = decode(code, &pair.model) {
+            pair.play(
+                op,
+                if quirks & THROUGH_KERNEL == 0 {
+                    Route::Cpu
+                } else {
+                    Route::Kernel
+                },
+            )?;
+        }
+    }
+    pair.look_everywhere()?;
+    pair.machine.finish()
+}

@@ -1,0 +1,6 @@
+//! The memory manager, through its public API.
+
+#![cfg(feature = "manager")]
+
+mod harness;
+mod model;
