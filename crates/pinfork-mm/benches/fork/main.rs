@@ -21,7 +21,7 @@ use sys::{Arena, Child, Pins, Window};
 type Result<T> = std::result::Result<T, Box<dyn error::Error>>;
 
 const GIB: u64 = 1 << 30;
-const ROUNDS: u8 = 7;
+const ROUNDS: u8 = 9;
 
 struct Case {
     key: &'static str,

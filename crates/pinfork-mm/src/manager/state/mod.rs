@@ -11,6 +11,7 @@ mod access;
 mod advise;
 mod backing;
 mod cache;
+mod copier;
 mod fault;
 mod files;
 mod fork;

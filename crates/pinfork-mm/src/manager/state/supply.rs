@@ -2,8 +2,7 @@
 //!
 //! Everything that can fail happens here, before any table changes.
 
-use std::io;
-
+use super::copier::Copier;
 use super::files::FileId;
 use super::frames::Frames;
 use crate::manager::address::{Pages, count, moved_to};
@@ -120,11 +119,7 @@ fn distribute(needs: Vec<Need>, warm: &[Pages], cold: &[Pages]) -> Vec<Grant> {
 }
 
 fn fill_cold(memory: &Memory, grants: &[Grant], cold: &[Pages], purpose: Purpose) -> Result<()> {
-    let mut batch = Batch {
-        memory,
-        sources: Vec::new(),
-        frames: 0..0,
-    };
+    let mut copier = Copier::new(memory, purpose == Purpose::Fork);
     let mut copies = grants
         .iter()
         .filter(|grant| !grant.from_reserve)
@@ -133,11 +128,11 @@ fn fill_cold(memory: &Memory, grants: &[Grant], cold: &[Pages], purpose: Purpose
         // Much registered memory has never been written, and a hole is a copy of that.
         Purpose::Fork => (source.zip(first..))
             .filter(|&(from, _)| !memory.is_zero(from))
-            .try_for_each(|(from, to)| batch.add(from..from + 1, to)),
-        Purpose::Access | Purpose::Pin => batch.add(source, first),
+            .try_for_each(|(from, to)| copier.add(from..from + 1, to)),
+        Purpose::Access | Purpose::Pin => copier.add(source, first),
     });
     copied
-        .and_then(|()| batch.flush())
+        .and_then(|()| copier.flush())
         .map_err(Error::host("copy pages"))?;
     if purpose == Purpose::Pin {
         cold.iter()
@@ -151,37 +146,4 @@ pub(super) fn fault_in(memory: &Memory, frames: &Pages) -> Result<()> {
     memory
         .fault_in(frames)
         .map_err(Error::host("allocate pages to pin"))
-}
-
-/// Copies to consecutive frames, collected so that scattered pins cost few host calls.
-struct Batch<'a> {
-    memory: &'a Memory,
-    sources: Vec<Pages>,
-    frames: Pages,
-}
-
-impl Batch<'_> {
-    /// Few enough pages that those just checked for zeros are still in the TLB when copied.
-    const PAGES: u64 = 256;
-
-    fn add(&mut self, source: Pages, first: u64) -> io::Result<()> {
-        if first != self.frames.end || count(&self.frames) >= Self::PAGES {
-            self.flush()?;
-            self.frames = first..first;
-        }
-        self.frames.end += count(&source);
-        match self.sources.last_mut() {
-            Some(last) if last.end == source.start => last.end = source.end,
-            _ => self.sources.push(source),
-        }
-        Ok(())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        if !self.sources.is_empty() {
-            self.memory.gather(&self.sources, self.frames.start)?;
-            self.sources.clear();
-        }
-        Ok(())
-    }
 }

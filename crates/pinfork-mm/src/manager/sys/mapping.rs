@@ -32,6 +32,30 @@ impl HostMapping {
         }
     }
 
+    /// As [`reserve`](Self::reserve), at an address that is a multiple of `alignment` pages.
+    pub(super) fn reserve_aligned(pages: u64, alignment: u64) -> io::Result<Self> {
+        let (len, multiple) = (bytes(pages)?, bytes(alignment)?);
+        let mut front = Self::reserve(pages + alignment)?;
+        let slack = front.base.align_offset(multiple);
+        let mut aligned = front.split_off(slack);
+        drop((front, aligned.split_off(len)));
+        Ok(aligned)
+    }
+
+    /// Keeps the first `len` bytes, and returns the rest.
+    fn split_off(&mut self, len: usize) -> Self {
+        let rest = self
+            .len
+            .checked_sub(len)
+            .expect("a length within the mapping");
+        self.len = len;
+        // SAFETY: the offset was just checked.
+        Self {
+            base: unsafe { self.base.add(len) },
+            len: rest,
+        }
+    }
+
     /// Replaces `pages` of this mapping with `file` from page `first`.
     pub(super) fn overlay(
         &mut self,

@@ -14,6 +14,8 @@ use crate::manager::address::{Pages, count, moved_to};
 
 /// The most buffers that Linux takes in one `pwritev`.
 const UIO_MAXIOV: usize = 1024;
+/// From Linux 6.1. The `libc` crate lacks it for musl.
+const MADV_COLLAPSE: libc::c_int = 25;
 
 /// All frames, and one mapping of them in this process.
 ///
@@ -28,13 +30,16 @@ pub(in crate::manager) struct Memory {
 }
 
 impl Memory {
+    /// The frames in one of the host's huge pages.
+    pub(in crate::manager) const HUGE: u64 = 512;
+
     pub(in crate::manager) fn new(frames: u64) -> io::Result<Self> {
         // SAFETY: sysconf takes no pointers.
         if u64::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }) != Ok(PAGE_SIZE) {
             return Err(io::Error::other("this host's pages are not 4 KiB"));
         }
         let file = sealed_memfd(bytes(frames)?)?;
-        let mut direct = HostMapping::reserve(frames)?;
+        let mut direct = HostMapping::reserve_aligned(frames, Self::HUGE)?;
         direct.overlay(&(0..frames), file.as_fd(), 0)?;
         direct.advise(&(0..frames), libc::MADV_DONTFORK)?;
         // A core dump would read, and so allocate, every hole.
@@ -82,6 +87,15 @@ impl Memory {
     /// As [`fault_in`](Self::fault_in), for copying to them.
     pub(in crate::manager) fn fault_in_for_writing(&self, frames: &Pages) -> io::Result<()> {
         self.populate(frames, libc::MADV_POPULATE_WRITE)
+    }
+
+    /// Has the host allocate `frames`, an aligned block that nobody uses, as one huge page.
+    ///
+    /// This works whatever `transparent_hugepage/shmem_enabled` says, unless that is `deny`.
+    pub(in crate::manager) fn fault_in_huge(&self, frames: &Pages) -> io::Result<()> {
+        // Linux does not collapse a range that has no page at all.
+        self.fallocate(0, &(frames.start..frames.start + 1))?;
+        self.direct.advise(frames, MADV_COLLAPSE)
     }
 
     fn populate(&self, frames: &Pages, advice: libc::c_int) -> io::Result<()> {

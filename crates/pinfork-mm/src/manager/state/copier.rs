@@ -1,0 +1,69 @@
+//! Copying into frames that the host has yet to allocate, where a fork spends its time.
+
+use std::io;
+
+use crate::manager::address::{Pages, count};
+use crate::manager::sys::Memory;
+
+/// Collects copies to consecutive frames, so that scattered pins cost few host calls.
+///
+/// The host spends longer on allocating a small page of a memfd than on filling it, and half as
+/// long again as its own fork does on an anonymous one. One huge page in place of 512 wins that back.
+pub(super) struct Copier<'a> {
+    memory: &'a Memory,
+    sources: Vec<Pages>,
+    /// Where they go.
+    frames: Pages,
+    try_huge: bool,
+}
+
+impl<'a> Copier<'a> {
+    pub(super) fn new(memory: &'a Memory, try_huge: bool) -> Self {
+        Self {
+            memory,
+            sources: Vec::new(),
+            frames: 0..0,
+            try_huge,
+        }
+    }
+
+    /// Copies `source` to the frames from `first`, at the latest on [`flush`](Self::flush).
+    pub(super) fn add(&mut self, source: Pages, first: u64) -> io::Result<()> {
+        if first != self.frames.end || first.is_multiple_of(Memory::HUGE) {
+            self.flush()?;
+            self.frames = first..first;
+        }
+        self.frames.end += count(&source);
+        match self.sources.last_mut() {
+            Some(last) if last.end == source.start => last.end = source.end,
+            _ => self.sources.push(source),
+        }
+        Ok(())
+    }
+
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        if self.sources.is_empty() {
+            return Ok(());
+        }
+        let mut to = self.frames.start;
+        if self.got_huge_page() {
+            for source in &self.sources {
+                self.memory.copy(source, to);
+                to += count(source);
+            }
+        } else {
+            self.memory.gather(&self.sources, to)?;
+        }
+        self.sources.clear();
+        Ok(())
+    }
+
+    fn got_huge_page(&mut self) -> bool {
+        if !self.frames.start.is_multiple_of(Memory::HUGE) || count(&self.frames) != Memory::HUGE {
+            return false;
+        }
+        // A host that is out of huge pages compacts memory before it says so. Once is enough.
+        self.try_huge = self.try_huge && self.memory.fault_in_huge(&self.frames).is_ok();
+        self.try_huge
+    }
+}
