@@ -3,10 +3,10 @@
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands;
 use crate::logging::LogOptions;
+use crate::{commands, launch};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,15 +28,25 @@ pub(crate) struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    Run(commands::run::Args),
     Query(commands::query::Args),
     Completions(commands::completions::Args),
     Manual(commands::manual::Args),
 }
 
 pub(crate) fn main() -> ExitCode {
-    let Cli { command, log } = Cli::parse();
+    let Cli { command, log } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // Under `run`, the usual 2 could be taken for the command's own status.
+        Err(error) if error.use_stderr() && asks_for_run() => {
+            let _ = error.print();
+            return ExitCode::from(launch::FAILED);
+        }
+        Err(error) => error.exit(),
+    };
     log.init();
     let result: anyhow::Result<ExitCode> = match command {
+        Command::Run(args) => Ok(args.execute()),
         Command::Query(args) => args.execute(),
         Command::Completions(args) => args.execute(),
         Command::Manual(args) => args.execute(),
@@ -45,6 +55,11 @@ pub(crate) fn main() -> ExitCode {
         report(&error);
         ExitCode::FAILURE
     })
+}
+
+fn asks_for_run() -> bool {
+    let matches = Cli::command().ignore_errors(true).try_get_matches();
+    matches.is_ok_and(|matches| matches.subcommand_name() == Some("run"))
 }
 
 /// Logs an error with its causes. A reader that left early, as `head` does, is worth no message.

@@ -3,6 +3,8 @@
 mod cli;
 mod commands;
 mod devices;
+mod evidence;
+mod launch;
 mod logging;
 mod text;
 

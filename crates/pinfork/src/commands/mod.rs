@@ -3,3 +3,4 @@
 pub(crate) mod completions;
 pub(crate) mod manual;
 pub(crate) mod query;
+pub(crate) mod run;

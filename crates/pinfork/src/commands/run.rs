@@ -1,0 +1,59 @@
+//! `pinfork run`.
+
+use std::convert::Infallible;
+use std::env;
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use pinfork_provider::Provider;
+use pinfork_seccomp::Supervisor;
+
+use crate::cli::report;
+use crate::devices::{DeviceOptions, Devices};
+use crate::evidence::EvidenceOptions;
+use crate::launch::{FAILED, launch};
+
+/// Run a command with NETLINK_RDMA answered by pinfork
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+The exit status is the command's, or else 125 if pinfork failed, 126 if the command cannot be
+executed and 127 if it was not found.
+
+Examples:
+  pinfork run                                   Show what a guest hears
+  pinfork run -- python train.py                Let a job fork safely
+  mpirun -n 8 pinfork run --require-copy-on-fork -- ./solver
+                                                The same for each rank, or not at all
+  pinfork run --only mlx5_0 -- ibv_devices      Show one card")]
+pub(crate) struct Args {
+    #[command(flatten)]
+    devices: DeviceOptions,
+    #[command(flatten)]
+    evidence: EvidenceOptions,
+    /// The program and its arguments [default: pinfork query]
+    #[arg(trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    /// Returns only if the command could not be started.
+    pub(crate) fn execute(self) -> ExitCode {
+        let Err(error) = self.start();
+        report(&error);
+        ExitCode::from(FAILED)
+    }
+
+    fn start(mut self) -> anyhow::Result<Infallible> {
+        if self.command.is_empty() {
+            let own = env::current_exe().context("cannot find pinfork's own program")?;
+            self.command = vec![own.into(), "query".into()];
+        }
+        let mut devices: Devices = self.devices.open()?;
+        let provider = Provider::new(devices.inventory());
+        let mut supervisor = Supervisor::new(provider.clone())?;
+        supervisor.before_request(move |provider, request| devices.refresh(provider, request));
+        self.evidence.give_to(&provider)?;
+        launch(supervisor, &self.command)
+    }
+}

@@ -1,0 +1,43 @@
+//! The usual way to launch: the supervisor becomes an orphan, and this process becomes the command.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::Context;
+use nix::errno::Errno;
+use nix::sys::wait::{WaitStatus, waitpid};
+use pinfork_seccomp::Supervisor;
+
+use super::{
+    FAILED, become_guest, become_supervisor, channel, finish_with, fork, release_stderr, sys,
+};
+
+pub(super) fn launch(
+    mut supervisor: Supervisor,
+    command: &[OsString],
+) -> anyhow::Result<Infallible> {
+    let (guest_end, supervisor_end) = channel()?;
+    let command_exit: OwnedFd = sys::own_pidfd().context("cannot open a pidfd")?;
+
+    let Some(go_between) = fork()? else {
+        finish_with(|| {
+            if fork()?.is_some() {
+                return Ok(());
+            }
+            drop(guest_end);
+            become_supervisor(&mut supervisor, supervisor_end)?;
+            supervisor.serve_until(command_exit.as_fd())?;
+            release_stderr()?;
+            Ok(supervisor.serve()?)
+        })
+    };
+    drop(supervisor_end);
+    match waitpid(go_between, None) {
+        // There is no status to collect if we inherited an ignored SIGCHLD.
+        Ok(WaitStatus::Exited(_, 0)) | Err(Errno::ECHILD) => {}
+        _ => sys::exit_now(FAILED.into()),
+    }
+    sys::discard_pending_sigchld();
+    become_guest(&guest_end, command)
+}

@@ -1,0 +1,120 @@
+//! Starts a command under the filter, with a supervisor in a process of its own.
+//!
+//! As a rule we [`detach`] the supervisor and then become the command, as `env` does, so that its
+//! process id, signals, terminal and exit status need no imitating. Where that cannot work we stay
+//! between the caller and the command, and [`relay`] them.
+
+mod detach;
+mod relay;
+mod sys;
+
+use std::convert::Infallible;
+use std::ffi::{CString, OsString};
+use std::fs::File;
+use std::io::IoSlice;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::Context;
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType};
+use nix::sys::{prctl, signal::SigSet};
+use nix::unistd::{self, Pid};
+use pinfork_seccomp::Supervisor;
+
+use crate::cli::report;
+
+/// The exit statuses of `env` for its own failures.
+pub(crate) const FAILED: u8 = 125;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// Returns only on a failure before the command was started.
+pub(crate) fn launch(supervisor: Supervisor, command: &[OsString]) -> anyhow::Result<Infallible> {
+    // Orphans return to an init or a subreaper, so the command would find a detached supervisor
+    // among its children, and might wait for it forever.
+    let adopts_orphans: bool =
+        Pid::this().as_raw() == 1 || prctl::get_child_subreaper() == Ok(true);
+    if adopts_orphans || pinfork_seccomp::must_be_ancestor() {
+        relay::launch(supervisor, command)
+    } else {
+        detach::launch(supervisor, command)
+    }
+}
+
+fn channel() -> anyhow::Result<(OwnedFd, OwnedFd)> {
+    let (family, flags) = (AddressFamily::Unix, SockFlag::SOCK_CLOEXEC);
+    socket::socketpair(family, SockType::SeqPacket, None, flags)
+        .context("cannot make a socket pair")
+}
+
+fn fork() -> anyhow::Result<Option<Pid>> {
+    sys::fork().context("cannot start a process; check the limit on their number (ulimit -u)")
+}
+
+/// Runs `body` as all that is left of this forked process's life.
+fn finish_with(body: impl FnOnce() -> anyhow::Result<()>) -> ! {
+    let result: anyhow::Result<()> = body().inspect_err(report);
+    sys::exit_now(result.map_or(FAILED.into(), |()| 0))
+}
+
+/// Installs the filter, sends its listener over `channel` and executes `command`.
+fn become_guest(channel: &OwnedFd, command: &[OsString]) -> anyhow::Result<Infallible> {
+    let arguments = command.iter().map(|word| CString::new(word.as_bytes()));
+    let arguments: Vec<CString> = arguments.collect::<Result<_, _>>()?;
+    let program: &CString = arguments.first().context("there is no command")?;
+
+    let listener: OwnedFd = pinfork_seccomp::install()?;
+    // Not `sendmsg`: on some descriptor numbers it would wait for the supervisor that it is meant for.
+    socket::sendmmsg(
+        channel.as_raw_fd(),
+        &mut socket::MultiHeaders::<()>::preallocate(1, Some(nix::cmsg_space!(i32))),
+        &[[IoSlice::new(&[0])]],
+        [None],
+        [ControlMessage::ScmRights(&[listener.as_raw_fd()])],
+        MsgFlags::MSG_NOSIGNAL,
+    )
+    .context("cannot reach the supervisor")?;
+    drop(listener);
+
+    sys::restore_inheritance();
+    let Err(errno) = unistd::execvp(program, &arguments);
+    tracing::error!("cannot run {}: {}", program.to_string_lossy(), errno.desc());
+    sys::exit_now(match errno {
+        Errno::ENOENT => NOT_FOUND.into(),
+        _ => CANNOT_EXECUTE.into(),
+    })
+}
+
+/// Makes this forked process the supervisor of the guest at the other end of `channel`.
+///
+/// It must last as long as any guest does, yet keep nothing of the caller's alive: no pipe, terminal
+/// or mount. It hears no signal, since a job that is told to end may need its sockets to do so.
+fn become_supervisor(supervisor: &mut Supervisor, channel: OwnedFd) -> anyhow::Result<()> {
+    SigSet::all().thread_block()?;
+    unistd::setsid()?;
+    unistd::chdir("/")?;
+    let null: File = null()?;
+    unistd::dup2_stdin(&null)?;
+    unistd::dup2_stdout(&null)?;
+    sys::close_inherited().context("cannot close inherited descriptors")?;
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    // None comes from a guest that failed to install the filter, and has said why.
+    if let Some(listener) = sys::receive_descriptor(channel.as_fd())? {
+        supervisor.add_listener(listener);
+    }
+    Ok(())
+}
+
+/// Once the command has ended, whoever reads its standard error must not wait for us.
+fn release_stderr() -> anyhow::Result<()> {
+    Ok(unistd::dup2_stderr(null()?)?)
+}
+
+fn null() -> anyhow::Result<File> {
+    // A root file system may have no /dev. Any descriptor that leads nowhere will do.
+    let null = File::options().read(true).write(true).open("/dev/null");
+    Ok(null.or_else(|_| File::open("/"))?)
+}
