@@ -1,6 +1,10 @@
 //! The built `pinfork` against real clients, kernels and container runtimes.
 
+mod hard_guests;
 mod help;
+mod like_env;
+mod real_clients;
+mod recorded;
 
 use std::process::Command;
 

@@ -1,0 +1,82 @@
+//! Under `run`, real sockets and real clients get what was recorded from Linux.
+
+use std::fs;
+use std::process::Command;
+
+use pinfork_testkit::{Need, fixture, require, run, scratch};
+use serde_json::{Map, Value};
+
+use crate::{PINFORK, pinfork};
+
+fn replaying() -> Command {
+    let mut command = pinfork(&["run", "--devices", "devices.json", "--"]);
+    command.current_dir(fixture("recordings/linux-nldev"));
+    command
+}
+
+#[test]
+fn only_the_documented_cases_differ() {
+    require!(Need::Program("python3"));
+    let ran = run(replaying().args(["python3", "record.py", "--check", "cases.jsonl", "--quiet"]));
+    let missed: Vec<&str> = (ran.stdout.lines())
+        .filter_map(|line| Some(line.strip_prefix("FAIL [")?.split_once("] ")?.1))
+        .collect();
+    let expected = [
+        "an empty datagram",
+        "dup shares the queue",
+        "SO_PASSCRED",
+        "a short control buffer",
+        "replies overflow a small buffer",
+    ];
+    assert_eq!(missed, expected, "{ran:?}");
+    assert!(ran.stdout.ends_with("295 passed, 5 failed\n"), "{ran:?}");
+    let page = fs::read_to_string(fixture("../docs/run.md")).unwrap();
+    assert!(
+        missed
+            .iter()
+            .all(|name| page.contains(&format!("| {name} |")))
+    );
+}
+
+#[test]
+fn every_rdma_command_prints_what_it_does_on_linux() {
+    require!(Need::Program("rdma"));
+    let recording = fs::read(fixture("recordings/linux-nldev/clients.json")).unwrap();
+    let mut clients: Map<String, Value> = serde_json::from_slice(&recording).unwrap();
+    clients.retain(|line, _| line.starts_with("rdma "));
+    assert_eq!(clients.len(), 37);
+    for (line, linux) in clients {
+        let ran = run(replaying().args(line.split(' ')));
+        let ours =
+            serde_json::json!({"status": ran.status, "stdout": ran.stdout, "stderr": ran.stderr});
+        assert_eq!(ours, linux, "{line}");
+    }
+}
+
+#[test]
+fn ibv_devices_lists_a_card_that_is_only_described() {
+    require!(
+        Need::Program("ibv_devices"),
+        Need::Package("ibverbs-providers"),
+        Need::UserNamespaces
+    );
+    let folder = scratch();
+    fs::write(
+        folder.path().join("card.json"),
+        r#"{"devices":[{"name":"mlx5_0"}]}"#,
+    )
+    .unwrap();
+    // libibverbs wants the device node to exist, but does not open it to list the card.
+    let script = r#"
+        mount -t tmpfs dev /dev && mkdir /dev/infiniband && touch /dev/infiniband/uverbs0 &&
+        "$0" run --devices "$1" -- ibv_devices"#;
+    let list = |devices| {
+        let mut command = Command::new("unshare");
+        run(command
+            .args(["-rm", "sh", "-c", script, PINFORK, devices])
+            .current_dir(&folder))
+        .success()
+    };
+    assert!(!list("none").contains("mlx5_0"));
+    assert!(list("card.json").contains("mlx5_0"));
+}

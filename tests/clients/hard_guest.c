@@ -1,0 +1,117 @@
+/* Asks real libibverbs about fork, in circumstances that are hard on a seccomp supervisor.
+ *
+ *   hard_guest descriptors N        with N descriptors open
+ *   hard_guest window               with its own sockets on the numbers that pinfork prefers
+ *   hard_guest daemon GO ANSWER     from a daemonised grandchild, once the FIFO GO has been opened
+ *   hard_guest undumpable           after PR_SET_DUMPABLE 0
+ *   hard_guest storm THREADS EACH   under a 1 kHz SA_RESTART timer
+ *
+ * It prints how often it heard 1.
+ */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <fcntl.h>
+#include <infiniband/verbs.h>
+#include <linux/netlink.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+#define MUST(condition) do { if (!(condition)) perror(#condition), exit(2); } while (0)
+
+static atomic_long asked, heard, ticks;
+
+static void *ask(void *times) {
+    for (long i = 0; i < (long)times; i++, asked++) heard += ibv_is_fork_initialized() == IBV_FORK_UNNEEDED;
+    return NULL;
+}
+
+static void tick(int signal) { ticks++; }
+
+/* The peer of a served socket is the supervisor, which by this call has seen every earlier close. */
+static void show_supervisor(void) {
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
+    if (fd < 0 || getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) || !peer.pid) return;
+    char text[256];
+    long descriptors = 0, kib = 0;
+    sprintf(text, "/proc/%d/fd", peer.pid);
+    DIR *folder = opendir(text);
+    MUST(folder);
+    while (readdir(folder)) descriptors++;
+    closedir(folder);
+    sprintf(text, "/proc/%d/status", peer.pid);
+    FILE *status = fopen(text, "r");
+    MUST(status);
+    while (fgets(text, sizeof text, status)) sscanf(text, "RssAnon: %ld", &kib);
+    fclose(status);
+    close(fd);
+    printf("supervisor %ld %ld\n", descriptors, kib);
+}
+
+static void storm(int threads, long each) {
+    enum { ROUNDS = 10 };
+    pthread_t ids[threads];
+    MUST(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick, .sa_flags = SA_RESTART}, NULL));
+    MUST(!setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL));
+    sigset_t alarm;
+    sigemptyset(&alarm);
+    sigaddset(&alarm, SIGALRM);
+    for (int round = 0; round < ROUNDS; round++) {
+        for (int i = 0; i < threads; i++) MUST(!pthread_create(&ids[i], NULL, ask, (void *)(each / ROUNDS)));
+        /* Otherwise this idle thread would take every signal. */
+        pthread_sigmask(SIG_BLOCK, &alarm, NULL);
+        for (int i = 0; i < threads; i++) pthread_join(ids[i], NULL);
+        show_supervisor();
+        pthread_sigmask(SIG_UNBLOCK, &alarm, NULL);
+    }
+    MUST(ticks > 0);
+}
+
+static void window(void) {
+    int pair[2];
+    MUST(!socketpair(AF_UNIX, SOCK_DGRAM, 0, pair));
+    for (int fd = 992; fd < 1024; fd++) {
+        MUST(dup2(pair[0], fd) == fd);
+        ask((void *)1);
+    }
+    for (int fd = 992; fd < 1024; fd++) {
+        int back = 0;
+        MUST(send(fd, &fd, sizeof fd, 0) > 0 && recv(pair[1], &back, sizeof back, 0) > 0 && back == fd);
+    }
+}
+
+int main(int argc, char **argv) {
+    MUST(argc > 1);
+    if (!strcmp(argv[1], "descriptors")) {
+        struct rlimit limit;
+        MUST(!getrlimit(RLIMIT_NOFILE, &limit));
+        limit.rlim_cur = limit.rlim_max;
+        MUST(!setrlimit(RLIMIT_NOFILE, &limit));
+        for (int i = atoi(argv[2]); i > 0; i--) MUST(dup(0) >= 0);
+        ask((void *)100);
+    } else if (!strcmp(argv[1], "window")) {
+        window();
+    } else if (!strcmp(argv[1], "daemon")) {
+        MUST(!daemon(0, 0));
+        if (fork()) _exit(0);
+        alarm(120);
+        MUST(open(argv[2], O_RDONLY) >= 0 && freopen(argv[3], "w", stdout));
+        ask((void *)100);
+    } else if (!strcmp(argv[1], "undumpable")) {
+        MUST(!prctl(PR_SET_DUMPABLE, 0));
+        ask((void *)100);
+    } else {
+        storm(atoi(argv[2]), atol(argv[3]));
+    }
+    printf("heard 1 in %ld of %ld\n", heard, asked);
+}

@@ -1,0 +1,80 @@
+"""Makes socket calls that a careless or greedy guest would, and prints what each gave."""
+
+import ctypes
+import errno
+import mmap
+import os
+import resource
+import select
+import socket
+import struct
+
+SYS_GET = struct.pack("=IHHII", 16, 5 << 10 | 6, 1, 1, 0)
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def rdma():
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 20)
+
+
+def show(name, *args):
+    result = getattr(libc, name)(*map(ctypes.c_long, args))
+    print(name, errno.errorcode[ctypes.get_errno()] if result < 0 else result)
+
+
+page = mmap.mmap(-1, 4096)
+good, bad = ctypes.addressof(ctypes.c_char.from_buffer(page)), 8
+link = rdma()
+fd = link.fileno()
+show("bind", fd, bad, 12)
+show("bind", fd, good, -1)
+show("connect", fd, good, 129)
+show("getsockname", fd, good, bad)
+show("setsockopt", fd, 270, 10, bad, 4)
+show("getsockopt", fd, 270, 10, good, bad)
+show("sendto", fd, bad, 16, 0, 0, 0)
+show("sendto", fd, good, 1 << 40, 0, 0, 0)
+show("sendmsg", fd, bad, 0)
+struct.pack_into("=QQQQ", page, 0, 0, 0, good, 1025)
+show("sendmsg", fd, good, 0)
+show("recvmsg", fd, bad, 0)
+
+# A guest that never reads loses replies, and is told so.
+for _ in range(5000):
+    link.send(SYS_GET)
+try:
+    link.recv(4096)
+except OSError as error:
+    print("flood", errno.errorcode[error.errno])
+
+# With write and read nothing is trapped. Staying one request ahead must not count as a flood.
+link = rdma()
+os.write(link.fileno(), SYS_GET)
+replies = 0
+for _ in range(5000):
+    os.write(link.fileno(), SYS_GET)
+    replies += os.read(link.fileno(), 4096).endswith(b"\x01\0\0\0")
+print("pipelined", replies)
+
+# A child shares the queue and the port.
+link = rdma()
+link.bind((0, 0))
+if os.fork() == 0:
+    link.send(SYS_GET)
+    os._exit(0)
+os.wait()
+select.select([link], [], [])
+print("inherited", struct.unpack_from("=I", link.recv(4096), 12)[0] == link.getsockname()[0])
+link.close()
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+held = []
+try:
+    while len(held) < 2000:
+        held.append(rdma())
+except OSError as error:
+    print("sockets", len(held), errno.errorcode[error.errno])
+held.pop().close()
+link = rdma()
+link.send(SYS_GET)
+print("afterwards", len(link.recv(4096)) > 16)
