@@ -30,6 +30,8 @@ pub(crate) struct Cli {
 enum Command {
     Run(commands::run::Args),
     Query(commands::query::Args),
+    Agent(commands::agent::Args),
+    Profile(commands::profile::Args),
     Completions(commands::completions::Args),
     Manual(commands::manual::Args),
 }
@@ -48,6 +50,8 @@ pub(crate) fn main() -> ExitCode {
     let result: anyhow::Result<ExitCode> = match command {
         Command::Run(args) => Ok(args.execute()),
         Command::Query(args) => args.execute(),
+        Command::Agent(args) => args.execute(),
+        Command::Profile(args) => args.execute(),
         Command::Completions(args) => args.execute(),
         Command::Manual(args) => args.execute(),
     };

@@ -51,7 +51,8 @@ impl Handshake {
         &self.message.state.id
     }
 
-    /// The path of the container's bundle. Together with the id it tells containers apart.
+    /// The path of the container's bundle, which tells apart containers that have the same id.
+    /// For `exec`, crun gives only `.`.
     pub fn bundle(&self) -> &str {
         self.message.state.bundle.as_deref().unwrap_or_default()
     }

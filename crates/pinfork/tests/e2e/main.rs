@@ -1,5 +1,6 @@
 //! The built `pinfork` against real clients, kernels and container runtimes.
 
+mod containers;
 mod hard_guests;
 mod help;
 mod like_env;

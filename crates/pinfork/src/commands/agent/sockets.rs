@@ -1,0 +1,171 @@
+//! The agent's socket, and beside it the folder in which each serving process has one.
+//!
+//! Those sockets are all the state there is, so a restarted agent finds every running container.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use pinfork_seccomp::oci::Handshake;
+use rustix::fs::{Mode, OFlags};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::geteuid;
+
+/// What `sun_path` holds before its NUL.
+const MAX_SOCKET_PATH: usize = 107;
+const BACKLOG: i32 = 1024;
+
+pub(crate) fn check_length(socket: &Path) -> anyhow::Result<()> {
+    ensure!(
+        socket.as_os_str().len() <= MAX_SOCKET_PATH,
+        "{} is too long for a socket; choose a path of at most {MAX_SOCKET_PATH} bytes",
+        socket.display()
+    );
+    Ok(())
+}
+
+/// `PATH.d`, which only its owner can enter.
+#[derive(Debug)]
+pub(super) struct Folder(File);
+
+impl Folder {
+    /// Opens the one beside the agent's `socket`, and first makes it and its parents if need be.
+    pub(super) fn open(socket: &Path) -> anyhow::Result<Self> {
+        let path: PathBuf = socket.with_added_extension("d");
+        let flags: OFlags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let folder: File = (DirBuilder::new().recursive(true).mode(0o700).create(&path))
+            .and_then(|()| Ok(rustix::fs::open(&path, flags, Mode::empty())?.into()))
+            .with_context(|| format!("cannot use the folder {}", path.display()))?;
+        let status: fs::Metadata = folder.metadata()?;
+        ensure!(
+            status.uid() == geteuid().as_raw() && status.mode() & 0o077 == 0,
+            "{} is not private to this user; remove it, or choose another --socket",
+            path.display()
+        );
+        Ok(Self(folder))
+    }
+
+    /// Through our descriptor, so that it is short enough for a socket however deep the folder is.
+    pub(super) fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
+    }
+
+    /// The name of a container's socket, from its id and, since ids may clash, its bundle.
+    pub(super) fn name_for(&self, container: &Handshake) -> String {
+        let prefix: String = prefix(container.container_id());
+        // For `exec`, crun gives "." as the bundle. The id is then enough if only one has it.
+        if !container.is_new_container() && !container.bundle().starts_with('/') {
+            let entries = fs::read_dir(self.path("")).into_iter().flatten().flatten();
+            let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+            let mut names = names.filter(|name| name.starts_with(&prefix));
+            if let (Some(name), None) = (names.next(), names.next()) {
+                return name;
+            }
+            // Otherwise, apart from any other container: wrong ports are better than another's view.
+            return format!("{prefix}{}", container.pid());
+        }
+        format!("{prefix}{:016x}", hash(container.bundle()))
+    }
+
+    /// Removes the sockets of serving processes that were killed.
+    pub(super) fn sweep(&self) {
+        for entry in fs::read_dir(self.path("")).into_iter().flatten().flatten() {
+            remove_if_stale(&entry.path());
+        }
+    }
+}
+
+/// What the names of the sockets of all containers with this id begin with.
+fn prefix(id: &str) -> String {
+    let hint = id.chars().filter(char::is_ascii_alphanumeric).take(12);
+    format!("{}.{:016x}.", String::from_iter(hint), hash(id))
+}
+
+/// FNV-1a. Later versions must keep it, to find the processes that this one started.
+fn hash(text: &str) -> u64 {
+    (text.bytes()).fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte: u8| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}
+
+/// The agent's claim on its path, which ends with this value or with the process.
+#[derive(Debug)]
+pub(super) struct Claim {
+    path: PathBuf,
+    inode: u64,
+}
+
+impl Claim {
+    /// Replaces a stale socket, and nothing else. It lasts while `folder` is open.
+    pub(super) fn new(path: &Path, folder: &Folder) -> anyhow::Result<(Self, UnixListener)> {
+        let shown = path.display();
+        // Without the lock, two agents that start together could each find the socket stale.
+        match folder.0.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("an agent is already running at {shown}; stop it, or choose another --socket")
+            }
+            result => result.with_context(|| format!("cannot lock {shown}.d"))?,
+        }
+        remove_if_stale(path);
+        if let Ok(status) = fs::symlink_metadata(path) {
+            let is_socket: bool = status.file_type().is_socket();
+            let why: &str = if is_socket {
+                "is in use"
+            } else {
+                "is not a socket"
+            };
+            bail!("{shown} {why}, so it is left alone; choose another --socket");
+        }
+        let listener = listen(path).with_context(|| format!("cannot listen on {shown}"))?;
+        let inode: u64 = fs::symlink_metadata(path)?.ino();
+        let path: PathBuf = path.into();
+        Ok((Self { path, inode }, listener))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if fs::symlink_metadata(&self.path).is_ok_and(|status| status.ino() == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn stream_socket() -> io::Result<OwnedFd> {
+    let flags: SocketFlags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        flags,
+        None,
+    )?)
+}
+
+/// A non-blocking listener, which is private before anyone can connect.
+pub(super) fn listen(path: &Path) -> io::Result<UnixListener> {
+    let socket: OwnedFd = stream_socket()?;
+    rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// Never waits: if the other side has stopped accepting, that is an error.
+pub(super) fn connect(path: &Path) -> io::Result<UnixStream> {
+    let socket: OwnedFd = stream_socket()?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    Ok(socket.into())
+}
+
+/// Removes `path` if it is a socket on which nobody listens.
+pub(super) fn remove_if_stale(path: &Path) {
+    if fs::symlink_metadata(path).is_ok_and(|status| status.file_type().is_socket())
+        && connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    {
+        let _ = fs::remove_file(path);
+    }
+}

@@ -1,0 +1,155 @@
+//! The agent as a node's daemon: its socket, its restarts, and what it leaves behind.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use pinfork_testkit::{available, run};
+use serde_json::Value;
+
+use super::node::{Agent, Container, Node, signal};
+use super::{RUNC, wait_until};
+
+#[track_caller]
+fn assert_refuses(node: &Node, why: &str) {
+    let ran = run(&mut node.pinfork("agent"));
+    assert!(ran.status == 1 && ran.stderr.contains(why), "{ran:?}");
+}
+
+#[test]
+fn its_socket_is_private_and_only_a_stale_one_is_replaced() {
+    let node = Node::new();
+    let first: Agent = node.agent(&[]);
+    assert_eq!(fs::metadata(node.socket()).unwrap().mode() & 0o777, 0o600);
+    assert_refuses(&node, "already running");
+    UnixStream::connect(node.socket()).unwrap();
+
+    drop(first);
+    assert!(node.socket().exists());
+    let mut second: Agent = node.agent(&[]);
+    signal("TERM", second.0.id());
+    assert!(second.0.wait().unwrap().success() && !node.socket().exists());
+
+    let _stranger = UnixListener::bind(node.socket()).unwrap();
+    assert_refuses(&node, "is in use");
+    fs::remove_file(node.socket()).unwrap();
+    fs::write(node.socket(), "precious").unwrap();
+    assert_refuses(&node, "is not a socket");
+    assert_eq!(fs::read_to_string(node.socket()).unwrap(), "precious");
+    let everyone = fs::Permissions::from_mode(0o777);
+    fs::set_permissions(node.path("run/agent.sock.d"), everyone).unwrap();
+    assert_refuses(&node, "not private");
+}
+
+#[test]
+fn containers_outlive_the_agent_and_keep_their_ports_under_the_next() {
+    if !available(&RUNC) {
+        return;
+    }
+    let node = Node::new();
+    let profile: Value = node.profile(&[]);
+    let agent: Agent = node.agent(&[]);
+    let mut old = node.start(&profile);
+    assert_eq!(old.ask("hold-port"), "ok");
+    assert_eq!(old.exec("hold-port"), "EADDRINUSE");
+
+    drop(agent);
+    assert_eq!(old.ask("fork-status"), "UNNEEDED");
+    assert_ne!(node.run(&profile, &["/guest", "fork-status"]).status, 0);
+
+    let _agent: Agent = node.agent(&[]);
+    let mut new = node.start(&profile);
+    assert_eq!(new.ask("fork-status"), "UNNEEDED");
+    assert_eq!(new.ask("hold-port"), "ok");
+    assert_eq!(old.exec("hold-port"), "EADDRINUSE");
+    assert_eq!(node.servers().len(), 2);
+
+    drop((old, new));
+    wait_until("both are cleared away", || {
+        node.servers().is_empty() && node.server_sockets() == 0
+    });
+}
+
+#[test]
+fn a_reused_id_gets_a_process_of_its_own_and_a_killed_one_is_reported() {
+    if !available(&RUNC) {
+        return;
+    }
+    let node = Node::new();
+    let (profile, _agent) = (node.profile(&[]), node.agent(&[]));
+    let mut first = node.start(&profile);
+    assert_eq!(first.ask("hold-port"), "ok");
+    let (id, lingering) = (first.id.clone(), node.servers().remove(0));
+    signal("STOP", &lingering);
+    drop(first);
+
+    let mut second = node.start_as(id.clone(), &profile);
+    let answer: String = second.ask("hold-port");
+    signal("CONT", &lingering);
+    assert_eq!(answer, "ok");
+    wait_until("the first process has ended", || node.servers().len() == 1);
+    assert_eq!(second.exec("hold-port"), "EADDRINUSE");
+
+    signal("KILL", node.servers().remove(0));
+    wait_until("that is logged", || {
+        node.log().contains("restart the container")
+    });
+    assert!(node.log().contains(&id));
+    assert_eq!(node.server_sockets(), 0);
+    assert_eq!(second.ask("fork-status"), "DISABLED");
+    assert_eq!(second.exec("fork-status"), "UNNEEDED");
+}
+
+/// The agent's children, its descriptors, and its heap and stacks in KiB.
+fn holdings(agent: &Agent) -> (String, usize, u64) {
+    let pid: u32 = agent.0.id();
+    let status: String = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let memory = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:"));
+    (
+        run(std::process::Command::new("ps").args(["-o", "pid=", "--ppid", &pid.to_string()]))
+            .stdout,
+        fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
+        memory
+            .unwrap()
+            .trim_end_matches("kB")
+            .trim()
+            .parse()
+            .unwrap(),
+    )
+}
+
+#[test]
+fn fifty_containers_at_once_are_all_right_and_leave_nothing() {
+    if !available(&RUNC) || !available(&[pinfork_testkit::Need::Program("ps")]) {
+        return;
+    }
+    let node = Node::new();
+    let (profile, agent) = (node.profile(&[]), node.agent(&[]));
+    let (_, idle_descriptors, _) = holdings(&agent);
+    let round = || -> u64 {
+        let mut containers: Vec<Container<'_>> = (0..50).map(|_| node.start(&profile)).collect();
+        for (command, answer) in [("hold-port", "ok"), ("fork-status", "UNNEEDED")] {
+            containers
+                .iter_mut()
+                .for_each(|container| container.tell(command));
+            containers
+                .iter_mut()
+                .for_each(|container| assert_eq!(container.answer(), answer));
+        }
+        assert_eq!((node.servers().len(), node.server_sockets()), (50, 50));
+        drop(containers);
+        wait_until("the agent holds nothing of theirs", || {
+            let (children, descriptors, _) = holdings(&agent);
+            children.is_empty() && descriptors == idle_descriptors
+        });
+        assert_eq!((node.servers().len(), node.server_sockets()), (0, 0));
+        holdings(&agent).2
+    };
+    // The allocator keeps what the first round made it fetch.
+    let (first, second) = (round(), round());
+    println!("the agent's memory: {first} KiB, then {second} KiB");
+    assert!(second <= first + 128, "{first} KiB grew to {second} KiB");
+    assert_eq!(node.log(), "");
+}
