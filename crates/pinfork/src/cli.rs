@@ -29,6 +29,7 @@ pub(crate) struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     Run(commands::run::Args),
+    Doctor(commands::doctor::Args),
     Query(commands::query::Args),
     Agent(commands::agent::Args),
     Profile(commands::profile::Args),
@@ -49,6 +50,7 @@ pub(crate) fn main() -> ExitCode {
     log.init();
     let result: anyhow::Result<ExitCode> = match command {
         Command::Run(args) => Ok(args.execute()),
+        Command::Doctor(args) => args.execute(),
         Command::Query(args) => args.execute(),
         Command::Agent(args) => args.execute(),
         Command::Profile(args) => args.execute(),

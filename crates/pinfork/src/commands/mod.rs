@@ -2,6 +2,7 @@
 
 pub(crate) mod agent;
 pub(crate) mod completions;
+pub(crate) mod doctor;
 pub(crate) mod manual;
 pub(crate) mod profile;
 pub(crate) mod query;

@@ -1,9 +1,13 @@
 //! The built `pinfork` against real clients, kernels and container runtimes.
 
 mod containers;
+mod doctor;
+mod fork_failures;
+mod forking_embedder;
 mod hard_guests;
 mod help;
 mod like_env;
+mod pin_sources;
 mod real_clients;
 mod recorded;
 

@@ -1,0 +1,220 @@
+//! `pinfork doctor`, on this machine and on imitations of others.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use pinfork_testkit::{Need, Ran, TempDir, compile, conda, require, run, scratch};
+use serde_json::{Value, json};
+
+use crate::{PINFORK, pinfork};
+
+/// Runs `command`, which ends in `pinfork`, as `doctor --json`, and checks its exit status.
+#[track_caller]
+pub(crate) fn diagnose(command: &mut Command, options: &[&str]) -> Value {
+    let ran = run(command.args(["doctor", "--json"]).args(options));
+    let found: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:#?}"));
+    assert_eq!(
+        ran.status,
+        i32::from(found["copy_on_fork"] != "confirmed"),
+        "{ran:#?}"
+    );
+    found
+}
+
+/// Whether io_uring is allowed here. If not, the test is announced as skipped.
+pub(crate) fn has_io_uring() -> bool {
+    let found = diagnose(&mut pinfork(&[]), &["--pin-sources", "io_uring_buffers2"]);
+    if found["pin_source"].is_null() {
+        pinfork_testkit::cannot_run(&found["reason"].to_string());
+    }
+    !found["pin_source"].is_null()
+}
+
+/// Makes commands that start a program with some of this machine's features denied.
+pub(crate) struct Deny(TempDir);
+
+impl Deny {
+    pub(crate) fn new() -> Self {
+        let folder = scratch();
+        compile("clients/deny.c", folder.path().join("deny"), &[]);
+        Self(folder)
+    }
+
+    pub(crate) fn command(&self, what: &[&str], program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(self.0.path().join("deny"));
+        command.args(what).arg("--").arg(program);
+        command
+    }
+}
+
+/// The text with its line wrapping undone.
+fn flowed(ran: &Ran) -> String {
+    ran.stdout.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_silent_kernel_gets_run_as_its_cure() {
+    if !has_io_uring() {
+        return;
+    }
+    let deny = Deny::new();
+    let ran = run(deny.command(&["netlink-rdma"], PINFORK).arg("doctor"));
+    let text = flowed(&ran);
+    for part in [
+        "Copy-on-fork: confirmed Registered memory is safe",
+        "1. Start the job as `pinfork run -- COMMAND`.",
+        "its own answer none, which libraries take as 0",
+        "pinfork run can work here",
+        "io_uring_buffers2 used; it lacks read-only pins",
+        "passed after a fork, the parent's stores reach the device",
+        "memory pinned by a GPU driver or runtime",
+    ] {
+        assert!(text.contains(part), "{part:?} is not in\n{}", ran.stdout);
+    }
+    assert_eq!((ran.status, &*ran.stderr), (0, ""));
+
+    let found = diagnose(&mut deny.command(&["netlink-rdma"], PINFORK), &[]);
+    assert_eq!(found["pin_source"], "io_uring_buffers2");
+    assert_eq!(found["kernel"]["answer"], Value::Null);
+    assert_eq!(
+        found["steps"][1],
+        json!({"name": "parent-writes", "outcome": "passed", "reason": null})
+    );
+}
+
+#[test]
+fn the_negative_control_is_refuted_with_its_bytes() {
+    let found = diagnose(&mut pinfork(&[]), &["--pin-sources", "vmsplice"]);
+    if found["pin_source"].is_null() {
+        return pinfork_testkit::cannot_run(&found["reason"].to_string());
+    }
+    assert_eq!(found["copy_on_fork"], "refuted");
+    assert_eq!(
+        found["reason"],
+        "in step parent-writes, after the parent's store, the device's load gave \
+         1112131415161718 at offset 0 instead of 2122232425262728"
+    );
+}
+
+#[test]
+fn no_verdict_comes_with_its_cause_once_and_a_way_out() {
+    let deny = Deny::new();
+    let mut doctor = deny.command(&["io_uring", "netlink-rdma"], PINFORK);
+    let ran = run(doctor.args(["doctor", "--pin-sources", "io_uring"]));
+    let text = flowed(&ran);
+    assert_eq!(ran.status, 1);
+    assert_eq!(
+        text.matches("no pin source works here").count(),
+        1,
+        "{text}"
+    );
+    for part in [
+        "Copy-on-fork: unconfirmed",
+        "io_uring_buffers2 passed over: io_uring_setup: Operation not permitted",
+        "To get a verdict, allow io_uring",
+        "Until then, set RDMAV_FORK_SAFE=1",
+    ] {
+        assert!(text.contains(part), "{part:?} is not in\n{}", ran.stdout);
+    }
+}
+
+#[test]
+fn it_says_where_run_cannot_work_and_does_not_recommend_it() {
+    if !has_io_uring() {
+        return;
+    }
+    let deny = Deny::new();
+    let found = diagnose(
+        &mut deny.command(&["listener", "netlink-rdma"], PINFORK),
+        &[],
+    );
+    assert_eq!(found["run"]["works"], false);
+    assert!(
+        found["run"]["reason"].to_string().contains("gVisor"),
+        "{found:#}"
+    );
+    assert!(
+        !found["next_steps"].to_string().contains("Start the job"),
+        "{found:#}"
+    );
+
+    let found = diagnose(&mut pinfork(&["run", "--", PINFORK]), &[]);
+    assert_eq!(
+        (&found["kernel"]["answer"], &found["run"]["works"]),
+        (&json!(1), &json!(false))
+    );
+    assert!(
+        found["next_steps"][0]
+            .to_string()
+            .contains("an outer `pinfork run`")
+    );
+}
+
+#[test]
+fn rdma_core_is_held_against_both_thresholds() {
+    if !has_io_uring() {
+        return;
+    }
+    for (version, asks, drops, advice) in [
+        (34, false, false, "never asks the kernel"),
+        (35, true, false, "Unset RDMAV_FORK_SAFE"),
+        (50, true, false, "upgrade rdma-core to 51"),
+        (51, true, true, ""),
+    ] {
+        let folder = scratch();
+        let file = format!("libibverbs.so.1.14.{version}.0");
+        fs::write(folder.path().join(&file), "").unwrap();
+        symlink(file, folder.path().join("libibverbs.so.1")).unwrap();
+        let mut command = pinfork(&[]);
+        command
+            .env("LD_LIBRARY_PATH", folder.path())
+            .env("RDMAV_FORK_SAFE", "1");
+        let found = diagnose(&mut command, &[]);
+        let fields = ["version", "asks_kernel", "drops_dontfork"].map(|f| &found["rdma_core"][f]);
+        assert_eq!(json!(fields), json!([version, asks, drops]));
+        let steps = found["next_steps"].to_string();
+        assert!(
+            steps.contains(advice) && steps.contains("rdma-core") != drops,
+            "{steps}"
+        );
+    }
+}
+
+#[test]
+fn real_installations_of_rdma_core_are_recognised() {
+    require!(Need::Package("libibverbs1"), Need::Conda);
+    let version = |command: &mut Command| diagnose(command, &[])["rdma_core"]["version"].as_u64();
+    let debian =
+        run(Command::new("dpkg-query").args(["-Wf", "${Version}", "libibverbs1"])).success();
+    let system = version(pinfork(&[]).env_remove("LD_LIBRARY_PATH")).unwrap();
+    assert!(
+        debian.starts_with(&format!("{system}.")),
+        "{system} against {debian}"
+    );
+    assert!(version(pinfork(&[]).env("LD_LIBRARY_PATH", conda().join("lib"))) >= Some(51));
+}
+
+#[test]
+fn variables_are_shown_and_cannot_act_on_the_terminal() {
+    let value = "1\n\x1b[2JCopy-on-fork: confirmed";
+    let ran = run(pinfork(&["doctor"]).env("FI_EFA_FORK_SAFE", value));
+    assert!(
+        ran.stdout.contains("FI_EFA_FORK_SAFE=1\\n\\u{1b}[2J"),
+        "{}",
+        ran.stdout
+    );
+    let found = diagnose(pinfork(&[]).env("FI_EFA_FORK_SAFE", value), &[]);
+    assert_eq!(found["environment"]["FI_EFA_FORK_SAFE"], value);
+}
+
+#[test]
+fn an_unknown_source_is_an_error_that_lists_the_known() {
+    let ran = run(&mut pinfork(&["doctor", "--pin-sources", "io_uring,mlock"]));
+    assert_eq!((ran.status, &*ran.stdout), (1, ""));
+    assert!(
+        ran.stderr
+            .contains("\"mlock\" is not a pin source here; choose among"),
+        "{ran:?}"
+    );
+}

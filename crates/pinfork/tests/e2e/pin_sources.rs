@@ -1,0 +1,259 @@
+//! The chain of pin sources on hosts that lack one thing or another, and under memlock limits.
+
+use std::collections::HashMap;
+use std::fs;
+use std::process::{self, Command, Stdio};
+
+use pinfork_testkit::{Need, TempDir, compile, conda, fixture, require, run, scratch, vm};
+use serde_json::{Value, json};
+
+use crate::PINFORK;
+use crate::doctor::{Deny, diagnose, has_io_uring};
+
+/// The verdict, the source, and the sources passed over.
+fn gist(found: &Value) -> Value {
+    let passed_over = found["passed_over"].as_array().unwrap().iter();
+    let names: Value = passed_over.map(|source| source["name"].clone()).collect();
+    json!([found["copy_on_fork"], found["pin_source"], names])
+}
+
+#[test]
+fn with_buffers2_denied_the_older_call_confirms() {
+    if !has_io_uring() {
+        return;
+    }
+    let deny = Deny::new();
+    let doctor = |options| diagnose(&mut deny.command(&["buffers2"], PINFORK), options);
+    let before = doctor(&["--pin-sources", "io_uring_buffers2"]);
+    assert_eq!(
+        gist(&before),
+        json!(["unconfirmed", null, ["io_uring_buffers2"]])
+    );
+    let after = doctor(&[]);
+    assert_eq!(
+        gist(&after),
+        json!(["confirmed", "io_uring_buffers", ["io_uring_buffers2"]])
+    );
+    assert_eq!(after["lost"], json!(["read-only", "shared-descriptors"]));
+    let heard = run(deny.command(&["buffers2"], PINFORK).arg("run")).success();
+    assert!(heard.contains("COPY_ON_FORK=1"), "{heard}");
+}
+
+#[test]
+fn only_an_unknown_call_leads_to_the_older_one() {
+    require!(Need::Program("strace"));
+    if !has_io_uring() {
+        return;
+    }
+    let (newer, older) = ("io_uring_buffers2", "io_uring_buffers");
+    // The first call is the empty table, and the second the first real buffer.
+    for (call, errno, expected) in [
+        (1, "ENOTTY", json!(["confirmed", older, [newer]])),
+        (1, "EPERM", json!(["unconfirmed", null, [newer, older]])),
+        (1, "EFAULT", json!(["unconfirmed", newer, []])),
+        (2, "EINVAL", json!(["unconfirmed", newer, []])),
+        // A shortage is waited out with the same source.
+        (1, "ENOMEM", json!(["confirmed", newer, []])),
+    ] {
+        let mut strace = Command::new("strace");
+        strace.args(["-o", "/dev/null", "-e", "io_uring_register", "-e"]);
+        strace.arg(format!(
+            "inject=io_uring_register:error={errno}:when={call}"
+        ));
+        let found = diagnose(strace.arg(PINFORK), &["--pin-sources", "io_uring"]);
+        assert_eq!(gist(&found), expected, "{errno} for call {call}");
+    }
+}
+
+#[test]
+fn with_io_uring_denied_and_no_device_it_is_unconfirmed() {
+    if fs::read_dir("/dev/infiniband").is_ok() {
+        return pinfork_testkit::cannot_run("this machine has an RDMA device");
+    }
+    let found = diagnose(&mut Deny::new().command(&["io_uring"], PINFORK), &[]);
+    let all = ["io_uring_buffers2", "io_uring_buffers", "verbs"];
+    assert_eq!(gist(&found), json!(["unconfirmed", null, all]));
+}
+
+/// A copy of pinfork, and a user of its own whose locked memory no other test competes for.
+struct Rootless(TempDir, u32);
+
+impl Rootless {
+    fn new(number: u32) -> Self {
+        let folder = scratch();
+        // Not `fs::copy`: a fork by another test would inherit the open file and make it busy.
+        run(Command::new("install").arg(PINFORK).arg(folder.path())).success();
+        Self(folder, 50_000 + 2 * (process::id() % 5_000) + number)
+    }
+
+    fn pinfork(&self, memlock_kib: u32) -> Command {
+        let mut command = Command::new("prlimit");
+        command.arg(format!("--memlock={}", memlock_kib * 1024));
+        command.args(["setpriv", "--clear-groups"]);
+        command.args(["--reuid", "--regid"].map(|option| format!("{option}={}", self.1)));
+        command.arg(self.0.path().join("pinfork")).current_dir("/");
+        command
+    }
+}
+
+#[test]
+fn one_run_confirms_under_64_kib_but_not_under_none() {
+    require!(
+        Need::Root,
+        Need::Program("prlimit"),
+        Need::Program("setpriv")
+    );
+    if !has_io_uring() {
+        return;
+    }
+    let user = Rootless::new(0);
+    let before = diagnose(&mut user.pinfork(0), &[]);
+    assert_eq!(
+        gist(&before),
+        json!(["unconfirmed", "io_uring_buffers2", []])
+    );
+    assert!(
+        before["next_steps"][0].to_string().contains("ulimit -l"),
+        "{before:#}"
+    );
+    // Back to back, so that each finds the last one's ring still charged.
+    for sources in ["io_uring_buffers2", "io_uring_buffers"] {
+        for _ in 0..5 {
+            let ran = run(user.pinfork(64).args(["run", "--pin-sources", sources]));
+            assert!(ran.stdout.contains("COPY_ON_FORK=1"), "{ran:#?}");
+        }
+    }
+}
+
+#[test]
+fn all_64_ranks_confirm_under_8_mib_wave_after_wave() {
+    require!(
+        Need::Root,
+        Need::Program("prlimit"),
+        Need::Program("setpriv")
+    );
+    if !has_io_uring() {
+        return;
+    }
+    let user = Rootless::new(1);
+    for wave in 0..3 {
+        // Each rank waits for its input to end, so that all of them start at once.
+        let (gate, opener) = std::io::pipe().unwrap();
+        let ranks = [(); 64].map(|()| {
+            let pinfork = user.pinfork(8192);
+            let mut rank = Command::new("sh");
+            rank.args(["-c", r#"read -r _; exec "$@" run"#, "sh"])
+                .current_dir("/");
+            rank.arg(pinfork.get_program()).args(pinfork.get_args());
+            rank.stdin(gate.try_clone().unwrap());
+            rank.stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()
+                .unwrap()
+        });
+        drop(opener);
+        for rank in ranks.map(|rank| rank.wait_with_output().unwrap()) {
+            let heard = String::from_utf8_lossy(&rank.stdout);
+            assert!(heard.contains("COPY_ON_FORK=1"), "wave {wave}: {rank:?}");
+        }
+    }
+}
+
+/// One boot serves both the verbs source and UCX.
+#[test]
+fn a_real_device_gives_evidence_and_ucx_heeds_the_answer() {
+    require!(Need::Vm, Need::Conda, Need::Package("ibverbs-providers"));
+    let folder = scratch();
+    compile("clients/deny.c", folder.path().join("deny"), &[]);
+    let prefix = conda().display().to_string();
+    let flags = [
+        "-I{}/include",
+        "-L{}/lib",
+        "-Wl,-rpath,{}/lib",
+        "-lucp",
+        "-lucs",
+    ];
+    let flags = flags.map(|flag| flag.replace("{}", &prefix));
+    let ucx = folder.path().join("ucx_mappings");
+    compile(
+        "clients/ucx_mappings.c",
+        ucx,
+        &flags.each_ref().map(String::as_str),
+    );
+    let mut boot = vm();
+    boot.args(["-n", "1"])
+        .arg(fixture("clients/pin-sources-in-vm"));
+    let output = run(boot.arg(PINFORK).arg(folder.path())).success();
+    let results: HashMap<&str, &str> = (output.split("\n== ").skip(1))
+        .map(|section| section.split_once('\n').unwrap_or((section, "")))
+        .collect();
+    let doctor = |name: &str| -> Value {
+        serde_json::from_str(results[name]).unwrap_or_else(|_| panic!("{name}:\n{output}"))
+    };
+    let not_passed = |name: &str| -> Vec<Value> {
+        let steps = doctor(name)["steps"].as_array().cloned().unwrap();
+        let steps = steps.into_iter().filter(|step| step["outcome"] != "passed");
+        steps.map(|step| step["name"].clone()).collect()
+    };
+
+    let io_uring = ["io_uring_buffers2", "io_uring_buffers"];
+    let by_verbs = json!(["confirmed", "verbs", io_uring]);
+    assert_eq!(
+        gist(&doctor("without verbs")),
+        json!(["unconfirmed", null, io_uring])
+    );
+    assert_eq!(gist(&doctor("verbs")), by_verbs);
+    assert_eq!(not_passed("verbs"), [] as [Value; 0]);
+    assert_eq!(doctor("verbs")["kernel"]["answer"], 1);
+    assert_eq!(gist(&doctor("rootless, 64 KiB")), by_verbs);
+    assert_eq!(
+        not_passed("io_uring"),
+        ["read-only-pin", "read-only-pin-after-fork"]
+    );
+    // The children could read the pages, so the workaround had been undone.
+    assert_eq!(gist(&doctor("RDMAV_FORK_SAFE")), by_verbs);
+    assert_eq!(not_passed("RDMAV_FORK_SAFE"), ["hugetlb-page"]);
+    assert!(
+        doctor("link down")["reason"]
+            .to_string()
+            .contains("rxe0: no port is active")
+    );
+
+    // Each of the 200 scattered registrations splits a mapping in three.
+    assert!(
+        results["UCX hears 0"]
+            .trim()
+            .ends_with(" gained 400 mappings"),
+        "{output}"
+    );
+    assert!(
+        results["UCX hears 1"]
+            .trim()
+            .ends_with(" gained 0 mappings"),
+        "{output}"
+    );
+}
+
+#[test]
+fn a_kernel_before_5_12_is_not_confirmed_with_steps_left_out() {
+    require!(Need::Program("setarch"));
+    if !has_io_uring() {
+        return;
+    }
+    let mut old = Command::new("setarch");
+    let found = diagnose(
+        old.args(["--uname-2.6", PINFORK]),
+        &["--pin-sources", "io_uring"],
+    );
+    assert_eq!(
+        gist(&found),
+        json!(["unconfirmed", "io_uring_buffers2", []])
+    );
+    assert_eq!(found["steps"][1]["outcome"], "passed");
+    assert!(
+        found["next_steps"][0]
+            .to_string()
+            .contains("use Linux 5.12"),
+        "{found:#}"
+    );
+}
