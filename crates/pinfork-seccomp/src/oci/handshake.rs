@@ -57,7 +57,8 @@ impl Handshake {
         self.message.state.bundle.as_deref().unwrap_or_default()
     }
 
-    /// A process in the container, by its id in the runtime's PID namespace.
+    /// A process in the container, by its id in the runtime's PID namespace. For `exec`, crun 1.8
+    /// gives 0.
     pub fn pid(&self) -> u32 {
         let init: Option<u32> = self.message.state.pid.filter(|&pid| pid != 0);
         init.unwrap_or(self.message.pid)

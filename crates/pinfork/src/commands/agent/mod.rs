@@ -53,10 +53,9 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn execute(self) -> anyhow::Result<ExitCode> {
         match &self.serve {
-            Some(name) => serve::serve(&self, name)?,
-            None => self.listen()?,
+            Some(name) => serve::serve(&self, name),
+            None => self.listen().map(|()| ExitCode::SUCCESS),
         }
-        Ok(ExitCode::SUCCESS)
     }
 
     fn listen(&self) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::ExitCode;
 use std::rc::Rc;
 
 use anyhow::Context;
@@ -19,10 +20,11 @@ use super::accept::HANDSHAKE_TIME;
 use super::log_limit::LogLimit;
 use super::sockets::{self, Folder};
 use super::{Args, DESCRIPTION, view};
+use crate::cli;
 use crate::devices::Devices;
 
 /// Serves until the container's last process is gone. `name` is our socket's, in the agent's folder.
-pub(super) fn serve(args: &Args, name: &str) -> anyhow::Result<()> {
+pub(super) fn serve(args: &Args, name: &str) -> anyhow::Result<ExitCode> {
     // Out of reach of signals to the agent's terminal and process group.
     let _ = rustix::process::setsid();
     // Otherwise `ps` would call this "exe".
@@ -31,6 +33,17 @@ pub(super) fn serve(args: &Args, name: &str) -> anyhow::Result<()> {
     let first: Handshake =
         next_handshake(&entrance).context("--serve is for the agent's own use")?;
     let _span = error_span!("container", container = first.container_id()).entered();
+    // Reported here, so that the line names the container.
+    let served = serve_container(args, name, &entrance, first).inspect_err(cli::report);
+    Ok(served.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+}
+
+fn serve_container(
+    args: &Args,
+    name: &str,
+    entrance: &UnixListener,
+    first: Handshake,
+) -> anyhow::Result<()> {
     let log = Rc::new(LogLimit::new());
     let folder = Folder::open(&args.socket)?;
 
@@ -69,7 +82,7 @@ pub(super) fn serve(args: &Args, name: &str) -> anyhow::Result<()> {
     });
     supervisor.add_listener(first.into_listener());
     let admit = |supervisor: &mut Supervisor| {
-        while let Some(handshake) = next_handshake(&entrance) {
+        while let Some(handshake) = next_handshake(entrance) {
             debug!("a process joins");
             supervisor.add_listener(handshake.into_listener());
         }
@@ -79,7 +92,7 @@ pub(super) fn serve(args: &Args, name: &str) -> anyhow::Result<()> {
     }
 
     // From here on the agent is refused and starts another process. What it has sent is still ours.
-    rustix::net::shutdown(&entrance, rustix::net::Shutdown::Read)?;
+    rustix::net::shutdown(entrance, rustix::net::Shutdown::Read)?;
     sockets::remove_if_stale(&folder.path(name));
     admit(&mut supervisor);
     supervisor.serve()?;

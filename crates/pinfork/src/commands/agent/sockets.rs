@@ -65,7 +65,7 @@ impl Folder {
             if let (Some(name), None) = (names.next(), names.next()) {
                 return name;
             }
-            // Otherwise, apart from any other container: wrong ports are better than another's view.
+            // Otherwise no guess: ports of its own are better than another container's view.
             return format!("{prefix}{}", container.pid());
         }
         format!("{prefix}{:016x}", hash(container.bundle()))

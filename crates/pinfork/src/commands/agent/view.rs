@@ -18,6 +18,10 @@ use crate::devices::{DeviceOptions, Devices};
 /// cannot be told: the container must still be served.
 pub(super) fn of_host(options: &DeviceOptions, container: &Handshake) -> Option<Devices> {
     let metadata: Metadata = metadata(container)?;
+    if container.pid() == 0 {
+        warn!("it gets no devices, because its runtime named none of its processes");
+        return None;
+    }
     let process = |entry: &str| File::open(format!("/proc/{}/{entry}", container.pid()));
     let entries = process("ns/net").and_then(|network| Ok((network, process("root")?)));
     if entries
