@@ -1,0 +1,97 @@
+/* Checks one group of the sentry's system calls, named by the first argument. */
+#define _GNU_SOURCE
+#include <assert.h>
+#include <errno.h>
+#include <linux/netlink.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <xmmintrin.h>
+
+#include "dma.h"
+
+#define FAILS(call, error) assert((long)(call) == -1 && errno == (error))
+#define DIES(statement, signal) do { \
+    int status; \
+    if (fork() == 0) { statement; _exit(0); } \
+    assert(wait(&status) > 0 && WTERMSIG(status) == (signal)); \
+} while (0)
+
+enum { PAGE = 4096, RW = PROT_READ | PROT_WRITE, NLDEV_GET = 5 << 10 | 1 };
+
+static char *map(size_t len, int flags) { return mmap(NULL, len, RW, flags | MAP_ANONYMOUS, -1, 0); }
+
+/* These pass on Linux too. */
+static void memory(void) {
+    char *grown = NULL;
+    for (size_t len = 1024; len <= 32 << 20; len *= 2) {
+        grown = realloc(grown, len);
+        assert(len == 1024 || grown[len / 2 - 1] == 1);
+        memset(grown + len / 2, 1, len / 2);
+    }
+    volatile char *own = map(4 * PAGE, MAP_PRIVATE), *shared = map(PAGE, MAP_SHARED);
+    char *page = (char *)own;
+    own[0] = (char)0xc3; /* ret */
+    own[PAGE] = own[2 * PAGE] = 1;
+    DIES(((void (*)(void))page)(), SIGSEGV);
+    assert(!mprotect(page, PAGE, PROT_READ | PROT_EXEC));
+    ((void (*)(void))page)();
+    DIES(own[0] = 0, SIGSEGV);
+    assert(!madvise(page + PAGE, PAGE, MADV_DONTFORK) && !madvise(page + 2 * PAGE, PAGE, MADV_WIPEONFORK));
+    DIES((void)own[PAGE], SIGSEGV);
+    DIES(assert(own[2 * PAGE] == 0); *shared = 5, 0);
+    assert(*shared == 5);
+    DIES(madvise((char *)shared, PAGE, MADV_REMOVE), 0);
+    assert(*shared == 0);
+    shared = mremap((char *)shared, PAGE, 2 * PAGE, MREMAP_MAYMOVE);
+    DIES((void)shared[PAGE], SIGBUS);
+    DIES(abort(), SIGABRT);
+    _MM_SET_ROUNDING_MODE(_MM_ROUND_UP);
+    DIES(assert(_MM_GET_ROUNDING_MODE() == _MM_ROUND_UP), 0);
+}
+
+static void refusals(const char *path) {
+    FAILS(mkdir(path, 0700), ENOSYS);
+    FAILS(open(path, O_CREAT | O_WRONLY, 0600), ENOENT);
+    FAILS(execl("/bin/true", "true", NULL), ENOSYS);
+    FAILS(socket(AF_UNIX, SOCK_STREAM, 0), EAFNOSUPPORT);
+    FAILS(syscall(SYS_write, 1, -1L, 10), EFAULT);
+    FAILS(syscall(SYS_munmap, 0, -1L), EINVAL);
+    FAILS(mmap((void *)0x100000000000, PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0), ENOMEM);
+    FAILS(dma_pin(dma_open(), NULL, PAGE), EFAULT);
+    FAILS(dma_unpin(dma_open(), 1), EINVAL);
+    while (dma_open() >= 0) {}
+    assert(errno == EMFILE);
+    pid_t child;
+    while ((child = fork()) > 0) {}
+    if (child == 0) _exit(0);
+    assert(errno == EAGAIN);
+}
+
+/* A child asks for the devices, and the parent hears the answer on the socket that they share. */
+static void devices(void) {
+    static char reply[32768];
+    int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
+    struct nlmsghdr request = {sizeof request, NLDEV_GET, NLM_F_REQUEST | NLM_F_DUMP, 1, 0};
+    FAILS(recv(fd, reply, sizeof reply, MSG_DONTWAIT), EAGAIN);
+    if (fork() == 0) _exit(send(fd, &request, sizeof request, 0) < 0);
+    ssize_t len = recv(fd, reply, sizeof reply, 0);
+    puts(memmem(reply, len, "mlx5_7", 7) ? "mlx5_7" : "none");
+}
+
+int main(int argc, char **argv) {
+    assert(argc > 1);
+    if (!strcmp(argv[1], "memory")) memory();
+    else if (!strcmp(argv[1], "refusals")) refusals(argv[2]);
+    else if (!strcmp(argv[1], "devices")) devices();
+    else if (!strcmp(argv[1], "deadlock")) recv(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA), argv[1], 1, 0);
+    else if (!strcmp(argv[1], "crash")) *(volatile char *)argv[argc] = 0;
+    else return atoi(argv[1]);
+}
