@@ -61,9 +61,13 @@ impl<'a> Call<'a> {
     }
 
     /// False for a guest that is not dumpable or is another user's, unless we are privileged.
-    pub(crate) fn is_within_reach(&self) -> bool {
+    pub(crate) fn is_within_reach(&self) -> nix::Result<bool> {
         let code = usize::try_from(self.notification.data.instruction_pointer).unwrap_or(0);
-        matches!(self.read::<1>(code), Ok(_) | Err(Errno::EFAULT))
+        match self.read::<1>(code) {
+            Ok(_) | Err(Errno::EFAULT) => Ok(true),
+            // A thread that was killed just now is out of reach too, which is nothing to report.
+            Err(_) => self.still_waits().map(|()| false),
+        }
     }
 
     pub(crate) fn read<const N: usize>(&self, base: usize) -> nix::Result<[u8; N]> {

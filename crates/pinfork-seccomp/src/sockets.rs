@@ -101,7 +101,7 @@ impl Sockets {
     fn open(&mut self, call: &Call<'_>) -> nix::Result<Reply> {
         let kind: i32 = call.int(1);
         let socket: Socket = self.responder.provider.socket(kind).map_err(errno)?;
-        if !call.is_within_reach() {
+        if !call.is_within_reach()? {
             if !std::mem::replace(&mut self.warned_of_reach, true) {
                 warn!(
                     "thread {} gets no NETLINK_RDMA socket, and so hears no copy-on-fork: its \
