@@ -4,6 +4,9 @@ use std::collections::HashMap;
 use std::fs;
 use std::process::{self, Command, Stdio};
 
+use pinfork_mm::Access;
+use pinfork_mm::host::{PinSources, Property};
+use pinfork_mm::manager::{Manager, Mapping, Mirror, Options, Placement, Protection};
 use pinfork_testkit::{Need, TempDir, compile, conda, fixture, require, run, scratch, vm};
 use serde_json::{Value, json};
 
@@ -183,7 +186,8 @@ fn a_real_device_gives_evidence_and_ucx_heeds_the_answer() {
     let mut boot = vm();
     boot.args(["-n", "1"])
         .arg(fixture("clients/pin-sources-in-vm"));
-    let output = run(boot.arg(PINFORK).arg(folder.path())).success();
+    boot.arg(PINFORK).arg(folder.path());
+    let output = run(boot.arg(std::env::current_exe().unwrap())).success();
     let results: HashMap<&str, &str> = (output.split("\n== ").skip(1))
         .map(|section| section.split_once('\n').unwrap_or((section, "")))
         .collect();
@@ -218,6 +222,8 @@ fn a_real_device_gives_evidence_and_ucx_heeds_the_answer() {
             .to_string()
             .contains("rxe0: no port is active")
     );
+
+    assert!(results["mirror"].contains("1 passed"), "{output}");
 
     // Each of the 200 scattered registrations splits a mapping in three.
     assert!(
@@ -256,4 +262,31 @@ fn a_kernel_before_5_12_is_not_confirmed_with_steps_left_out() {
             .contains("use Linux 5.12"),
         "{found:#}"
     );
+}
+
+#[test]
+#[ignore = "needs an RDMA device, so the test that boots the VM runs it there"]
+fn a_mirror_that_requires_read_only_pins_gets_real_dma() {
+    let sources = PinSources::default().require(Property::ReadOnly);
+    let manager = Manager::new(Options::default()).unwrap();
+    let space = manager.address_space(()).unwrap();
+    let at = space.map(
+        Placement::Anywhere,
+        1 << 17,
+        Protection::READ_WRITE,
+        Mapping::Private,
+    );
+    let at = at.unwrap();
+    let mirror = |access| Mirror::new(space.pin(at, 100_003, access).unwrap(), &sources).unwrap();
+    let (mut reader, mut writer) = (mirror(Access::ReadOnly), mirror(Access::ReadWrite));
+    assert_eq!(reader.provenance().source(), Some("verbs"));
+    assert_eq!(reader.provenance().lost(), []);
+
+    let _child = space.fork(()).unwrap();
+    let bytes: Vec<u8> = (0..=250).cycle().take(100_000).collect();
+    writer.write(3, &bytes).unwrap();
+    let (mut by_device, mut by_guest) = (vec![0; 100_000], vec![0; 100_003]);
+    reader.read(3, &mut by_device).unwrap();
+    space.read(at, &mut by_guest).unwrap();
+    assert!(by_device == bytes && by_guest[3..] == bytes);
 }
