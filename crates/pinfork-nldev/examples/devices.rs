@@ -27,7 +27,7 @@ fn ask(socket: &Socket, request: Message, flags: u16) -> Result<Vec<Message>, Bo
     }
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
+pub(crate) fn main() -> Result<(), Box<dyn Error>> {
     let socket = Socket::new(NETLINK_RDMA.try_into()?)?;
     for system in ask(&socket, Message::new(Command::SYS_GET), 0)? {
         let answer = system.get(AttributeId::SYS_COPY_ON_FORK);

@@ -20,6 +20,8 @@ READS = {
 }  # fmt: skip
 # Options that depend on the machine, or that take a pointer, a descriptor or a clock.
 UNRECORDED_OPTIONS = {25, 26, 31, 37, 50, 51, 52, 57, 61, 62, 65, 71}
+# The message type of the port mapper's greeting. Linux 6.12 never returned from sending one.
+IWPM_HELLO = struct.pack("=H", 2 << 10 | 8)
 
 
 def attribute(number: int, payload: bytes) -> bytes:
@@ -78,7 +80,7 @@ class Generator(random.Random):
             data[self.randrange(len(data))] ^= 1 << self.randrange(8)
         if self.chance(oddness / 6):
             del data[self.randrange(len(data)) :]
-        return bytes(data)
+        return self.datagram(oddness, most) if IWPM_HELLO in data else bytes(data)
 
     def address(self, port: int) -> Step:
         odd = {

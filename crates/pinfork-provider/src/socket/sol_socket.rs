@@ -221,7 +221,7 @@ impl Socket {
             SO_BINDTOIFINDEX if was_on => return Err(Errno::EPERM),
             SO_PREFER_BUSY_POLL if on => return Err(Errno::EPERM),
             SO_BUSY_POLL_BUDGET if value > 0 => return Err(Errno::EPERM),
-            SO_DETACH_FILTER if is_locked => return Err(Errno::EPERM),
+            SO_DETACH_FILTER | SO_DETACH_REUSEPORT_BPF if is_locked => return Err(Errno::EPERM),
             SO_DETACH_FILTER => return Err(Errno::ENOENT),
             SO_DEBUG if on => return Err(Errno::EACCES),
             SO_BUSY_POLL | SO_BUSY_POLL_BUDGET | SO_BINDTOIFINDEX if value < 0 => {

@@ -178,3 +178,12 @@ fn a_warm_socket_allocates_nothing() {
     assert_ne!(sys::allocations_in(&mut serve), 0);
     assert_eq!(sys::allocations_in(|| (0..100).for_each(|_| serve())), 0);
 }
+
+#[test]
+fn a_locked_filter_cannot_be_detached() {
+    let mut socket = open(Inventory::default());
+    let mut set = |option| socket.set_option(libc::SOL_SOCKET, option, &1i32.to_ne_bytes());
+    set(libc::SO_LOCK_FILTER).unwrap();
+    let detached = [libc::SO_DETACH_FILTER, libc::SO_DETACH_REUSEPORT_BPF].map(set);
+    assert_eq!(detached, [Err(Errno::EPERM); 2]);
+}

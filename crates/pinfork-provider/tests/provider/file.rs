@@ -268,6 +268,12 @@ fn a_mistake_is_told_with_its_place_and_its_cause() {
 }
 
 #[test]
+fn an_error_stays_short_however_long_its_escapes_are() {
+    let text = error(format!(r#"{{"{}": 1}}"#, "\u{10ffff}".repeat(5000)));
+    assert!(text.len() < 1100, "{text}");
+}
+
+#[test]
 fn no_field_sets_copy_on_fork() {
     let top = r#"{"copy_on_fork": 1, "devices": []}"#;
     let system = r#"{"system": {"copy_on_fork": 1}, "devices": []}"#;

@@ -74,3 +74,12 @@ fn every_case_gets_the_answer_that_linux_gave() {
     writeln!(io::stdout(), "\n{summary}").unwrap();
     assert!(all_passed, "{summary}");
 }
+
+#[test]
+fn so_does_every_random_case_with_other_devices() {
+    for devices in ["0-devices", "5-devices", "40-devices"] {
+        let folder = fixture("recordings/linux-nldev-random").join(devices);
+        let (summary, all_passed) = replay(&folder.join("cases.jsonl"));
+        assert!(all_passed, "{devices}: {summary}");
+    }
+}

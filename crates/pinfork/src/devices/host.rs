@@ -58,7 +58,7 @@ impl Host {
 
     /// False only if sysfs is there, and lists none.
     pub(super) fn may_have_devices(&self) -> bool {
-        self.sysfs.may_have_devices()
+        self.sysfs.has_devices() != Some(false)
     }
 }
 
@@ -85,6 +85,15 @@ impl Original for Host {
             }
         };
         match Inventory::mirror(&mut socket, detail) {
+            // A sandbox can pass cards through and still answer netlink with an empty list.
+            Ok(inventory)
+                if detail >= Detail::Devices
+                    && inventory.devices().is_empty()
+                    && inventory.has_shared_netns()
+                    && self.sysfs.has_devices() == Some(true) =>
+            {
+                self.sysfs.read(detail)
+            }
             Ok(inventory) => {
                 self.socket = self.namespace.is_some().then_some(socket);
                 Ok(inventory)

@@ -32,12 +32,13 @@ impl Sysfs {
         }
     }
 
-    /// False only if sysfs is there, and lists none.
-    pub(super) fn may_have_devices(&self) -> bool {
+    /// Whether it lists any device, if it can tell.
+    pub(super) fn has_devices(&self) -> Option<bool> {
         match fs::read_dir(self.root.join("class/infiniband")) {
-            Ok(mut entries) => entries.next().is_some(),
+            Ok(mut entries) => Some(entries.next().is_some()),
             Err(error) => {
-                error.kind() != io::ErrorKind::NotFound || !self.root.join("class").exists()
+                let is_mounted = self.root.join("class").exists();
+                (error.kind() == io::ErrorKind::NotFound && is_mounted).then_some(false)
             }
         }
     }
@@ -333,16 +334,17 @@ mod tests {
     fn a_card_of_which_only_the_name_shows_is_still_listed() {
         let tree = scratch();
         let mut sysfs = Sysfs::new(tree.path());
-        assert!(
-            sysfs.may_have_devices(),
+        assert_eq!(
+            sysfs.has_devices(),
+            None,
             "without sysfs, only netlink can tell"
         );
         fs::create_dir_all(tree.path().join("class/net")).unwrap();
-        assert!(!sysfs.may_have_devices());
+        assert_eq!(sysfs.has_devices(), Some(false));
         for name in ["mlx5_10", "mlx5_2"] {
             fs::create_dir_all(tree.path().join("class/infiniband").join(name)).unwrap();
         }
-        assert!(sysfs.may_have_devices());
+        assert_eq!(sysfs.has_devices(), Some(true));
         let inventory = sysfs.read(Detail::Devices).unwrap();
         let names: Vec<&str> = inventory.devices().iter().map(Device::name).collect();
         assert_eq!(names, ["mlx5_2", "mlx5_10"]);

@@ -1,6 +1,7 @@
 //! The built `pinfork` against real clients, kernels and container runtimes.
 
 mod containers;
+mod devices;
 mod doctor;
 mod fork_failures;
 mod forking_embedder;
@@ -10,6 +11,7 @@ mod like_env;
 mod pin_sources;
 mod real_clients;
 mod recorded;
+mod vm_devices;
 
 use std::process::Command;
 

@@ -17,7 +17,7 @@ use self::shapes::Object;
 use super::{Inventory, InventoryError};
 
 /// A cause quotes the file, which may hold anything.
-const MAX_QUOTED_CHARS: usize = 500;
+const MAX_QUOTED: usize = 500;
 
 impl Inventory {
     /// The longest inventory file, in bytes.
@@ -108,9 +108,9 @@ fn explain(path: &str, error: &serde_json::Error) -> InventoryError {
 
 fn printable(text: &str) -> String {
     let mut printable = String::new();
-    for (at, c) in text.chars().enumerate() {
+    for c in text.chars() {
         match c {
-            _ if at == MAX_QUOTED_CHARS => return printable + "...",
+            _ if printable.len() >= MAX_QUOTED => return printable + "...",
             '"' | '\'' | '\\' => printable.push(c),
             _ => printable.extend(c.escape_debug()),
         }

@@ -1,0 +1,118 @@
+//! The mirror of the host's devices, beside the Linux that it mirrors. It boots the VM once.
+
+#[path = "../../../pinfork-nldev/examples/devices.rs"]
+mod nldev_example;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use pinfork_testkit::{Need, fixture, require, run, scratch, vm};
+use serde_json::Value;
+
+use crate::{PINFORK, pinfork};
+
+/// Each `name` file is what a client printed by itself, and `name.run` what it printed under `run`.
+const SCRIPT: &str = r#"
+set -eu
+cd "$3"
+pinfork=$1
+nobody() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
+both() { nobody sh -ec "$2" >"$1"; "$pinfork" run -- sh -ec "$2" >"$1.run"; }
+
+"$pinfork" query --json >snapshot
+"$pinfork" run -- "$pinfork" query --json >snapshot.run
+"$2" --exact vm_devices::the_nldev_example --ignored --nocapture >example
+both devices 'rdma -d link; rdma -d dev; rdma system; rdma statistic; ibv_devices'
+"$pinfork" run --only rxe1 -- sh -ec 'rdma link; rdma resource; ibv_devices' >only
+! "$pinfork" run --only rxe7 -- true 2>unknown
+
+"$pinfork" run -- ibv_rc_pingpong -d rxe0 -g 1 -n 20 >server &
+until ss -Hltn | grep -q :18515; do kill -0 $!; sleep 0.1; done
+both resources 'rdma resource; for kind in qp cq mr pd ctx; do rdma resource show $kind; done'
+"$pinfork" run -- ibv_rc_pingpong -d rxe0 -g 1 -n 20 localhost >client
+wait $!
+
+# One second is what the mirror promises, counted from when the kernel knows.
+"$pinfork" run -- sh -ec '
+    rdma link show rxe0/1
+    ip link set dummy0 down
+    until grep -q DOWN /sys/class/infiniband/rxe0/ports/1/state; do sleep 0.1; done
+    sleep 1
+    rdma link show rxe0/1' >down
+"#;
+
+#[test]
+#[ignore = "the test below runs it in the VM"]
+fn the_nldev_example() {
+    nldev_example::main().unwrap();
+}
+
+#[test]
+fn clients_cannot_tell_the_mirror_from_linux() {
+    let tools = ["ibverbs-utils", "ibverbs-providers"].map(Need::Package);
+    require!(Need::Vm, tools[0], tools[1], Need::Program("python3"));
+    let out = scratch();
+    fs::set_permissions(&out, Permissions::from_mode(0o777)).unwrap();
+    let mut boot = vm();
+    boot.arg("-w")
+        .arg(out.path())
+        .args(["bash", "-c", SCRIPT, "-", PINFORK]);
+    run(boot.arg(std::env::current_exe().unwrap()).arg(out.path())).success();
+    let read = |name: &str| fs::read_to_string(out.path().join(name)).unwrap();
+
+    let devices = read("devices");
+    assert!(devices.contains("link rxe1/1 state ACTIVE") && devices.contains("000000fffe000002"));
+    assert_eq!(read("devices.run"), devices);
+
+    // Under `run` the client is root, and must still see no more than an unprivileged one.
+    let resources = read("resources");
+    assert!(
+        resources.contains("mrlen 4096") && resources.contains(" pid "),
+        "{resources}"
+    );
+    assert_eq!(read("resources.run"), resources);
+
+    let only = read("only");
+    assert_eq!(
+        (only.matches("rxe1").count(), only.matches("rxe0").count()),
+        (3, 0),
+        "{only}"
+    );
+    assert!(read("unknown").contains("the devices are rxe0, rxe1"));
+
+    assert!(read("server").contains("20 iters") && read("client").contains("20 iters"));
+
+    let down = read("down");
+    let states: Vec<_> = down
+        .lines()
+        .filter_map(|line| line.split(' ').nth(3))
+        .collect();
+    assert_eq!(states, ["ACTIVE", "DOWN"], "{down}");
+
+    assert!(
+        read("example").contains("copy-on-fork 1\nrxe0 000000fffe000001\nrxe1 000000fffe000002")
+    );
+
+    let json = |text: String| serde_json::from_str::<Value>(&text).unwrap();
+    let recordings = fixture("recordings/linux-nldev");
+    let mut recorded = json(fs::read_to_string(recordings.join("devices.json")).unwrap());
+    assert_eq!(json(read("snapshot")), recorded);
+    recorded["system"]["monitor_mode"] = 0.into();
+    assert_eq!(json(read("snapshot.run")), recorded);
+
+    let mut replay = pinfork(&["run", "--devices"]);
+    replay
+        .arg(out.path().join("snapshot"))
+        .args(["--", "python3", "record.py"]);
+    replay.args([
+        "--check",
+        "cases.jsonl",
+        "--groups",
+        "device,port,chardev,resource,stat,kernel-object",
+    ]);
+    assert!(
+        run(replay.current_dir(recordings))
+            .success()
+            .ends_with(" passed, 0 failed\n")
+    );
+}
