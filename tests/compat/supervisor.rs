@@ -29,7 +29,9 @@ fn a_thread_and_its_children_are_served() -> Result<(), Box<dyn std::error::Erro
     let guest = thread::spawn(move || {
         sender.send(install()).unwrap();
         assert!(matches!(install(), Err(Error::ListenerInUse)));
-        let output = Command::new(env!("CARGO_BIN_EXE_pinfork")).arg("query").output();
+        let output = Command::new(env!("CARGO_BIN_EXE_pinfork"))
+            .arg("query")
+            .output();
         waker.write_all(b"!").and(output)
     });
     supervisor.add_listener(listener.recv()??);
@@ -45,8 +47,12 @@ fn a_thread_and_its_children_are_served() -> Result<(), Box<dyn std::error::Erro
 #[test]
 fn errors_can_be_told_apart() {
     let is_environment = |error: &Error| match error {
-        Error::ListenerInUse | Error::Unsupported | Error::ForeignProc | Error::NoMemoryAccess => true,
-        Error::System { action, source, .. } => !action.is_empty() && source.raw_os_error().is_some(),
+        Error::ListenerInUse | Error::Unsupported | Error::ForeignProc | Error::NoMemoryAccess => {
+            true
+        }
+        Error::System { action, source, .. } => {
+            !action.is_empty() && source.raw_os_error().is_some()
+        }
         _ => false,
     };
     assert!(is_environment(&Error::Unsupported) && !is_environment(&Error::WrongSubject));

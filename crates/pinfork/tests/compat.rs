@@ -1,0 +1,12 @@
+//! Builds the programs of `tests/compat/`, which were written against the first release.
+
+#[path = "../../../tests/compat/command_line.rs"]
+mod command_line;
+#[path = "../../../tests/compat/evidence.rs"]
+mod evidence;
+#[path = "../../../tests/compat/oci.rs"]
+mod oci;
+#[path = "../../../tests/compat/provider.rs"]
+mod provider;
+#[path = "../../../tests/compat/supervisor.rs"]
+mod supervisor;
