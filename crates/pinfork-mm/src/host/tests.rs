@@ -160,6 +160,8 @@ impl tracing::Subscriber for Warnings {
 
 #[test]
 fn locked_memory_warns_once_and_says_so_when_asked() {
+    // tracing would cache "no interest" if another test's thread reached the warning first.
+    drop(only("locked_memory").pin(memory(1).1, Access::ReadWrite));
     let warnings = Arc::new(Warnings::default());
     let _scope = tracing::subscriber::set_default(warnings.clone());
     let (sources, (_, span)) = (only("locked_memory"), memory(1));

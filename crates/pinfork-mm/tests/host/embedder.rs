@@ -2,24 +2,19 @@
 
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use pinfork_mm::Verdict;
 use pinfork_mm::host::{self, PinSources};
 use pinfork_testkit::run;
 
-use crate::{confirm, has_io_uring, sys};
+use crate::{again_alone, confirm, has_io_uring, is_alone, sys};
 
-/// Runs the current test again in a process of its own, where it is `test`.
 fn alone(test: impl FnOnce()) {
-    const MARK: &str = "PINFORK_TEST_IS_ALONE";
-    if env::var_os(MARK).is_some() {
-        return test();
-    }
-    if has_io_uring() {
-        let mut again = Command::new(env::current_exe().unwrap());
-        again.args(["--exact", thread::current().name().unwrap()]);
-        assert!(run(again.env(MARK, "1")).success().contains("1 passed"));
+    if is_alone() {
+        test();
+    } else if has_io_uring() {
+        again_alone();
     }
 }
 

@@ -4,9 +4,25 @@ mod chain;
 mod embedder;
 mod sys;
 
+use std::process::Command;
+use std::{env, thread};
+
 use pinfork_mm::host::{self, HostReport, PinSources};
 use pinfork_mm::{Outcome, Step, Verdict};
-use pinfork_testkit::cannot_run;
+use pinfork_testkit::{cannot_run, run};
+
+const ALONE: &str = "PINFORK_TEST_IS_ALONE";
+
+fn is_alone() -> bool {
+    env::var_os(ALONE).is_some()
+}
+
+/// Runs the current test again, in a process of its own.
+fn again_alone() {
+    let mut again = Command::new(env::current_exe().unwrap());
+    again.args(["--exact", thread::current().name().unwrap()]);
+    assert!(run(again.env(ALONE, "1")).success().contains("1 passed"));
+}
 
 fn confirm(source: &str) -> HostReport {
     host::confirm(&PinSources::default().only([source]).unwrap())
@@ -52,6 +68,10 @@ fn vmsplice_is_coherent_until_a_fork_and_is_refuted() {
     let found = confirm("vmsplice");
     if found.provenance().source().is_none() {
         return cannot_run(&found.verdict().to_string());
+    }
+    // Another test's fork would break the reference during the step that makes none.
+    if !is_alone() {
+        return again_alone();
     }
     let Verdict::Refuted(refutation) = found.verdict() else {
         panic!("{found:#?}");
