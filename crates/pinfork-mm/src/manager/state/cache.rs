@@ -2,9 +2,7 @@
 
 use std::{fmt, io};
 
-use rangemap::RangeMap;
-
-use super::runs::walk;
+use super::runs::Runs;
 use crate::manager::address::{Pages, addresses};
 use crate::manager::{PAGE_SIZE, Platform, Protection};
 
@@ -14,14 +12,14 @@ const MAX_RUNS: usize = 1 << 15;
 /// A platform, with the protection of each page that it maps. Taking access away never fails.
 pub(super) struct Cache {
     platform: Box<dyn Platform>,
-    shown: RangeMap<u64, Protection>,
+    shown: Runs<Protection>,
 }
 
 impl Cache {
     pub(super) fn new(platform: Box<dyn Platform>) -> Self {
         Self {
             platform,
-            shown: RangeMap::new(),
+            shown: Runs::default(),
         }
     }
 
@@ -31,8 +29,8 @@ impl Cache {
 
     /// The protection with which all of `pages` is shown, if there is one.
     pub(super) fn protection(&self, pages: &Pages) -> Option<Protection> {
-        let (run, protection) = self.shown.get_key_value(&pages.start)?;
-        (run.end >= pages.end).then_some(*protection)
+        let (run, protection) = self.shown.at(pages.start)?;
+        (run.end >= pages.end).then_some(protection)
     }
 
     /// Shows the frames from `frame` at `pages`. After an error, nothing at all is shown.
@@ -47,7 +45,7 @@ impl Cache {
             .platform
             .map(addresses(&pages), frame * PAGE_SIZE, protection);
         match mapped {
-            Ok(()) => self.shown.insert(pages, protection),
+            Ok(()) => self.shown.set(pages, Some(protection)),
             Err(_) => self.clear(),
         }
         mapped
@@ -57,7 +55,7 @@ impl Cache {
     pub(super) fn protect(&mut self, pages: Pages, protection: Protection) -> bool {
         let changed = self.platform.protect(addresses(&pages), protection).is_ok();
         if changed {
-            self.shown.insert(pages, protection);
+            self.shown.set(pages, Some(protection));
             self.make_room();
         }
         changed
@@ -65,7 +63,7 @@ impl Cache {
 
     /// Notes that `pages` have new frames, for a caller that is about to [`map`](Self::map) them.
     pub(super) fn forget(&mut self, pages: Pages) {
-        self.shown.remove(pages);
+        self.shown.set(pages, None);
     }
 
     pub(super) fn unmap(&mut self, pages: Pages) {
@@ -79,7 +77,7 @@ impl Cache {
                 let shown = shown.filter(|&shown| !ceiling.contains(shown))?;
                 Some((run, shown.within(ceiling)))
             };
-            let Some((run, allowed)) = walk(&self.shown, pages.clone()).find_map(excess) else {
+            let Some((run, allowed)) = self.shown.walk(pages.clone()).find_map(excess) else {
                 return self.make_room();
             };
             pages.start = run.end;
@@ -87,7 +85,7 @@ impl Cache {
                 continue;
             }
             match self.platform.unmap(addresses(&run)) {
-                Ok(()) => self.shown.remove(run),
+                Ok(()) => self.shown.set(run, None),
                 Err(_) => self.clear(),
             }
         }
@@ -95,7 +93,7 @@ impl Cache {
 
     pub(super) fn clear(&mut self) {
         self.platform.clear();
-        self.shown.clear();
+        self.shown = Runs::default();
     }
 
     fn make_room(&mut self) {

@@ -2,6 +2,7 @@
 
 use super::region::Region;
 use super::supply::{Grant, Need, Purpose};
+use super::table::Table;
 use super::{Context, SpaceId, State};
 use crate::manager::Protection;
 use crate::manager::address::{Pages, count, moved_to};
@@ -78,13 +79,16 @@ impl State {
         for (pages, region) in fork.regions {
             child.occupy(pages, region);
         }
-        for (pages, frame) in fork.shared {
-            child.frames.hold(moved_to(frame, &pages));
-            child.space.table.set(pages, Some(frame));
+        for (pages, frame) in &fork.shared {
+            child.frames.hold(moved_to(*frame, pages));
         }
-        for grant in fork.copies {
-            child.space.table.set(grant.need.pages, Some(grant.frame));
-        }
+        let mut extents = fork.shared;
+        extents.extend(
+            fork.copies
+                .into_iter()
+                .map(|grant| (grant.need.pages, grant.frame)),
+        );
+        child.space.table = Table::from_extents(&child.frames.tally, extents);
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeSet;
 
 use super::pool::Pool;
-use super::runs::{Tally, walk};
+use super::runs::{Runs, Tally};
 use super::table::{EVERYTHING, Table};
 use crate::manager::address::{Pages, count, moved_to};
 use crate::manager::error::Result;
@@ -34,7 +34,7 @@ pub(super) struct Frames {
     pub(super) free: Pool,
     /// Faulted in, and waiting for a fork.
     pub(super) reserve: Pool,
-    users: RangeMap<u64, Users>,
+    users: Runs<Users>,
 }
 
 impl Frames {
@@ -48,7 +48,7 @@ impl Frames {
             counters: Counters::default(),
             free,
             reserve: Pool::default(),
-            users: RangeMap::new(),
+            users: Runs::default(),
         }
     }
 
@@ -62,15 +62,24 @@ impl Frames {
         pages: Pages,
         frame: u64,
     ) -> impl Iterator<Item = (Pages, u64, Users)> {
-        walk(&self.users, moved_to(frame, &pages)).map(move |(run, users)| {
-            let pages = moved_to(pages.start + (run.start - frame), &run);
-            (pages, run.start, users.unwrap_or_default())
-        })
+        self.users
+            .walk(moved_to(frame, &pages))
+            .map(move |(run, users)| {
+                let pages = moved_to(pages.start + (run.start - frame), &run);
+                (pages, run.start, users.unwrap_or_default())
+            })
     }
 
     /// Adds a map to `frames`, which may be fresh from a pool.
     pub(super) fn hold(&mut self, frames: Pages) {
-        self.update([frames], |users| users.maps += 1);
+        // A fork holds whole runs, and they are joined again when it lets go.
+        let Some(users) = self.users.exactly(&frames) else {
+            return self.update([frames], |users| users.maps += 1);
+        };
+        let old = *users;
+        users.maps += 1;
+        let new = *users;
+        self.recount(count(&frames), old, new);
     }
 
     /// Makes a hole of `pages`. No platform may still show frames that this frees.
@@ -91,7 +100,7 @@ impl Frames {
         let mut unused = RangeSet::new();
         for mut left in extents {
             loop {
-                let Some((run, old)) = walk(&self.users, left.clone()).next() else {
+                let Some((run, old)) = self.users.walk(left.clone()).next() else {
                     break;
                 };
                 let old = old.unwrap_or_default();
@@ -100,10 +109,10 @@ impl Frames {
                 self.recount(count(&run), old, new);
                 left.start = run.end;
                 if new == Users::default() {
-                    self.users.remove(run.clone());
+                    self.users.set(run.clone(), None);
                     unused.insert(run);
                 } else {
-                    self.users.insert(run, new);
+                    self.users.set(run, Some(new));
                 }
             }
         }

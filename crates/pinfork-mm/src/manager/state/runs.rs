@@ -1,37 +1,16 @@
-//! Maps from runs of pages to values, whose size counts against the limit on extents.
+//! Maps from runs of pages to values.
+//!
+//! `rangemap` does the same, but cannot change a value in place or build a map from sorted runs,
+//! and a fork with scattered pins does both for every one of them.
 
+use std::collections::BTreeMap;
 use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rangemap::RangeMap;
-
 use crate::manager::address::{Pages, intersection};
 
-/// Walks all of `pages` in order: each run of `map` clipped to it, and each gap as `None`.
-pub(super) fn walk<V: Copy>(
-    map: &RangeMap<u64, V>,
-    pages: Pages,
-) -> impl Iterator<Item = (Pages, Option<V>)> {
-    let mut runs = map.overlapping(pages.clone()).peekable();
-    let mut at = pages.start;
-    iter::from_fn(move || {
-        if at >= pages.end {
-            return None;
-        }
-        let (run, value) = match runs.next_if(|(run, _)| run.start <= at) {
-            Some((run, value)) => (intersection(run, &pages), Some(*value)),
-            None => (
-                at..runs.peek().map_or(pages.end, |(run, _)| run.start),
-                None,
-            ),
-        };
-        at = run.end;
-        Some((run, value))
-    })
-}
-
-/// The number of entries in all the [`Runs`] of one manager.
+/// The number of entries in the [`Runs`] that share it.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Tally(Arc<AtomicUsize>);
 
@@ -41,17 +20,31 @@ impl Tally {
     }
 }
 
-/// A map in which neighbours with equal values are one run.
+/// A map in which [`set`](Self::set) joins neighbours with equal values into one run.
 #[derive(Debug)]
 pub(super) struct Runs<V> {
-    map: RangeMap<u64, V>,
+    /// From each run's end, so that one search finds the run at or after a page, to its start.
+    map: BTreeMap<u64, (u64, V)>,
     tally: Tally,
 }
 
 impl<V: Copy + Eq> Runs<V> {
     pub(super) fn new(tally: &Tally) -> Self {
+        Self::from_sorted(tally, iter::empty())
+    }
+
+    /// Takes runs that are in order and do not overlap.
+    pub(super) fn from_sorted(tally: &Tally, runs: impl Iterator<Item = (Pages, V)>) -> Self {
+        let mut joined: Vec<(u64, (u64, V))> = Vec::new();
+        for (run, value) in runs {
+            match joined.last_mut() {
+                Some((end, (_, last))) if *end == run.start && *last == value => *end = run.end,
+                _ => joined.push((run.end, (run.start, value))),
+            }
+        }
+        tally.0.fetch_add(joined.len(), Relaxed);
         Self {
-            map: RangeMap::new(),
+            map: joined.into_iter().collect(),
             tally: tally.clone(),
         }
     }
@@ -62,32 +55,84 @@ impl<V: Copy + Eq> Runs<V> {
 
     /// The whole run that holds `page`.
     pub(super) fn at(&self, page: u64) -> Option<(Pages, V)> {
-        let (run, value) = self.map.get_key_value(&page)?;
-        Some((run.clone(), *value))
+        self.overlapping(page..page + 1).next()
     }
 
     pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = (Pages, V)> {
-        self.map.iter().map(|(run, value)| (run.clone(), *value))
+        self.map
+            .iter()
+            .map(|(&end, &(start, value))| (start..end, value))
     }
 
+    fn overlapping(&self, pages: Pages) -> impl Iterator<Item = (Pages, V)> {
+        let from = self
+            .map
+            .range(pages.start + 1..)
+            .map(|(&end, &(start, value))| (start..end, value));
+        from.take_while(move |(run, _)| run.start < pages.end)
+    }
+
+    /// Walks all of `pages` in order: each run clipped to it, and each gap as `None`.
     pub(super) fn walk(&self, pages: Pages) -> impl Iterator<Item = (Pages, Option<V>)> {
-        walk(&self.map, pages)
+        let mut runs = self.overlapping(pages.clone()).peekable();
+        let mut at = pages.start;
+        iter::from_fn(move || {
+            if at >= pages.end {
+                return None;
+            }
+            let (run, value) = match runs.next_if(|(run, _)| run.start <= at) {
+                Some((run, value)) => (intersection(&run, &pages), Some(value)),
+                None => (
+                    at..runs.peek().map_or(pages.end, |(run, _)| run.start),
+                    None,
+                ),
+            };
+            at = run.end;
+            Some((run, value))
+        })
     }
 
     pub(super) fn is_vacant(&self, pages: &Pages) -> bool {
-        !self.map.overlaps(pages)
+        self.overlapping(pages.clone()).next().is_none()
+    }
+
+    /// The value of the run that is exactly `pages`. Changing it joins no neighbours.
+    pub(super) fn exactly(&mut self, pages: &Pages) -> Option<&mut V> {
+        let (start, value) = self.map.get_mut(&pages.end)?;
+        (*start == pages.start).then_some(value)
     }
 
     /// Gives `pages` a value, or none.
-    pub(super) fn set(&mut self, pages: Pages, value: Option<V>) {
+    pub(super) fn set(&mut self, mut pages: Pages, value: Option<V>) {
         if pages.is_empty() {
             return;
         }
         let before = self.map.len();
-        match value {
-            Some(value) => self.map.insert(pages, value),
-            None => self.map.remove(pages),
+        // A page further on each side, to meet the neighbours that may join it.
+        let mut near = pages.start.saturating_sub(1)..pages.end + 1;
+        loop {
+            let Some((run, old)) = self.overlapping(near.clone()).next() else {
+                break;
+            };
+            if Some(old) == value {
+                self.map.remove(&run.end);
+                pages = pages.start.min(run.start)..pages.end.max(run.end);
+            } else if !intersection(&run, &pages).is_empty() {
+                match run.end > pages.end {
+                    true => self.map.insert(run.end, (pages.end, old)),
+                    false => self.map.remove(&run.end),
+                };
+                if run.start < pages.start {
+                    self.map.insert(pages.start, (run.start, old));
+                }
+            }
+            near.start = run.end;
+            if near.is_empty() {
+                break;
+            }
         }
+        self.map
+            .extend(value.map(|value| (pages.end, (pages.start, value))));
         self.tally
             .0
             .fetch_add(self.map.len().wrapping_sub(before), Relaxed);
@@ -96,15 +141,22 @@ impl<V: Copy + Eq> Runs<V> {
     /// How many entries [`set`](Self::set) would add.
     pub(super) fn growth(&self, pages: &Pages, value: Option<V>) -> usize {
         let (mut added, mut removed) = (usize::from(value.is_some()), 0);
-        for (run, _) in self.map.overlapping(pages) {
+        for (run, _) in self.overlapping(pages.clone()) {
             added += usize::from(run.start < pages.start) + usize::from(run.end > pages.end);
             removed += 1;
         }
         let neighbours = [pages.start.checked_sub(1), Some(pages.end)]
             .into_iter()
             .flatten();
-        let joins = |page: &u64| value.is_some() && self.map.get(page) == value.as_ref();
+        let joins = |&page: &u64| self.at(page).is_some_and(|(_, other)| Some(other) == value);
         added.saturating_sub(removed + neighbours.filter(joins).count())
+    }
+}
+
+/// A map that does not count against the limit on extents.
+impl<V: Copy + Eq> Default for Runs<V> {
+    fn default() -> Self {
+        Self::new(&Tally::default())
     }
 }
 

@@ -21,6 +21,15 @@ impl Table {
         Self(Runs::new(tally))
     }
 
+    /// Takes extents that do not overlap, each with its first frame.
+    pub(super) fn from_extents(tally: &Tally, mut extents: Vec<(Pages, u64)>) -> Self {
+        extents.sort_by_key(|(pages, _)| pages.start);
+        let distances = extents
+            .into_iter()
+            .map(|(pages, frame)| (pages.clone(), frame.wrapping_sub(pages.start)));
+        Self(Runs::from_sorted(tally, distances))
+    }
+
     pub(in crate::manager) fn len(&self) -> usize {
         self.0.len()
     }

@@ -1,0 +1,151 @@
+//! Limits, placement and wild arguments, which the recordings do not reach.
+
+use pinfork_mm::Access;
+use pinfork_mm::manager::{
+    Address, Advice, Error, Fault, Limit, Mapping, Options, PAGE_SIZE, Placement, Protection, Remap,
+};
+
+use crate::{byte, process};
+
+const RW: Protection = Protection::READ_WRITE;
+
+#[track_caller]
+fn assert_limit<T>(result: Result<T, Error>, limit: Limit) {
+    assert!(matches!(result, Err(Error::Limit(met)) if met == limit));
+}
+
+#[test]
+fn at_the_limit_on_regions_only_what_adds_one_is_refused() {
+    let (_, space, base) = process(Options::default().limit(Limit::Regions, 2), 8);
+    let page = |number| base + number * PAGE_SIZE;
+    space.protect(page(0), 1, Protection::READ).unwrap();
+    assert_limit(space.protect(page(4), 1, Protection::READ), Limit::Regions);
+    assert_limit(space.unmap(page(4), 1), Limit::Regions);
+    assert_limit(
+        space.map(Placement::Anywhere, 1, RW, Mapping::Shared),
+        Limit::Regions,
+    );
+    assert_eq!(
+        space
+            .advise(page(4), 1, Advice::DontFork)
+            .unwrap_err()
+            .errno(),
+        libc::EAGAIN
+    );
+    space.protect(page(1), 1, Protection::READ).unwrap();
+    space.unmap(page(7), 1).unwrap();
+    space.pin(page(4), 1, Access::ReadWrite).unwrap();
+}
+
+#[test]
+fn memory_files_and_host_mappings_have_limits() {
+    let options = Options::default()
+        .limit(Limit::Memory, 2 * PAGE_SIZE)
+        .limit(Limit::Files, 0)
+        .limit(Limit::HostMappings, 1);
+    let (manager, space, base) = process(options, 16);
+    manager.reserve(PAGE_SIZE).unwrap();
+    // The second fault gets the reserve, which is the lower frame, so the two are scattered.
+    space.fault(base, Fault::Write).unwrap();
+    space.fault(base + PAGE_SIZE, Fault::Write).unwrap();
+    assert_limit(
+        space.fault(base + 2 * PAGE_SIZE, Fault::Write),
+        Limit::Memory,
+    );
+    assert_limit(manager.file(), Limit::Files);
+    assert_limit(
+        space.map(Placement::Anywhere, 1, RW, Mapping::Shared),
+        Limit::Files,
+    );
+    let pin = space.pin(base, 2 * PAGE_SIZE, Access::ReadWrite).unwrap();
+    assert_limit(pin.host_address(), Limit::HostMappings);
+}
+
+#[test]
+fn mappings_are_placed_top_down_and_move_when_they_must() {
+    let usable = Address::new(0x10_0000)..Address::new(0x10_8000);
+    let (_, space, top) = process(Options::default().addresses(usable), 2);
+    let map = |placement, pages| {
+        space
+            .map(placement, pages * PAGE_SIZE, RW, Mapping::Private)
+            .map(Address::get)
+            .map_err(|error| error.errno())
+    };
+    assert_eq!(top.get(), 0x10_6000);
+    assert_eq!(map(Placement::FixedIfFree(top), 1), Err(libc::EEXIST));
+    assert_eq!(map(Placement::Fixed(Address::new(0)), 1), Err(libc::EPERM));
+    assert_eq!(map(Placement::Hint(top), 1), Ok(0x10_5000));
+    assert_eq!(
+        map(Placement::Hint(Address::new(0x10_0000)), 1),
+        Ok(0x10_0000)
+    );
+    assert_eq!(map(Placement::Anywhere, 5), Err(libc::ENOMEM));
+    space.write(top, &[1]).unwrap();
+    let moved = space
+        .remap(top, 2 * PAGE_SIZE, 4 * PAGE_SIZE, Remap::MayMove)
+        .unwrap();
+    assert_eq!((moved.get(), byte(&space, moved)), (0x10_1000, 1));
+}
+
+#[test]
+fn wild_arguments_neither_panic_nor_leak() {
+    let mapped = 0x7fff_ffff_e000;
+    let wild = [
+        0,
+        1,
+        PAGE_SIZE,
+        mapped,
+        1 << 47,
+        (1 << 63) - PAGE_SIZE,
+        1 << 63,
+        !4095,
+        u64::MAX,
+    ];
+    for (a, b, c) in wild
+        .into_iter()
+        .flat_map(|a| wild.into_iter().flat_map(move |b| wild.map(|c| (a, b, c))))
+    {
+        let (manager, space, _) = process(Options::default().limit(Limit::Memory, 1 << 20), 1);
+        let (at, file) = (Address::new(a), manager.file().unwrap());
+        let _ = (
+            file.resize(b),
+            file.write(c, &[1; 2]),
+            file.read(a, &mut [0; 2]),
+        );
+        let _ = (
+            space.write(at, &[1; 2]),
+            space.read(at, &mut [0; 2]),
+            space.fault(at, Fault::Write),
+        );
+        let _ = space
+            .pin(at, b, Access::ReadWrite)
+            .map(|pin| pin.write(c, &[1]));
+        for how in [
+            Remap::InPlace,
+            Remap::KeepOld(None),
+            Remap::To(Address::new(c)),
+            Remap::MayMove,
+        ] {
+            let _ = space.remap(at, b, c, how);
+        }
+        for placement in [Placement::Hint(at), Placement::Fixed(at)] {
+            let mapped = space.map(placement, b, RW, Mapping::SharedFile(&file, c));
+            let _ = mapped.map(|at| {
+                (
+                    space.fault(at, Fault::Read),
+                    space.remap(at, 0, b, Remap::MayMove),
+                )
+            });
+        }
+        let _ = (
+            space.advise(at, b, Advice::Remove),
+            space.protect(at, b, RW),
+            space.fork(()),
+            space.unmap(at, b),
+            file.resize(a),
+        );
+        drop((space, file));
+        let left = manager.counters().unwrap();
+        assert_eq!((left.allocated_bytes(), left.extents()), (0, 0));
+    }
+}
