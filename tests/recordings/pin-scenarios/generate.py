@@ -193,9 +193,9 @@ def main() -> None:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([options.runner, options.backend], text=True, **pipes) as runner:
         for seed in range(options.seed, options.seed + options.count):
-            about = f"Seed {seed}, on {options.pages} pages."
+            name, about = f"random-{options.backend}-{seed}", f"Seed {seed}, on {options.pages} pages."
             steps = Recorder(runner, seed, options).record()
-            scenario = {"name": f"random-{options.backend}-{seed}", "about": about, "observed_on": [tag], "steps": steps}
+            scenario = {"name": name, "about": about, "observed_on": [tag], "steps": steps}
             print(json.dumps(scenario, separators=(",", ":")))
 
 

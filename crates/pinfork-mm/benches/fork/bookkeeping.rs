@@ -26,8 +26,12 @@ fn sparse(len: u64) -> Result<Duration> {
 }
 
 /// Pins every other one of `2 * count` resident pages, forks, ends the child, and unpins.
+///
+/// The fork copies into a reserve, to leave out how long the host takes to find memory.
 fn pins(count: u64) -> Result<Duration> {
-    let space = Manager::new(Options::default())?.address_space(())?;
+    let manager = Manager::new(Options::default())?;
+    manager.reserve(count * PAGE_SIZE)?;
+    let space = manager.address_space(())?;
     let len = 2 * count * PAGE_SIZE;
     let base = space.map(
         Placement::Anywhere,
@@ -35,7 +39,9 @@ fn pins(count: u64) -> Result<Duration> {
         Protection::READ_WRITE,
         Mapping::Private,
     )?;
-    space.write(base, &vec![1; usize::try_from(len)?])?;
+    for page in 0..2 * count {
+        space.write(base + page * PAGE_SIZE, &[1])?;
+    }
     let start = Instant::now();
     let pin = |index| space.pin(base + 2 * index * PAGE_SIZE, PAGE_SIZE, Access::ReadWrite);
     let pins: Vec<_> = (0..count).map(pin).collect::<std::result::Result<_, _>>()?;

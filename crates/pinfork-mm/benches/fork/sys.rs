@@ -140,9 +140,8 @@ impl Platform for Window {
         let ((start, len), protection) = (self.span(&range), protection.bits().cast_signed());
         let (flags, fd) = (libc::MAP_SHARED | libc::MAP_FIXED, self.frames.as_raw_fd());
         // SAFETY: the range is the arena's.
-        check(
-            unsafe { libc::mmap(start, len, protection, flags, fd, offset.cast_signed()) } == start,
-        )?;
+        let mapped = unsafe { libc::mmap(start, len, protection, flags, fd, offset.cast_signed()) };
+        check(mapped == start)?;
         // One call in place of a fault for each page. It is only a head start, so it may fail.
         // SAFETY: populating changes no byte.
         unsafe { libc::madvise(start, len, libc::MADV_POPULATE_READ) };

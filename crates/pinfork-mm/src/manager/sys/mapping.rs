@@ -50,10 +50,8 @@ impl HostMapping {
             .expect("a length within the mapping");
         self.len = len;
         // SAFETY: the offset was just checked.
-        Self {
-            base: unsafe { self.base.add(len) },
-            len: rest,
-        }
+        let base = unsafe { self.base.add(len) };
+        Self { base, len: rest }
     }
 
     /// Replaces `pages` of this mapping with `file` from page `first`.

@@ -130,8 +130,8 @@ impl Memory {
 
     /// Copies `sources`, end to end, to the frames from `first`, which the host has not allocated.
     ///
-    /// `pwritev` fills each new page without zeroing or mapping it first, which makes it almost
-    /// three times as fast as a copy through the mapping.
+    /// `pwritev` fills each new page without zeroing or mapping it first, which a copy through the
+    /// mapping would do.
     pub(in crate::manager) fn gather(&self, sources: &[Pages], first: u64) -> io::Result<()> {
         let buffer = |frames| {
             let (at, iov_len) = self.direct.span(frames);
