@@ -4,6 +4,7 @@
  *   hard_guest window               with its own sockets on the numbers that pinfork prefers
  *   hard_guest daemon GO ANSWER     from a daemonised grandchild, once the FIFO GO has been opened
  *   hard_guest undumpable           after PR_SET_DUMPABLE 0
+ *   hard_guest dirty                with 1s on its stack, which an answer that never came would show
  *   hard_guest storm THREADS EACH   under a 1 kHz SA_RESTART timer
  *
  * It prints how often it heard 1.
@@ -34,14 +35,22 @@ static void *ask(void *times) {
     return NULL;
 }
 
+static __attribute__((noinline)) void dirty_stack(void) {
+    volatile char bytes[16384];
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = 1;
+}
+
 static void tick(int signal) { ticks++; }
 
-/* The peer of a served socket is the supervisor, which by this call has seen every earlier close. */
+/* A reply's credentials name the supervisor, which by then has seen every earlier close. */
 static void show_supervisor(void) {
-    struct ucred peer;
-    socklen_t size = sizeof peer;
+    struct nlmsghdr request = {sizeof request, 5 << 10 | 6, NLM_F_REQUEST};
+    struct { struct cmsghdr header; struct ucred peer; } control = {0};
     int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
-    if (fd < 0 || getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) || !peer.pid) return;
+    if (fd < 0) return;
+    MUST(!setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)) && send(fd, &request, sizeof request, 0) > 0);
+    MUST(recvmsg(fd, &(struct msghdr){.msg_control = &control, .msg_controllen = sizeof control}, 0) >= 0);
+    struct ucred peer = control.peer;
     char text[256];
     long descriptors = 0, kib = 0;
     sprintf(text, "/proc/%d/fd", peer.pid);
@@ -110,6 +119,9 @@ int main(int argc, char **argv) {
     } else if (!strcmp(argv[1], "undumpable")) {
         MUST(!prctl(PR_SET_DUMPABLE, 0));
         ask((void *)100);
+    } else if (!strcmp(argv[1], "dirty")) {
+        dirty_stack();
+        ask((void *)1);
     } else {
         storm(atoi(argv[2]), atol(argv[3]));
     }

@@ -47,14 +47,16 @@ try:
 except OSError as error:
     print("flood", errno.errorcode[error.errno])
 
-# With write and read nothing is trapped. Staying one request ahead must not count as a flood.
+# With write and read nothing is trapped. Staying ahead by less than the queue holds is no flood.
 link = rdma()
-os.write(link.fileno(), SYS_GET)
+link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("qq", 30, 0))
+for _ in range(200):
+    os.write(link.fileno(), SYS_GET)
 replies = 0
 for _ in range(5000):
     os.write(link.fileno(), SYS_GET)
     replies += os.read(link.fileno(), 4096).endswith(b"\x01\0\0\0")
-print("pipelined", replies)
+print("pipelined", replies + sum(len(os.read(link.fileno(), 4096)) > 16 for _ in range(200)))
 
 # A child shares the queue and the port.
 link = rdma()

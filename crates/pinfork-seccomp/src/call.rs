@@ -1,5 +1,6 @@
 //! One trapped system call: its arguments, the memory they point to, and the reply.
 
+use std::cell::RefCell;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
@@ -10,6 +11,9 @@ use nix::unistd::Pid;
 
 use crate::filter::NATIVE_ARCH;
 use crate::sys;
+
+/// No architecture has a smaller page.
+const PAGE: usize = 4096;
 
 /// How a call ends, unless it fails with an errno.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +31,9 @@ pub(crate) enum Reply {
 pub(crate) struct Call<'a> {
     listener: BorrowedFd<'a>,
     notification: libc::seccomp_notif,
+    /// The address and a copy of the page that was read last. A `msghdr` and what it points to are
+    /// usually neighbours on the stack, and a page costs little more to fetch than a word.
+    page: RefCell<(usize, Vec<u8>)>,
 }
 
 impl<'a> Call<'a> {
@@ -35,6 +42,7 @@ impl<'a> Call<'a> {
         Ok(Self {
             listener,
             notification: sys::receive(listener)?,
+            page: RefCell::default(),
         })
     }
 
@@ -77,8 +85,18 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn read_into(&self, base: usize, bytes: &mut [u8]) -> nix::Result<()> {
-        let len: usize = bytes.len();
-        self.gather(&[RemoteIoVec { base, len }], bytes)
+        let (len, offset): (usize, usize) = (bytes.len(), base % PAGE);
+        if len == 0 || offset + len > PAGE {
+            return self.gather(&[RemoteIoVec { base, len }], bytes);
+        }
+        let (base, mut page) = (base - offset, self.page.borrow_mut());
+        if page.0 != base || page.1.is_empty() {
+            let mut copy: Vec<u8> = vec![0; PAGE];
+            self.gather(&[RemoteIoVec { base, len: PAGE }], &mut copy)?;
+            *page = (base, copy);
+        }
+        bytes.copy_from_slice(&page.1[offset..offset + len]);
+        Ok(())
     }
 
     /// Fills `bytes` from the guest's `pieces`.

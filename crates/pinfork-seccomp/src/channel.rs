@@ -12,10 +12,11 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::epoll::EpollFlags;
-use nix::sys::socket::{MsgFlags, recv, send, setsockopt, sockopt};
+use nix::sys::socket::{MsgFlags, recv};
 use nix::unistd::Pid;
 use pinfork_provider::Socket;
 
+use crate::pair::{self, Charges, QUIETLY};
 use crate::responder::{Responder, errno};
 use crate::sys;
 
@@ -25,11 +26,6 @@ const BATCH: usize = 64;
 /// Sends that are answered but have yet to arrive. There is one at most for each guest thread that
 /// shares the socket, unless signals made them fail.
 const MAX_ANSWERED: usize = 256;
-
-/// No Linux charges a queued datagram less memory than this.
-const MIN_CHARGE: usize = 512;
-
-const QUIETLY: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
 
 #[derive(Debug)]
 pub(crate) struct Channel {
@@ -69,26 +65,31 @@ impl Channel {
 
     /// Accounts for what the guest has sent and received since we last looked.
     pub(crate) fn catch_up(&mut self, responder: &mut Responder, buffer: &mut [u8]) {
-        self.settle();
-        self.backlog = true;
+        if self.watched.contains(EpollFlags::EPOLLOUT) {
+            self.settle(&mut responder.charges);
+        }
         for _ in 0..BATCH {
-            // An empty datagram reads as the end does. The end also shows as a hang-up.
-            let len: usize = match recv(self.end.as_raw_fd(), buffer, QUIETLY) {
-                Ok(0) => continue,
-                Ok(len) => len,
-                Err(_) => {
-                    self.backlog = false;
-                    break;
-                }
+            // A request leaves the pair only once its reply is there. Should we die in between, the
+            // guest then gets ECONNRESET. It must never get end-of-file: libnl takes that for
+            // success, and libibverbs then reads its answer from an uninitialised byte.
+            let Ok(len) = recv(self.end.as_raw_fd(), buffer, QUIETLY | MsgFlags::MSG_PEEK) else {
+                self.backlog = false;
+                return;
             };
             let request: &[u8] = &buffer[..len];
             let digest: u64 = digest(request);
             if let Some(index) = self.answered.iter().position(|sent| sent.1 == digest) {
                 self.answered.remove(index);
-            } else if let Err(errno) = responder.send(&mut self.socket, self.user, request) {
-                tracing::debug!(%errno, "dropped a request that was sent without a trap");
+            } else {
+                self.settle(&mut responder.charges);
+                if let Err(errno) = responder.send(&mut self.socket, self.user, request) {
+                    tracing::debug!(%errno, "dropped a request that was sent without a trap");
+                }
+                self.mirror();
             }
+            let _ = recv(self.end.as_raw_fd(), &mut [], QUIETLY);
         }
+        self.backlog = true;
     }
 
     /// Answers a request that the guest is about to send, so that, as on Linux, the reply is there
@@ -131,31 +132,37 @@ impl Channel {
     }
 
     /// Drops from the provider's queue what the guest has taken without a trap, as with `read`.
-    fn settle(&mut self) {
+    pub(crate) fn settle(&mut self, charges: &mut Charges) {
         if self.mirrored == 0 {
             return;
         }
-        let unread_at_most: usize = sys::unread_memory(self.as_fd()).unwrap_or(0) / MIN_CHARGE;
-        while self.mirrored > unread_at_most {
+        // Linux tells only how much memory the unread copies hold. They are the last ones.
+        let unread: usize = sys::unread_memory(self.as_fd()).unwrap_or(0);
+        let taken: usize = if unread == 0 {
+            self.mirrored
+        } else {
+            let copies = self.socket.queued().take(self.mirrored);
+            let copies: Vec<usize> = copies.map(|datagram| charges.of(datagram.len())).collect();
+            let mut held: usize = copies.iter().sum();
+            let is_taken = |charge: &&usize| {
+                held -= **charge;
+                held >= unread.saturating_sub(**charge / 2)
+            };
+            copies.iter().take_while(is_taken).count()
+        };
+        for _ in 0..taken {
             // Such a call has no way to be told of an overflow, so it is passed over.
-            if self.socket.receive(&mut [], 0).map_err(errno) != Err(Errno::ENOBUFS) {
-                self.mirrored -= 1;
+            if self.socket.receive(&mut [], 0).map_err(errno) == Err(Errno::ENOBUFS) {
+                let _ = self.socket.receive(&mut [], 0);
             }
         }
+        self.mirrored -= taken;
     }
 
     /// Copies into the pair as much of the provider's queue as fits. Returns whether all did.
     fn mirror(&mut self) -> bool {
         for datagram in self.socket.queued().skip(self.mirrored) {
-            let copy = || send(self.end.as_raw_fd(), datagram, QUIETLY);
-            let copied: nix::Result<usize> = match copy() {
-                // The error that echoes a request of nearly the largest size.
-                Err(Errno::EMSGSIZE) => {
-                    setsockopt(&self.end, sockopt::SndBuf, &datagram.len()).and_then(|()| copy())
-                }
-                copied => copied,
-            };
-            match copied {
+            match pair::put(&self.end, datagram) {
                 Err(Errno::EAGAIN) => return false,
                 Err(errno) => tracing::debug!(%errno, "a reply could not be delivered"),
                 Ok(_) => {}

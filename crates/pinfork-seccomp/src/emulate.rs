@@ -11,17 +11,13 @@ use crate::responder::{Responder, errno};
 /// No option that the provider knows is longer.
 const MAX_OPTION: usize = 64;
 
-/// The options of SOL_SOCKET whose value is the provider's. The others, such as SO_RCVTIMEO, act
-/// on calls that the kernel completes, so they are left to the guest's end of the pair.
-const PROVIDERS_OPTIONS: [i32; 8] = [
-    libc::SO_TYPE,
-    libc::SO_DOMAIN,
-    libc::SO_PROTOCOL,
-    libc::SO_ERROR,
-    libc::SO_RCVBUF,
+/// The options of SOL_SOCKET that act on transfers, which the kernel makes. They are set on the
+/// guest's end of the pair as well as on the provider's socket.
+const OPTIONS_OF_THE_PAIR: [i32; 4] = [
     libc::SO_SNDBUF,
-    libc::SO_RCVBUFFORCE,
-    libc::SO_SNDBUFFORCE,
+    libc::SO_RCVTIMEO,
+    libc::SO_RCVTIMEO_NEW,
+    libc::SO_PASSCRED,
 ];
 
 /// A trapped call on a channel.
@@ -35,7 +31,7 @@ pub(crate) struct Emulation<'a> {
 
 impl Emulation<'_> {
     pub(crate) fn run(mut self, number: libc::c_long) -> nix::Result<Reply> {
-        self.channel.catch_up(self.responder, self.buffer);
+        self.channel.settle(&mut self.responder.charges);
         self.channel.user = self.call.thread();
         if number != libc::SYS_bind {
             self.channel.last_bind = None;
@@ -125,24 +121,21 @@ impl Emulation<'_> {
     }
 
     fn set_option(&mut self) -> nix::Result<Reply> {
-        let Some((level, name)) = self.providers_option() else {
-            return Ok(Reply::Continue);
-        };
+        let (level, name): (i32, i32) = (self.call.int(1), self.call.int(2));
         let value: &mut [u8] =
             &mut self.buffer[..message::length(self.call.int(4))?.min(MAX_OPTION)];
         self.call.read_into(self.call.word(3), value)?;
         (self.channel.socket.set_option(level, name, value)).map_err(errno)?;
-        Ok(match (level, name) {
-            // The pair has to carry requests of the new size.
-            (libc::SOL_SOCKET, libc::SO_SNDBUF) => Reply::Continue,
-            _ => Reply::Return(0),
-        })
+        Ok(
+            match level == libc::SOL_SOCKET && OPTIONS_OF_THE_PAIR.contains(&name) {
+                true => Reply::Continue,
+                false => Reply::Return(0),
+            },
+        )
     }
 
     fn get_option(&mut self) -> nix::Result<Reply> {
-        let Some((level, name)) = self.providers_option() else {
-            return Ok(Reply::Continue);
-        };
+        let (level, name): (i32, i32) = (self.call.int(1), self.call.int(2));
         let (base, len_base): (usize, usize) = (self.call.word(3), self.call.word(4));
         let room: usize = message::read_length(self.call, len_base)?.min(MAX_OPTION);
         let value: &mut [u8] = &mut self.buffer[..room];
@@ -152,11 +145,6 @@ impl Emulation<'_> {
         let value: &[u8] = value.get(..len).unwrap_or_default();
         self.call.write_sized((base, value), (len_base, len))?;
         Ok(Reply::Return(0))
-    }
-
-    fn providers_option(&self) -> Option<(i32, i32)> {
-        let (level, name): (i32, i32) = (self.call.int(1), self.call.int(2));
-        (level != libc::SOL_SOCKET || PROVIDERS_OPTIONS.contains(&name)).then_some((level, name))
     }
 
     fn address_argument(&self) -> nix::Result<Vec<u8>> {

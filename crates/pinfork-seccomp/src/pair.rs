@@ -3,11 +3,18 @@
 //! SEQPACKET keeps datagrams whole, ignores the address given to a send, and tells us of the last
 //! close. Blocking, signals, PEEK, `poll` and `fork` all stay the kernel's own.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, socketpair};
+use nix::sys::socket::{MsgFlags, send, setsockopt, sockopt};
 use nix::sys::stat::fstat;
+
+use crate::sys;
+
+/// The flags of every use of our end.
+pub(crate) const QUIETLY: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
 
 #[derive(Debug)]
 pub(crate) struct Pair {
@@ -18,7 +25,7 @@ pub(crate) struct Pair {
 }
 
 impl Pair {
-    /// `non_blocking` is for the guest's end. Every use of ours passes MSG_DONTWAIT.
+    /// `non_blocking` is for the guest's end.
     pub(crate) fn new(non_blocking: bool) -> nix::Result<Self> {
         let mut flags: SockFlag = SockFlag::SOCK_CLOEXEC;
         flags.set(SockFlag::SOCK_NONBLOCK, non_blocking);
@@ -37,6 +44,39 @@ impl Pair {
             }
         }
         Err(Errno::ENOBUFS)
+    }
+}
+
+/// Sends a datagram from our end.
+pub(crate) fn put(end: &OwnedFd, datagram: &[u8]) -> nix::Result<usize> {
+    let put = || send(end.as_raw_fd(), datagram, QUIETLY);
+    match put() {
+        // The error that echoes a request of nearly the largest size.
+        Err(Errno::EMSGSIZE) => {
+            setsockopt(end, sockopt::SndBuf, &datagram.len()).and_then(|()| put())
+        }
+        result => result,
+    }
+}
+
+/// The memory that this kernel charges for a datagram in a pair, found by trying each size once.
+#[derive(Debug, Default)]
+pub(crate) struct Charges(HashMap<usize, usize>);
+
+impl Charges {
+    pub(crate) fn of(&mut self, len: usize) -> usize {
+        // Linux rounds up to cache lines, which also bounds the table.
+        let len: usize = len.next_multiple_of(64);
+        let measure = || {
+            let pair: Pair = Pair::new(false)?;
+            put(&pair.ours, &vec![0; len])?;
+            sys::unread_memory(pair.ours.as_fd())
+        };
+        // A guess that is too low only makes replies leave the provider's queue late.
+        *self
+            .0
+            .entry(len)
+            .or_insert_with(|| measure().unwrap_or(len))
     }
 }
 

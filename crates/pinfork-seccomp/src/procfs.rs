@@ -22,7 +22,12 @@ const MARGIN: usize = 128;
 const READ: OFlag = OFlag::O_RDONLY.union(OFlag::O_CLOEXEC);
 
 #[derive(Debug)]
-pub(crate) struct Procfs(OwnedFd);
+pub(crate) struct Procfs {
+    root: OwnedFd,
+    /// The descriptor folder of the thread that last opened a socket. Walking to it is a good part
+    /// of a trap's cost.
+    recent: Option<(Pid, OwnedFd)>,
+}
 
 impl Procfs {
     /// Fails where no guest could be served.
@@ -40,13 +45,29 @@ impl Procfs {
         if read.is_err() || yama_restriction() > 1 {
             return Err(Error::NoMemoryAccess);
         }
-        Ok(Self(root))
+        Ok(Self { root, recent: None })
+    }
+
+    /// Speeds up [`socket_inode`](Self::socket_inode) for `thread`.
+    pub(crate) fn expect_calls_from(&mut self, thread: Pid) {
+        if self.recent.as_ref().is_none_or(|recent| recent.0 != thread) {
+            let folder = openat(
+                &self.root,
+                format!("{thread}/fd").as_str(),
+                READ,
+                Mode::empty(),
+            );
+            self.recent = folder.ok().map(|folder| (thread, folder));
+        }
     }
 
     /// The inode of the socket that `thread` has open as `fd`, if it is one.
     pub(crate) fn socket_inode(&self, thread: Pid, fd: RawFd) -> Option<u64> {
         // Reading the link, unlike following it, never waits for the file system behind it.
-        let link = readlinkat(&self.0, format!("{thread}/fd/{fd}").as_str()).ok()?;
+        let recent = self.recent.as_ref().filter(|recent| recent.0 == thread);
+        // If the id has passed to another thread, the old folder is empty.
+        let link = (recent.and_then(|recent| readlinkat(&recent.1, fd.to_string().as_str()).ok()))
+            .or_else(|| readlinkat(&self.root, format!("{thread}/fd/{fd}").as_str()).ok())?;
         let inode: &str = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
         inode.parse().ok()
     }
@@ -58,7 +79,7 @@ impl Procfs {
             return None;
         }
         let is_free = |fd: &RawFd| {
-            readlinkat(&self.0, format!("{thread}/fd/{fd}").as_str()) == Err(Errno::ENOENT)
+            readlinkat(&self.root, format!("{thread}/fd/{fd}").as_str()) == Err(Errno::ENOENT)
         };
         WINDOW.into_iter().find(is_free)
     }
@@ -67,9 +88,9 @@ impl Procfs {
     fn open_descriptors(&self, thread: Pid, limit: usize) -> nix::Result<usize> {
         let folder: String = format!("{thread}/fd");
         // From Linux 6.2 the folder's size is the count.
-        match fstatat(&self.0, folder.as_str(), nix::fcntl::AtFlags::empty())?.st_size {
+        match fstatat(&self.root, folder.as_str(), nix::fcntl::AtFlags::empty())?.st_size {
             0 => {
-                let mut folder = Dir::openat(&self.0, folder.as_str(), READ, Mode::empty())?;
+                let mut folder = Dir::openat(&self.root, folder.as_str(), READ, Mode::empty())?;
                 Ok(folder.iter().take(limit).count())
             }
             count => Ok(count.try_into().unwrap_or(limit)),
@@ -79,7 +100,7 @@ impl Procfs {
     /// What `getpid` returns in `thread`, which may be in a PID namespace below ours.
     pub(crate) fn process_id(&self, thread: Pid) -> Option<u32> {
         let path: String = format!("{thread}/status");
-        let mut file: fs::File = openat(&self.0, path.as_str(), READ, Mode::empty())
+        let mut file: fs::File = openat(&self.root, path.as_str(), READ, Mode::empty())
             .ok()?
             .into();
         let mut status: Vec<u8> = Vec::with_capacity(4096);

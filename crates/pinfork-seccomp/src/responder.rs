@@ -1,10 +1,11 @@
-//! The provider, as the supervisor calls it.
+//! The provider, and what else all channels need in order to answer.
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use pinfork_provider::{Provider, Socket};
 
 use crate::Error;
+use crate::pair::Charges;
 use crate::procfs::Procfs;
 
 pub(crate) type Hook = Box<dyn FnMut(&Provider, &[u8])>;
@@ -12,6 +13,7 @@ pub(crate) type Hook = Box<dyn FnMut(&Provider, &[u8])>;
 pub(crate) struct Responder {
     pub(crate) provider: Provider,
     pub(crate) procfs: Procfs,
+    pub(crate) charges: Charges,
     pub(crate) before_request: Hook,
 }
 
@@ -23,6 +25,7 @@ impl Responder {
         Ok(Self {
             provider,
             procfs: Procfs::open()?,
+            charges: Charges::default(),
             before_request: Box::new(|_, _| {}),
         })
     }

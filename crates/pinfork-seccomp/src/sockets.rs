@@ -127,6 +127,7 @@ impl Sockets {
             result => result,
         }?;
         self.channels.insert(pair.inode, channel);
+        self.responder.procfs.expect_calls_from(call.thread());
         Ok(reply)
     }
 

@@ -15,7 +15,7 @@ use crate::{Error, sys};
 ///
 /// The guests share the provider's ports and devices, and one that stalls the supervisor, for
 /// example with memory that never faults in, stalls them all. Give guests that do not trust each
-/// other a supervisor each.
+/// other a supervisor each. It is not `Send`: make it on the thread that is to serve.
 pub struct Supervisor {
     listeners: Vec<OwnedFd>,
     sockets: Sockets,
@@ -73,7 +73,8 @@ impl Supervisor {
         while !self.listeners.is_empty() {
             let events: Vec<PollFlags> = self.wait(wake)?;
             let (listeners, others) = events.split_at(self.listeners.len());
-            // First, so that a guest that closes a socket and binds another finds the port free.
+            // First, so that a call finds done what its thread did before: a `write`, or a close
+            // that frees a port.
             if !others[0].is_empty() {
                 self.sockets.catch_up();
             }
