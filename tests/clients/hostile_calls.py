@@ -36,8 +36,11 @@ show("sendto", fd, bad, 16, 0, 0, 0)
 show("sendto", fd, good, 1 << 40, 0, 0, 0)
 show("sendmsg", fd, bad, 0)
 struct.pack_into("=QQQQ", page, 0, 0, 0, good, 1025)
-show("sendmsg", fd, good, 0)
+show("recvmsg", fd, good, 0)
 show("recvmsg", fd, bad, 0)
+
+# The reply to an untrapped send is there for a receive that does not wait.
+print("at once", sum(link.sendmsg([SYS_GET]) < len(link.recv(4096, socket.MSG_DONTWAIT)) for _ in range(2000)))
 
 # A guest that never reads loses replies, and is told so.
 for _ in range(5000):

@@ -84,31 +84,33 @@ impl<'a> Call<'a> {
         Ok(bytes)
     }
 
+    /// Reads a `socklen_t *`.
+    pub(crate) fn read_length(&self, base: usize) -> nix::Result<usize> {
+        length(i32::from_ne_bytes(self.read(base)?))
+    }
+
     pub(crate) fn read_into(&self, base: usize, bytes: &mut [u8]) -> nix::Result<()> {
         let (len, offset): (usize, usize) = (bytes.len(), base % PAGE);
         if len == 0 || offset + len > PAGE {
-            return self.gather(&[RemoteIoVec { base, len }], bytes);
+            return self.fetch(base, bytes);
         }
         let (base, mut page) = (base - offset, self.page.borrow_mut());
         if page.0 != base || page.1.is_empty() {
             let mut copy: Vec<u8> = vec![0; PAGE];
-            self.gather(&[RemoteIoVec { base, len: PAGE }], &mut copy)?;
+            self.fetch(base, &mut copy)?;
             *page = (base, copy);
         }
         bytes.copy_from_slice(&page.1[offset..offset + len]);
         Ok(())
     }
 
-    /// Fills `bytes` from the guest's `pieces`.
-    pub(crate) fn gather(&self, pieces: &[RemoteIoVec], bytes: &mut [u8]) -> nix::Result<()> {
-        let wanted: usize = bytes.len();
-        if wanted == 0 {
-            return Ok(());
-        }
-        let read = process_vm_readv(self.thread(), &mut [IoSliceMut::new(bytes)], pieces)?;
+    fn fetch(&self, base: usize, bytes: &mut [u8]) -> nix::Result<()> {
+        let len: usize = bytes.len();
+        let remote: [RemoteIoVec; 1] = [RemoteIoVec { base, len }];
+        let read: usize = process_vm_readv(self.thread(), &mut [IoSliceMut::new(bytes)], &remote)?;
         // Had the thread died, its id might by now be a stranger's.
         self.still_waits()?;
-        whole(read, wanted)
+        whole(read, len)
     }
 
     /// Writes a value and its length, as calls with a `socklen_t *` return them.
@@ -181,6 +183,11 @@ impl<'a> Call<'a> {
         // This fails when the thread was interrupted or killed, and then nobody is left to tell.
         let _ = sys::send(self.listener, &reply);
     }
+}
+
+/// Checks a `socklen_t`, which Linux reads as signed.
+pub(crate) fn length(len: i32) -> nix::Result<usize> {
+    len.try_into().map_err(|_| Errno::EINVAL)
 }
 
 fn whole(copied: usize, wanted: usize) -> nix::Result<()> {

@@ -3,10 +3,13 @@
 use nix::errno::Errno;
 use pinfork_provider::Socket;
 
-use crate::call::{Call, Reply};
+use crate::call::{Call, Reply, length};
 use crate::channel::Channel;
-use crate::message::{self, MAX_ADDRESS, Message};
+use crate::receive::Receive;
 use crate::responder::{Responder, errno};
+
+/// The size of `sockaddr_storage`.
+const MAX_ADDRESS: usize = 128;
 
 /// No option that the provider knows is longer.
 const MAX_OPTION: usize = 64;
@@ -37,7 +40,7 @@ impl Emulation<'_> {
             self.channel.last_bind = None;
         }
         match number {
-            libc::SYS_sendto | libc::SYS_sendmsg => self.send(),
+            libc::SYS_sendto => self.send(),
             libc::SYS_recvfrom | libc::SYS_recvmsg => self.receive(),
             libc::SYS_bind => self.bind(),
             libc::SYS_connect => self.connect(),
@@ -53,36 +56,44 @@ impl Emulation<'_> {
     }
 
     fn send(&mut self) -> nix::Result<Reply> {
-        let message: Message = Message::of(self.call)?;
-        let name = message.name.map(|name| self.address(name.base, name.len));
-        let name: Option<Vec<u8>> = name.transpose()?;
+        let (len, flags): (usize, i32) = (self.call.word(2), self.call.int(3));
+        let destination: Vec<u8> = match self.call.word(4) {
+            0 => Vec::new(),
+            base => self.address(base, self.call.int(5))?,
+        };
         let socket: &Socket = &self.channel.socket;
-        match (socket.check_send(message.len(), name.as_deref(), message.flags)).map_err(errno) {
+        match socket
+            .check_send(len, Some(&destination), flags)
+            .map_err(errno)
+        {
             // Linux binds the socket before it finds that out, and so does the provider.
             Err(Errno::EMSGSIZE) => {
-                let oversized: &[u8] = &self.buffer[..message.len().min(self.buffer.len())];
-                let pid: u32 = self.responder.pid_for_autobind(socket, self.call.thread());
+                let (pid, oversized) = (self.pid(), &self.buffer[..len.min(self.buffer.len())]);
                 let _ = self.channel.socket.send(pid, oversized, None, 0);
                 return Err(Errno::EMSGSIZE);
             }
             checked => checked?,
         }
         if !self.channel.has_backlog() {
-            let request: &mut [u8] = &mut self.buffer[..message.len()];
-            self.call.gather(&message.pieces, request)?;
+            let request: &mut [u8] = &mut self.buffer[..len];
+            self.call.read_into(self.call.word(1), request)?;
             self.channel.answer_early(self.responder, request)?;
         }
         Ok(Reply::Continue)
     }
 
     fn receive(&mut self) -> nix::Result<Reply> {
-        let message: Message = Message::of(self.call)?;
-        let room: usize = message.len().min(self.buffer.len());
+        let receive: Receive = Receive::of(self.call)?;
+        // A receive that does not block must find the reply to what its thread has sent.
+        if self.channel.socket.queued().next().is_none() {
+            self.channel.catch_up(self.responder, self.buffer);
+        }
+        let room: usize = receive.room.min(self.buffer.len());
         self.channel
-            .expect_receive(&mut self.buffer[..room], message.flags)?;
+            .expect_receive(&mut self.buffer[..room], receive.flags)?;
         // We write the kernel's address and then leave no room for one. The kernel, which would
         // have said AF_UNIX, writes only the length of our end's name, which is the right one.
-        if let Some(name) = message.name.filter(|name| name.len > 0) {
+        if let Some(name) = receive.name.filter(|name| name.len > 0) {
             let kernel: [u8; 12] = self.channel.socket.peer_address();
             let value = (name.base, &kernel[..name.len.min(kernel.len())]);
             // A bad pointer is the kernel's to report.
@@ -92,7 +103,7 @@ impl Emulation<'_> {
     }
 
     fn bind(&mut self) -> nix::Result<Reply> {
-        let address: Vec<u8> = self.address_argument()?;
+        let address: Vec<u8> = self.address(self.call.word(1), self.call.int(2))?;
         let names_port: bool = address.get(4..8).is_some_and(|port| port != [0; 4]);
         let pid: u32 = if names_port { 0 } else { self.pid() };
         let this = (self.call.thread(), address);
@@ -107,14 +118,17 @@ impl Emulation<'_> {
     }
 
     fn connect(&mut self) -> nix::Result<Reply> {
-        let (address, pid): (Vec<u8>, u32) = (self.address_argument()?, self.pid());
+        let (address, pid): (Vec<u8>, u32) = (
+            self.address(self.call.word(1), self.call.int(2))?,
+            self.pid(),
+        );
         self.channel.socket.connect(pid, &address).map_err(errno)?;
         Ok(Reply::Return(0))
     }
 
     fn name(&self, address: [u8; 12]) -> nix::Result<Reply> {
         let (base, len_base): (usize, usize) = (self.call.word(1), self.call.word(2));
-        let room: usize = message::read_length(self.call, len_base)?.min(address.len());
+        let room: usize = self.call.read_length(len_base)?.min(address.len());
         self.call
             .write_sized((base, &address[..room]), (len_base, address.len()))?;
         Ok(Reply::Return(0))
@@ -122,8 +136,7 @@ impl Emulation<'_> {
 
     fn set_option(&mut self) -> nix::Result<Reply> {
         let (level, name): (i32, i32) = (self.call.int(1), self.call.int(2));
-        let value: &mut [u8] =
-            &mut self.buffer[..message::length(self.call.int(4))?.min(MAX_OPTION)];
+        let value: &mut [u8] = &mut self.buffer[..length(self.call.int(4))?.min(MAX_OPTION)];
         self.call.read_into(self.call.word(3), value)?;
         (self.channel.socket.set_option(level, name, value)).map_err(errno)?;
         Ok(
@@ -137,7 +150,7 @@ impl Emulation<'_> {
     fn get_option(&mut self) -> nix::Result<Reply> {
         let (level, name): (i32, i32) = (self.call.int(1), self.call.int(2));
         let (base, len_base): (usize, usize) = (self.call.word(3), self.call.word(4));
-        let room: usize = message::read_length(self.call, len_base)?.min(MAX_OPTION);
+        let room: usize = self.call.read_length(len_base)?.min(MAX_OPTION);
         let value: &mut [u8] = &mut self.buffer[..room];
         value.fill(0);
         let len: usize = (self.channel.socket.get_option(level, name, value)).map_err(errno)?;
@@ -147,13 +160,12 @@ impl Emulation<'_> {
         Ok(Reply::Return(0))
     }
 
-    fn address_argument(&self) -> nix::Result<Vec<u8>> {
-        let len: usize = message::address_length(self.call.int(2))?;
-        self.address(self.call.word(1), len)
-    }
-
-    fn address(&self, base: usize, len: usize) -> nix::Result<Vec<u8>> {
-        let mut address: Vec<u8> = vec![0; len.min(MAX_ADDRESS)];
+    #[doc(alias = "move_addr_to_kernel")]
+    fn address(&self, base: usize, len: i32) -> nix::Result<Vec<u8>> {
+        let mut address: Vec<u8> = match length(len)? {
+            len @ ..=MAX_ADDRESS => vec![0; len],
+            _ => return Err(Errno::EINVAL),
+        };
         self.call.read_into(base, &mut address)?;
         Ok(address)
     }

@@ -22,7 +22,7 @@ pub(crate) const NATIVE_ARCH: u32 = 0xc000_00b7;
 ///
 /// Returns the listener, which is close-on-exec, for [`Supervisor::add_listener`]. The supervisor
 /// must run in a thread or process that is not under the filter. Until it does, the trapped calls
-/// wait, and once it is gone they fail with ENOSYS. `sendmmsg` is never trapped, so it can always
+/// wait, and once it is gone they fail with ENOSYS. `sendmsg` is never trapped, so it can always
 /// carry the listener to another process.
 ///
 /// Without CAP_SYS_ADMIN this sets `no_new_privs`, as Linux demands.

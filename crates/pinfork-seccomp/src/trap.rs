@@ -51,13 +51,13 @@ const NETLINK_LEVEL: &[Condition] = &[is(1, libc::SOL_NETLINK)];
 /// The size of `sockaddr_nl`. IP addresses are longer, so TCP and UDP never pay for this trap.
 const NETLINK_ADDRESS: &[Condition] = &[is(2, 12)];
 
-/// `read` and `write` are absent on purpose: they work untrapped, files would pay for them, and
-/// runc refuses a notification on `write`.
+/// `read`, `write` and `sendmsg` are absent on purpose, since they work untrapped. Files would pay
+/// for the first two, and runc refuses a notification on `write`. `sendmsg` is how libnl asks, and
+/// how a listener gets to its supervisor: a trap would add a sixth to each query of libibverbs.
 pub(crate) const TRAPS: &[Trap] = &[
     trap("recvfrom", libc::SYS_recvfrom, IN_WINDOW),
     trap("sendto", libc::SYS_sendto, IN_WINDOW),
     trap("recvmsg", libc::SYS_recvmsg, IN_WINDOW),
-    trap("sendmsg", libc::SYS_sendmsg, IN_WINDOW),
     trap("socket", libc::SYS_socket, NETLINK_RDMA),
     trap("socketpair", libc::SYS_socketpair, NETLINK_RDMA),
     trap("bind", libc::SYS_bind, IN_WINDOW),

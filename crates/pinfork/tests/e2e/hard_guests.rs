@@ -127,10 +127,11 @@ fn a_rootless_guest_is_served_unless_it_is_out_of_reach() {
 fn a_supervisor_that_dies_before_it_replies_leaves_no_false_one() {
     require!(VERBS, Need::Program("strace"));
     // The low limit keeps the socket out of the window, so that the guest waits in the kernel.
+    // strace kills the supervisor as it makes its first attempt to send a reply.
     let script = "LD_BIND_NOW=1 prlimit --nofile=256 \
         strace -f -o trace -e inject=sendto:signal=KILL:error=EINTR:when=1 \
         ./pinfork run --devices none --pin-sources vmsplice -- ./guest dirty
-        grep -c 'killed by SIGKILL' trace";
+        grep -c 'sendto(.*MSG_DONTWAIT' trace";
     assert_eq!(shell(&stage(), script).success(), "heard 1 in 0 of 1\n1\n");
 }
 
@@ -140,7 +141,7 @@ fn careless_and_greedy_calls_get_linuxs_errno() {
     let mut guest = pinfork(&["run", "--", "python3"]);
     let expected = "\
 bind EFAULT\nbind EINVAL\nconnect EINVAL\ngetsockname EFAULT\nsetsockopt EFAULT\ngetsockopt EFAULT
-sendto EFAULT\nsendto EMSGSIZE\nsendmsg EFAULT\nsendmsg EMSGSIZE\nrecvmsg EFAULT
+sendto EFAULT\nsendto EMSGSIZE\nsendmsg EFAULT\nrecvmsg EMSGSIZE\nrecvmsg EFAULT\nat once 2000
 flood ENOBUFS\npipelined 5200\ninherited True\nsockets 1024 ENFILE\nafterwards True\n";
     assert_eq!(
         run(guest.arg(fixture("clients/hostile_calls.py"))).success(),
