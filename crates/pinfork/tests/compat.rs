@@ -4,6 +4,8 @@
 mod command_line;
 #[path = "../../../tests/compat/evidence.rs"]
 mod evidence;
+#[path = "../../../tests/compat/manager.rs"]
+mod manager;
 #[path = "../../../tests/compat/oci.rs"]
 mod oci;
 #[path = "../../../tests/compat/provider.rs"]
