@@ -10,7 +10,8 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use pinfork_seccomp::Supervisor;
 
 use super::{
-    FAILED, become_guest, become_supervisor, channel, finish_with, fork, release_stderr, sys,
+    FAILED, become_guest, become_supervisor, channel, finish_with, fork, leave_job, release_stderr,
+    sys,
 };
 
 pub(super) fn launch(
@@ -22,6 +23,8 @@ pub(super) fn launch(
 
     let Some(go_between) = fork()? else {
         finish_with(|| {
+            // Here, since the command waits for this process and may signal its group at once.
+            leave_job()?;
             if fork()?.is_some() {
                 return Ok(());
             }

@@ -87,18 +87,19 @@ fn become_guest(channel: &OwnedFd, command: &[OsString]) -> anyhow::Result<Infal
     })
 }
 
+/// A supervisor hears no signal, since a job that is told to end may need its sockets to do so.
+fn leave_job() -> nix::Result<()> {
+    SigSet::all().thread_block()?;
+    unistd::setsid().map(drop)
+}
+
 /// Makes this forked process the supervisor of the guest at the other end of `channel`.
 ///
 /// It must last as long as any guest does, yet keep nothing of the caller's alive: no pipe, terminal
-/// or mount. It hears no signal, since a job that is told to end may need its sockets to do so.
+/// or mount.
 fn become_supervisor(supervisor: &mut Supervisor, channel: OwnedFd) -> anyhow::Result<()> {
-    SigSet::all().thread_block()?;
-    unistd::setsid()?;
     unistd::chdir("/")?;
-    let null: File = null()?;
-    unistd::dup2_stdin(&null)?;
-    unistd::dup2_stdout(&null)?;
-    sys::close_inherited().context("cannot close inherited descriptors")?;
+    release_all_but_stderr()?;
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     // None comes from a guest that failed to install the filter, and has said why.
@@ -106,6 +107,14 @@ fn become_supervisor(supervisor: &mut Supervisor, channel: OwnedFd) -> anyhow::R
         supervisor.add_listener(listener);
     }
     Ok(())
+}
+
+/// A pipe that the command closes must end then, so it alone may hold what the caller gave us.
+fn release_all_but_stderr() -> anyhow::Result<()> {
+    let null: File = null()?;
+    unistd::dup2_stdin(&null)?;
+    unistd::dup2_stdout(&null)?;
+    sys::close_inherited().context("cannot close inherited descriptors")
 }
 
 /// Once the command has ended, whoever reads its standard error must not wait for us.

@@ -3,7 +3,7 @@
 //! The supervisor must outlive the command for the sake of its daemons, and the caller must not be
 //! kept waiting for that. So there are three processes. The *front*, which the caller started,
 //! sends its signals down to the supervisor, which passes them to the command. The supervisor sends
-//! the command's stops and its end up to the front, which does the same to itself.
+//! up word of the command stopping, going on and ending, and the front does the same.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -18,18 +18,22 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use nix::sys::socket::{MsgFlags, recv, send};
-use nix::unistd::{Pid, getsid};
+use nix::unistd::{Pid, getpgid, getpgrp, getppid, getsid};
 use pinfork_seccomp::{Stop, Supervisor};
 
-use super::{become_guest, become_supervisor, channel, finish_with, fork, release_stderr, sys};
+use super::{
+    become_guest, become_supervisor, channel, finish_with, fork, leave_job, release_all_but_stderr,
+    release_stderr, sys,
+};
 
 pub(super) fn launch(supervisor: Supervisor, command: &[OsString]) -> anyhow::Result<Infallible> {
     let inherited_mask: SigSet = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let sigchld_was_ignored: bool = sys::set_ignored(Signal::SIGCHLD, false);
     let (front_end, parent_end) = channel()?;
-    if fork()?.is_some() {
+    let front: Pid = Pid::this();
+    if let Some(parent) = fork()? {
         drop((parent_end, supervisor));
-        return be_front(&front_end);
+        return be_front(parent, &Line(front_end));
     }
     drop(front_end);
     finish_with(|| {
@@ -42,34 +46,49 @@ pub(super) fn launch(supervisor: Supervisor, command: &[OsString]) -> anyhow::Re
         };
         drop(guest_end);
         let mut supervisor: Supervisor = supervisor;
+        leave_job()?;
         become_supervisor(&mut supervisor, supervisor_end)?;
-        be_parent(supervisor, guest, &parent_end)
+        be_parent(supervisor, guest, front, &Line(parent_end))
     })
 }
 
-fn be_front(parent: &OwnedFd) -> anyhow::Result<Infallible> {
+fn be_front(parent: Pid, line: &Line) -> anyhow::Result<Infallible> {
     let signals: SignalFd = signal_fd(&SigSet::all())?;
-    sys::close_inherited()?;
+    release_all_but_stderr()?;
     loop {
-        wait_for([signals.as_fd(), parent.as_fd()])?;
+        wait_for([signals.as_fd(), line.0.as_fd()])?;
         while let Some(info) = signals.read_signal()? {
-            if info.ssi_signo == Signal::SIGCHLD as u32 && info.ssi_code > 0 {
+            let signal: i32 = info.ssi_signo.cast_signed();
+            let sender = Pid::from_raw(info.ssi_pid.cast_signed());
+            if signal == libc::SIGCHLD && info.ssi_code > 0 {
                 // As an init or a subreaper, we are given other people's orphans.
                 while sys::changed_child().is_some() {}
-            } else if !reached_command_too(&info) {
-                tell(parent, info.ssi_signo.cast_signed());
+            } else if info.ssi_code == libc::SI_USER && [parent, Pid::this()].contains(&sender) {
+                // It only made us follow the command.
+            } else if !went_to_whole_group(&info) {
+                line.tell(signal);
+            } else if getpgrp() == Pid::this() {
+                line.tell(-signal);
             }
         }
-        match listen(parent) {
+        match line.listen() {
             Err(Errno::EAGAIN) => {}
             Err(_) => bail!("the supervisor ended before the command did"),
-            Ok(status) if libc::WIFSTOPPED(status) => sys::suffer(libc::WSTOPSIG(status)),
+            Ok(status) if libc::WIFCONTINUED(status) => {}
+            Ok(status) if libc::WIFSTOPPED(status) => {
+                // Newer word comes before its SIGCONT, and a later SIGCONT cancels what is pending.
+                sys::make_pending(libc::WSTOPSIG(status));
+                if !line.has_more() {
+                    sys::let_through(libc::WSTOPSIG(status));
+                }
+            }
             Ok(status) if libc::WIFEXITED(status) => sys::exit_now(libc::WEXITSTATUS(status)),
             Ok(status) => {
                 // A core of ours would overwrite the command's.
                 setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
                 prctl::set_dumpable(false)?;
-                sys::suffer(libc::WTERMSIG(status));
+                sys::make_pending(libc::WTERMSIG(status));
+                sys::let_through(libc::WTERMSIG(status));
                 // An init cannot kill itself.
                 sys::exit_now(128 + libc::WTERMSIG(status))
             }
@@ -78,7 +97,7 @@ fn be_front(parent: &OwnedFd) -> anyhow::Result<Infallible> {
 }
 
 /// A terminal signals its whole foreground group, except that a hang-up goes to the session leader.
-fn reached_command_too(info: &siginfo) -> bool {
+fn went_to_whole_group(info: &siginfo) -> bool {
     let by_terminal: bool = info.ssi_code == libc::SI_KERNEL;
     match info.ssi_signo.cast_signed() {
         libc::SIGHUP | libc::SIGCONT => by_terminal && getsid(None) != Ok(Pid::this()),
@@ -88,11 +107,16 @@ fn reached_command_too(info: &siginfo) -> bool {
     }
 }
 
-fn be_parent(mut supervisor: Supervisor, guest: Pid, front: &OwnedFd) -> anyhow::Result<()> {
+fn be_parent(
+    mut supervisor: Supervisor,
+    guest: Pid,
+    front: Pid,
+    line: &Line,
+) -> anyhow::Result<()> {
     let children: SignalFd = signal_fd(&Signal::SIGCHLD.into())?;
     let either = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
     either.add(&children, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-    either.add(front, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+    either.add(&line.0, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
 
     let mut running: bool = true;
     loop {
@@ -100,27 +124,57 @@ fn be_parent(mut supervisor: Supervisor, guest: Pid, front: &OwnedFd) -> anyhow:
         if hung_up && running {
             wait_for([either.0.as_fd()])?;
         }
-        match listen(front) {
-            _ if !running => {}
-            Ok(signal) => sys::kill(guest, signal),
-            Err(Errno::EAGAIN) => {}
-            // Only SIGKILL ends the front first, and it was meant for the command.
-            Err(_) => sys::kill(guest, libc::SIGKILL),
+        if running {
+            pass_down(line, guest);
         }
         while children.read_signal()?.is_some() {}
         while let Some((child, status)) = sys::changed_child() {
             if running && child == guest {
-                running = libc::WIFSTOPPED(status);
+                running = libc::WIFSTOPPED(status) || libc::WIFCONTINUED(status);
                 if !running {
                     release_stderr()?;
-                    either.delete(front)?;
+                    either.delete(&line.0)?;
                 }
-                tell(front, status);
+                pass_up(line, front, status);
             }
         }
         if hung_up && !running {
             return Ok(());
         }
+    }
+}
+
+/// Gives the command the next signal that the front was sent.
+fn pass_down(line: &Line, guest: Pid) {
+    match line.listen() {
+        Ok(signal @ 0..) => sys::kill(guest, signal),
+        // It went to the group that the front leads. Under `env` the command would lead that
+        // group, so making one of its own, as `timeout` does, must not take it out of reach.
+        Ok(negated) if getpgid(Some(guest)) == Ok(guest) => {
+            sys::kill(Pid::from_raw(-guest.as_raw()), -negated);
+        }
+        Ok(_) | Err(Errno::EAGAIN) => {}
+        // Only SIGKILL ends the front first, and it was meant for the command.
+        Err(_) => sys::kill(guest, libc::SIGKILL),
+    }
+}
+
+/// Makes the front follow a change of the command's. A stopped front cannot listen, so it is woken.
+fn pass_up(line: &Line, front: Pid, status: i32) {
+    let signal = |signal: i32| {
+        // Once it is gone, its id may be a stranger's.
+        if getppid() == front {
+            sys::kill(front, signal);
+        }
+    };
+    if !libc::WIFSTOPPED(status) {
+        line.tell(status);
+        signal(libc::SIGCONT);
+    } else if libc::WSTOPSIG(status) == libc::SIGSTOP {
+        // It cannot be left pending, so only one sender keeps it in order with SIGCONT.
+        signal(libc::SIGSTOP);
+    } else {
+        line.tell(status);
     }
 }
 
@@ -137,21 +191,39 @@ fn wait_for<const N: usize>(fds: [std::os::fd::BorrowedFd<'_>; N]) -> nix::Resul
     }
 }
 
-/// A peer that is gone shows in [`listen`].
-fn tell(peer: &OwnedFd, value: i32) {
-    let _ = send(
-        peer.as_raw_fd(),
-        &value.to_ne_bytes(),
-        MsgFlags::MSG_NOSIGNAL,
-    );
-}
+/// One end of the link between the front and the supervisor. Signals go down it, negated if they
+/// were for a whole process group, and wait statuses come up.
+struct Line(OwnedFd);
 
-fn listen(peer: &OwnedFd) -> nix::Result<i32> {
-    let mut value: [u8; 4] = [0; 4];
-    match recv(peer.as_raw_fd(), &mut value, MsgFlags::MSG_DONTWAIT) {
-        // The peer left a message of ours unread. What it sent before it left is still to come.
-        Err(Errno::ECONNRESET) => listen(peer),
-        Ok(0) => Err(Errno::EPIPE),
-        result => result.map(|_| i32::from_ne_bytes(value)),
+impl Line {
+    /// A peer that is gone shows in [`listen`](Self::listen).
+    fn tell(&self, value: i32) {
+        let _ = send(
+            self.0.as_raw_fd(),
+            &value.to_ne_bytes(),
+            MsgFlags::MSG_NOSIGNAL,
+        );
+    }
+
+    fn listen(&self) -> nix::Result<i32> {
+        self.receive(MsgFlags::empty())
+    }
+
+    fn has_more(&self) -> bool {
+        self.receive(MsgFlags::MSG_PEEK) != Err(Errno::EAGAIN)
+    }
+
+    fn receive(&self, flags: MsgFlags) -> nix::Result<i32> {
+        let mut value: [u8; 4] = [0; 4];
+        match recv(
+            self.0.as_raw_fd(),
+            &mut value,
+            flags | MsgFlags::MSG_DONTWAIT,
+        ) {
+            // The peer left a message of ours unread. What it sent before it left is still to come.
+            Err(Errno::ECONNRESET) => self.receive(flags),
+            Ok(0) => Err(Errno::EPIPE),
+            result => result.map(|_| i32::from_ne_bytes(value)),
+        }
     }
 }

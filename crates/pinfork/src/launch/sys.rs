@@ -114,23 +114,28 @@ pub(super) fn kill(process: Pid, signal: i32) {
     unsafe { libc::kill(process.as_raw(), signal) };
 }
 
-/// The next child to have exited or stopped, with its raw status, which nix cannot decode for
+/// The next child to have exited, stopped or gone on, with its raw status, which nix cannot decode for
 /// real-time signals.
 pub(super) fn changed_child() -> Option<(Pid, i32)> {
     let mut status: i32 = 0;
+    let flags: i32 = libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED;
     // SAFETY: it writes one `int`.
-    let child = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::WUNTRACED) };
+    let child = unsafe { libc::waitpid(-1, &mut status, flags) };
     (child > 0).then_some((Pid::from_raw(child), status))
 }
 
-/// Lets `signal` take its default action on this process, although it is blocked or ignored.
-pub(super) fn suffer(signal: i32) {
-    let mut only: libc::sigset_t = *nix::sys::signal::SigSet::empty().as_ref();
-    // SAFETY: `only` is an initialised set.
-    unsafe { libc::sigaddset(&mut only, signal) };
+/// Sends this process a `signal` that it has blocked, to take its default action when let through.
+pub(super) fn make_pending(signal: i32) {
     // SAFETY: the default action runs no code of ours.
     unsafe { libc::signal(signal, libc::SIG_DFL) };
     kill(Pid::this(), signal);
+}
+
+/// Unblocks `signal` for a moment.
+pub(super) fn let_through(signal: i32) {
+    let mut only: libc::sigset_t = *nix::sys::signal::SigSet::empty().as_ref();
+    // SAFETY: `only` is an initialised set.
+    unsafe { libc::sigaddset(&mut only, signal) };
     for how in [libc::SIG_UNBLOCK, libc::SIG_BLOCK] {
         // SAFETY: it only reads `only`.
         unsafe { libc::sigprocmask(how, &only, ptr::null_mut()) };

@@ -1,7 +1,7 @@
 //! `run` behaves as `env` does, whether it becomes the command or stays in between.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
@@ -102,6 +102,49 @@ fn a_terminal_stops_resumes_and_interrupts_the_command() {
         let mut driver = Command::new("/usr/bin/python3");
         let driver = driver.arg(fixture("clients/terminal.py")).args(wrapper);
         assert_eq!(run(driver).success(), expected);
+    }
+}
+
+#[test]
+fn a_stopped_job_resumes_and_one_that_leads_its_own_group_is_interrupted() {
+    require!(PYTHON);
+    let expected = "\
+group SIGSTOP resumed 0
+command SIGSTOP resumed 0
+group SIGTSTP resumed 0
+command SIGTSTP resumed 0
+Ctrl-C 130
+";
+    for wrapper in [&["env"], IN_PLACE, RELAYED] {
+        let mut driver = Command::new("/usr/bin/python3");
+        let driver = driver.arg(fixture("clients/job_control.py")).args(wrapper);
+        assert_eq!(run(driver).success(), expected, "{wrapper:?}");
+    }
+}
+
+#[test]
+fn a_stream_that_the_command_closes_is_closed() {
+    require!(PYTHON);
+    for wrapper in [IN_PLACE, RELAYED] {
+        let mut command = under(wrapper, &["sh", "-c", "exec sleep 60 <&- >&-"]);
+        let command = command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let (mut input, mut output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
+        assert_eq!(output.read(&mut [0]).unwrap(), 0);
+        while input.write(&[0; 4096]).is_ok() {}
+        child.kill().unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(9));
+    }
+}
+
+#[test]
+fn the_supervisor_has_left_the_group_before_the_command_can_signal_it() {
+    require!(Need::Program("setsid"));
+    let script = r#"trap '' TERM; kill 0; exec "$0" query"#;
+    for _ in 0..50 {
+        let mut command = under(&["setsid", "-w"], IN_PLACE);
+        let heard = run(command.args(["sh", "-c", script, PINFORK])).success();
+        assert!(heard.starts_with("copy-on-fork"), "{heard}");
     }
 }
 
