@@ -135,31 +135,11 @@ impl Attribute {
     fn decode(view: AttributeView<'_>, depth: usize) -> Self {
         let payload = view.payload();
         let typed = match view.id().policy().value_type() {
-            Type::U8 => payload
-                .try_into()
-                .ok()
-                .map(u8::from_ne_bytes)
-                .map(Value::U8),
-            Type::U32 => payload
-                .try_into()
-                .ok()
-                .map(u32::from_ne_bytes)
-                .map(Value::U32),
-            Type::U64 => payload
-                .try_into()
-                .ok()
-                .map(u64::from_ne_bytes)
-                .map(Value::U64),
-            Type::S32 => payload
-                .try_into()
-                .ok()
-                .map(i32::from_ne_bytes)
-                .map(Value::S32),
-            Type::S64 => payload
-                .try_into()
-                .ok()
-                .map(i64::from_ne_bytes)
-                .map(Value::S64),
+            Type::U8 => exactly(payload, u8::from_ne_bytes).map(Value::U8),
+            Type::U32 => exactly(payload, u32::from_ne_bytes).map(Value::U32),
+            Type::U64 => exactly(payload, u64::from_ne_bytes).map(Value::U64),
+            Type::S32 => exactly(payload, i32::from_ne_bytes).map(Value::S32),
+            Type::S64 => exactly(payload, i64::from_ne_bytes).map(Value::S64),
             Type::String => (view.as_str().filter(|text| text.len() + 1 == payload.len()))
                 .map(|text| Value::String(text.into())),
             Type::Nest if depth < MAX_DEPTH && is_tidy(payload) => {
@@ -192,6 +172,11 @@ impl Attribute {
             }
         }
     }
+}
+
+/// An integer whose payload has just its length.
+fn exactly<const N: usize, T>(payload: &[u8], decode: fn([u8; N]) -> T) -> Option<T> {
+    payload.try_into().ok().map(decode)
 }
 
 /// Whether a nest's payload is whole attributes and nothing else.
