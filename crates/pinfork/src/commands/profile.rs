@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use pinfork_seccomp::oci::Profile;
 
-use super::agent::{Metadata, check_length};
+use super::agent::{Metadata, check_path};
 
 /// Print the seccomp profile that sends a container's NETLINK_RDMA calls to the agent
 #[derive(Debug, clap::Args)]
@@ -22,7 +22,7 @@ pub(crate) struct Args {
     socket: PathBuf,
     /// Show containers with this profile no devices but these, by setting listenerMetadata
     #[arg(long, value_name = "NAME,...")]
-    only: Option<String>,
+    only: Vec<String>,
     /// The profile to merge into: Docker's, podman's or plain OCI, or - for standard input.
     /// Without one, the result restricts nothing
     #[arg(value_name = "BASE.json")]
@@ -33,7 +33,7 @@ impl Args {
     pub(crate) fn execute(self) -> anyhow::Result<ExitCode> {
         // The runtime connects from a working folder of its own.
         let socket: PathBuf = path::absolute(&self.socket)?;
-        check_length(&socket)?;
+        check_path(&socket)?;
         let socket: &str = socket.to_str().context("--socket must be valid UTF-8")?;
         let mut profile: Profile = match &self.base {
             None => Profile::allow_all().merge(socket)?,
@@ -43,8 +43,8 @@ impl Args {
                 merged.with_context(|| format!("cannot merge into {}", base.display()))?
             }
         };
-        if let Some(names) = &self.only {
-            profile.set_listener_metadata(&format!("only={names}"));
+        if !self.only.is_empty() {
+            profile.set_listener_metadata(&format!("only={}", self.only.join(",")));
         }
         profile.listener_metadata().parse::<Metadata>()?;
         writeln!(io::stdout(), "{profile}")?;

@@ -1,10 +1,10 @@
 //! Which RDMA devices a guest is told about: the host's, a file's or none.
 
 mod host;
+mod mirror;
 pub(crate) mod netlink;
 mod sysfs;
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::OwnedFd;
@@ -14,7 +14,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use pinfork_provider::{Device, Inventory, Provider};
 
-use self::host::{Host, Mirror};
+use self::host::Host;
+use self::mirror::Mirror;
 
 /// The options that choose a guest's devices.
 #[derive(Clone, Debug, clap::Args)]
@@ -76,17 +77,14 @@ impl DeviceOptions {
         Ok(devices)
     }
 
-    /// These options as arguments for another `pinfork` process.
-    pub(crate) fn to_args(&self) -> Vec<OsString> {
-        let mut devices = OsString::from("--devices=");
-        devices.push(&self.devices);
-        let only = self.only.iter().map(|name| format!("--only={name}").into());
-        std::iter::once(devices).chain(only).collect()
+    /// Whether the devices are the host's, and not a fixed list.
+    pub(crate) fn mirrors_host(&self) -> bool {
+        self.devices.as_os_str() == "host"
     }
 
     fn open_source(&self, mirror: impl FnOnce() -> Result<Mirror<Host>>) -> Result<Devices> {
         let source = match self.devices.to_str() {
-            Some("host") => Source::Host(Box::new(mirror().context(
+            _ if self.mirrors_host() => Source::Host(Box::new(mirror().context(
                 "cannot list the host's RDMA devices (--devices none or a file does without them)",
             )?)),
             Some("none") => Source::Fixed(Inventory::default()),
@@ -158,6 +156,7 @@ impl Devices {
         let Source::Host(mirror) = &mut self.source else {
             return;
         };
+        // Even unchanged devices are filtered anew, since a container may have been given a node.
         // The first replacement also makes the provider stop advertising monitor events.
         if mirror.refresh(request, Instant::now()) || !self.is_published {
             self.is_published = provider.set_inventory(self.inventory()).is_ok();

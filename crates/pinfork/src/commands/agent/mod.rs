@@ -13,15 +13,15 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::{env, fs};
 
-use anyhow::Context;
-use pinfork_provider::Provider;
+use anyhow::{Context, ensure};
+use pinfork_provider::{Inventory, Provider};
 use pinfork_seccomp::Supervisor;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::accept::Agent;
 use self::log_limit::LogLimit;
 pub(super) use self::metadata::Metadata;
-pub(super) use self::sockets::check_length;
+pub(super) use self::sockets::check_path;
 use self::sockets::{Claim, Folder};
 use crate::devices::{DeviceOptions, Devices};
 use crate::evidence::EvidenceOptions;
@@ -59,7 +59,7 @@ impl Args {
     }
 
     fn listen(&self) -> anyhow::Result<()> {
-        check_length(&self.socket)?;
+        check_path(&self.socket)?;
         // Serving processes inherit it, and hold a descriptor for each of their guests' sockets.
         let maximum: Option<u64> = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(
@@ -79,9 +79,16 @@ impl Args {
         let folder = Folder::open(&self.socket)?;
         let (_claim, listener) = Claim::new(&self.socket, &folder)?;
         folder.sweep();
-        if !self.mirrors_host() {
-            let draft: PathBuf = folder.path("draft");
-            fs::write(&draft, devices.inventory().to_json())
+        if !self.devices.mirrors_host() {
+            let (draft, json): (PathBuf, String) =
+                (folder.path("draft"), devices.inventory().to_json());
+            ensure!(
+                json.len() <= Inventory::MAX_JSON_LEN,
+                "with their defaults spelled out, these devices take more than {} MiB, which no \
+                 serving process would read; describe fewer, or choose some with --only",
+                Inventory::MAX_JSON_LEN >> 20
+            );
+            fs::write(&draft, json)
                 .and_then(|()| fs::rename(&draft, folder.path(DESCRIPTION)))
                 .with_context(|| format!("cannot write into {}.d", self.socket.display()))?;
         }
@@ -94,9 +101,5 @@ impl Args {
             .enable_all()
             .build()?;
         Ok(runtime.block_on(agent.run(listener, &LogLimit::new()))?)
-    }
-
-    fn mirrors_host(&self) -> bool {
-        self.devices.to_args().contains(&"--devices=host".into())
     }
 }

@@ -47,7 +47,7 @@ fn serve_container(
     let log = Rc::new(LogLimit::new());
     let folder = Folder::open(&args.socket)?;
 
-    let (inventory, mut mirror): (Inventory, Option<Devices>) = match args.mirrors_host() {
+    let (inventory, mut mirror): (Inventory, Option<Devices>) = match args.devices.mirrors_host() {
         true => {
             let mirror: Option<Devices> = view::of_host(&args.devices, &first);
             (

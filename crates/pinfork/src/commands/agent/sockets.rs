@@ -19,7 +19,13 @@ use rustix::process::geteuid;
 const MAX_SOCKET_PATH: usize = 107;
 const BACKLOG: i32 = 1024;
 
-pub(crate) fn check_length(socket: &Path) -> anyhow::Result<()> {
+/// Fails if no socket could have this path.
+pub(crate) fn check_path(socket: &Path) -> anyhow::Result<()> {
+    ensure!(
+        !socket.as_os_str().as_encoded_bytes().ends_with(b"/") && !socket.is_dir(),
+        "{} names a folder; give the path of the socket itself, such as /run/pinfork/agent.sock",
+        socket.display()
+    );
     ensure!(
         socket.as_os_str().len() <= MAX_SOCKET_PATH,
         "{} is too long for a socket; choose a path of at most {MAX_SOCKET_PATH} bytes",

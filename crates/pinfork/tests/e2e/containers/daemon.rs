@@ -5,10 +5,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use pinfork_testkit::{available, run};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::node::{Agent, Container, Node, signal};
 use super::{RUNC, wait_until};
+use crate::{PINFORK, pinfork};
 
 #[track_caller]
 fn assert_refuses(node: &Node, why: &str) {
@@ -39,6 +40,36 @@ fn its_socket_is_private_and_only_a_stale_one_is_replaced() {
     let everyone = fs::Permissions::from_mode(0o777);
     fs::set_permissions(node.path("run/agent.sock.d"), everyone).unwrap();
     assert_refuses(&node, "not private");
+}
+
+#[test]
+fn what_no_container_could_use_is_refused_at_the_start() {
+    let node = Node::new();
+    for subcommand in ["agent", "profile"] {
+        let ran = run(pinfork(&[subcommand, "--socket"]).arg(node.path("folder/")));
+        assert!(ran.status == 1 && ran.stderr.contains("folder;"), "{ran:?}");
+    }
+
+    let ports = vec![json!({"counters": {"n".repeat(63): 0}, "umad": {}, "issm": {}}); 255];
+    let device = |n: u32| json!({"name": format!("d{n}"), "ports": ports});
+    let devices: Value = json!({"devices": Vec::from_iter((0..160).map(device))});
+    fs::write(node.path("many.json"), devices.to_string()).unwrap();
+    // An agent that took them would run for ever.
+    let mut agent = std::process::Command::new("timeout");
+    agent
+        .args(["120", PINFORK, "agent", "--socket"])
+        .arg(node.socket());
+    let ran = run(agent.arg("--devices").arg(node.path("many.json")));
+    assert!(
+        ran.status == 1 && ran.stderr.contains("spelled out"),
+        "{ran:?}"
+    );
+}
+
+#[test]
+fn only_adds_up_in_a_profile_as_it_does_for_run() {
+    let profile: Value = Node::new().profile(&["--only", "a,b", "--only", "c"]);
+    assert_eq!(profile["listenerMetadata"], "only=a,b,c");
 }
 
 #[test]

@@ -36,6 +36,12 @@ echo "first: $(head -n1 first.out)"
 echo "second: $(head -n1 second.out)"
 echo "exec: $(crun exec first busybox sh -c "$3")"
 echo "port: $(crun exec first /guest hold-port)"
+
+# One second is what the mirror promises.
+pid=$(crun state second | sed -n 's/.*"pid": *\([0-9]*\).*/\1/p')
+mknod -m 666 "/proc/$pid/root/dev/infiniband/uverbs0" c 231 192
+sleep 1
+echo "plugged: $(crun exec second busybox sh -c "$3")"
 for name in none narrowed widened; do report $name; done
 "#;
 
@@ -103,6 +109,7 @@ first: UNNEEDED netlink: rxe0 verbs: rxe0
 second: UNNEEDED netlink: rxe1 verbs: rxe1
 exec: UNNEEDED netlink: rxe0 verbs: rxe0
 port: EADDRINUSE
+plugged: UNNEEDED netlink: rxe0 rxe1 verbs: rxe0 rxe1
 none: UNNEEDED netlink: verbs:
 narrowed: UNNEEDED netlink: rxe1 verbs: rxe1
 widened: UNNEEDED netlink: rxe0 verbs: rxe0
