@@ -66,14 +66,12 @@ fn become_guest(channel: &OwnedFd, command: &[OsString]) -> anyhow::Result<Infal
     let program: &CString = arguments.first().context("there is no command")?;
 
     let listener: OwnedFd = pinfork_seccomp::install()?;
-    // Not `sendmsg`: on some descriptor numbers it would wait for the supervisor that it is meant for.
-    socket::sendmmsg(
+    socket::sendmsg::<()>(
         channel.as_raw_fd(),
-        &mut socket::MultiHeaders::<()>::preallocate(1, Some(nix::cmsg_space!(i32))),
-        &[[IoSlice::new(&[0])]],
-        [None],
-        [ControlMessage::ScmRights(&[listener.as_raw_fd()])],
+        &[IoSlice::new(&[0])],
+        &[ControlMessage::ScmRights(&[listener.as_raw_fd()])],
         MsgFlags::MSG_NOSIGNAL,
+        None,
     )
     .context("cannot reach the supervisor")?;
     drop(listener);
