@@ -89,6 +89,14 @@ impl<'a> Call<'a> {
         length(i32::from_ne_bytes(self.read(base)?))
     }
 
+    /// Reads bytes that the provider will keep or echo. Had the thread died, its id might by now be
+    /// a stranger's, and so would they.
+    pub(crate) fn read_checked(&self, base: usize, bytes: &mut [u8]) -> nix::Result<()> {
+        self.read_into(base, bytes)?;
+        self.still_waits()
+    }
+
+    /// Reads what only says where the result goes. The write checks that the thread still waits.
     pub(crate) fn read_into(&self, base: usize, bytes: &mut [u8]) -> nix::Result<()> {
         let (len, offset): (usize, usize) = (bytes.len(), base % PAGE);
         if len == 0 || offset + len > PAGE {
@@ -108,8 +116,6 @@ impl<'a> Call<'a> {
         let len: usize = bytes.len();
         let remote: [RemoteIoVec; 1] = [RemoteIoVec { base, len }];
         let read: usize = process_vm_readv(self.thread(), &mut [IoSliceMut::new(bytes)], &remote)?;
-        // Had the thread died, its id might by now be a stranger's.
-        self.still_waits()?;
         whole(read, len)
     }
 

@@ -76,7 +76,7 @@ impl Emulation<'_> {
         }
         if !self.channel.has_backlog() {
             let request: &mut [u8] = &mut self.buffer[..len];
-            self.call.read_into(self.call.word(1), request)?;
+            self.call.read_checked(self.call.word(1), request)?;
             self.channel.answer_early(self.responder, request)?;
         }
         Ok(Reply::Continue)
@@ -137,7 +137,7 @@ impl Emulation<'_> {
     fn set_option(&mut self) -> nix::Result<Reply> {
         let (level, name): (i32, i32) = (self.call.int(1), self.call.int(2));
         let value: &mut [u8] = &mut self.buffer[..length(self.call.int(4))?.min(MAX_OPTION)];
-        self.call.read_into(self.call.word(3), value)?;
+        self.call.read_checked(self.call.word(3), value)?;
         (self.channel.socket.set_option(level, name, value)).map_err(errno)?;
         Ok(
             match level == libc::SOL_SOCKET && OPTIONS_OF_THE_PAIR.contains(&name) {
@@ -166,7 +166,7 @@ impl Emulation<'_> {
             len @ ..=MAX_ADDRESS => vec![0; len],
             _ => return Err(Errno::EINVAL),
         };
-        self.call.read_into(base, &mut address)?;
+        self.call.read_checked(base, &mut address)?;
         Ok(address)
     }
 

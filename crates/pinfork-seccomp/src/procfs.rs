@@ -7,7 +7,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat, readlinkat};
-use nix::sys::stat::{Mode, fstatat};
+use nix::sys::stat::{Mode, fstat};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
@@ -48,53 +48,39 @@ impl Procfs {
         Ok(Self { root, recent: None })
     }
 
-    /// Speeds up [`socket_inode`](Self::socket_inode) for `thread`.
-    pub(crate) fn expect_calls_from(&mut self, thread: Pid) {
-        if self.recent.as_ref().is_none_or(|recent| recent.0 != thread) {
-            let folder = openat(
-                &self.root,
-                format!("{thread}/fd").as_str(),
-                READ,
-                Mode::empty(),
-            );
-            self.recent = folder.ok().map(|folder| (thread, folder));
-        }
+    /// A number in the window that is free in `thread`, and can be expected to stay so.
+    pub(crate) fn free_slot(&mut self, thread: Pid) -> Option<RawFd> {
+        let limit: usize = usize::try_from(*WINDOW.start()).ok()? - MARGIN;
+        // The folder of a thread that is gone has no entries, even if its id is in use again.
+        let count = |folder: &OwnedFd| count_entries(folder, limit).ok().filter(|&n| n > 0);
+        let open: usize = match self.folder_of(thread).and_then(count) {
+            Some(open) => open,
+            None => {
+                let path: String = format!("{thread}/fd");
+                let folder: OwnedFd =
+                    openat(&self.root, path.as_str(), READ, Mode::empty()).ok()?;
+                count_entries(&self.recent.insert((thread, folder)).1, limit).ok()?
+            }
+        };
+        let folder: &OwnedFd = self.folder_of(thread).filter(|_| open < limit)?;
+        let is_free =
+            |fd: &RawFd| readlinkat(folder, fd.to_string().as_str()) == Err(Errno::ENOENT);
+        WINDOW.into_iter().find(is_free)
     }
 
     /// The inode of the socket that `thread` has open as `fd`, if it is one.
     pub(crate) fn socket_inode(&self, thread: Pid, fd: RawFd) -> Option<u64> {
         // Reading the link, unlike following it, never waits for the file system behind it.
-        let recent = self.recent.as_ref().filter(|recent| recent.0 == thread);
-        // If the id has passed to another thread, the old folder is empty.
-        let link = (recent.and_then(|recent| readlinkat(&recent.1, fd.to_string().as_str()).ok()))
+        let link = (self.folder_of(thread))
+            .and_then(|folder| readlinkat(folder, fd.to_string().as_str()).ok())
             .or_else(|| readlinkat(&self.root, format!("{thread}/fd/{fd}").as_str()).ok())?;
         let inode: &str = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
         inode.parse().ok()
     }
 
-    /// A number in the window that is free and can be expected to stay so.
-    pub(crate) fn free_slot(&self, thread: Pid) -> Option<RawFd> {
-        let limit: usize = usize::try_from(*WINDOW.start()).ok()? - MARGIN;
-        if self.open_descriptors(thread, limit).ok()? >= limit {
-            return None;
-        }
-        let is_free = |fd: &RawFd| {
-            readlinkat(&self.root, format!("{thread}/fd/{fd}").as_str()) == Err(Errno::ENOENT)
-        };
-        WINDOW.into_iter().find(is_free)
-    }
-
-    /// Exact below `limit`.
-    fn open_descriptors(&self, thread: Pid, limit: usize) -> nix::Result<usize> {
-        let folder: String = format!("{thread}/fd");
-        // From Linux 6.2 the folder's size is the count.
-        match fstatat(&self.root, folder.as_str(), nix::fcntl::AtFlags::empty())?.st_size {
-            0 => {
-                let mut folder = Dir::openat(&self.root, folder.as_str(), READ, Mode::empty())?;
-                Ok(folder.iter().take(limit).count())
-            }
-            count => Ok(count.try_into().unwrap_or(limit)),
-        }
+    fn folder_of(&self, thread: Pid) -> Option<&OwnedFd> {
+        let (recent, folder) = self.recent.as_ref()?;
+        (*recent == thread).then_some(folder)
     }
 
     /// What `getpid` returns in `thread`, which may be in a PID namespace below ours.
@@ -109,6 +95,19 @@ impl Procfs {
         let status = String::from_utf8_lossy(&status);
         let ids: &str = field(&status, "NStgid:").or_else(|| field(&status, "Tgid:"))?;
         ids.split_whitespace().last()?.parse().ok()
+    }
+}
+
+/// How many descriptors a thread's folder lists. Exact below `limit`.
+fn count_entries(folder: &OwnedFd, limit: usize) -> nix::Result<usize> {
+    // From Linux 6.2 the folder's size is the count.
+    match fstat(folder)?.st_size {
+        0 => {
+            let mut entries = Dir::openat(folder, ".", READ, Mode::empty())?;
+            let count: usize = entries.iter().take(limit + 2).map_while(Result::ok).count();
+            Ok(count.saturating_sub([".", ".."].len()))
+        }
+        count => Ok(count.try_into().unwrap_or(limit)),
     }
 }
 
@@ -137,4 +136,19 @@ fn yama_restriction() -> u8 {
 fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
     let value: &str = status.lines().find_map(|line| line.strip_prefix(name))?;
     Some(value.trim())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Other folders of `/proc` still have the size 0, as this one had before Linux 6.2.
+    #[test]
+    fn a_folder_with_no_size_is_counted_by_reading_it() {
+        let folder = open("/proc/self/ns", READ, Mode::empty()).unwrap();
+        assert_eq!(fstat(&folder).unwrap().st_size, 0);
+        let entries = fs::read_dir("/proc/self/ns").unwrap().count();
+        assert_eq!(count_entries(&folder, 100), Ok(entries));
+        assert_eq!(count_entries(&folder, 3), Ok(3));
+    }
 }

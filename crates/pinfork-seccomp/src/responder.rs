@@ -2,6 +2,7 @@
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
+use pinfork_mm::Evidence;
 use pinfork_provider::{Provider, Socket};
 
 use crate::Error;
@@ -19,7 +20,7 @@ pub(crate) struct Responder {
 
 impl Responder {
     pub(crate) fn new(provider: Provider) -> Result<Self, Error> {
-        if !speaks_of_host(&provider) {
+        if foreign_evidence(&provider).is_some() {
             return Err(Error::WrongSubject);
         }
         Ok(Self {
@@ -33,8 +34,9 @@ impl Responder {
     pub(crate) fn send(&mut self, socket: &mut Socket, by: Pid, request: &[u8]) -> nix::Result<()> {
         (self.before_request)(&self.provider, request);
         // Whoever holds a clone of the provider can have given it other evidence since.
-        if !speaks_of_host(&self.provider) {
-            return Err(Errno::EPROTONOSUPPORT);
+        if let Some(evidence) = foreign_evidence(&self.provider) {
+            evidence.withdraw();
+            tracing::warn!("answering COPY_ON_FORK=0: {}", Error::WrongSubject);
         }
         let pid: u32 = self.pid_for_autobind(socket, by);
         socket.send(pid, request, None, 0).map(drop).map_err(errno)
@@ -49,8 +51,9 @@ impl Responder {
     }
 }
 
-fn speaks_of_host(provider: &Provider) -> bool {
-    (provider.evidence()).is_ok_and(|evidence| evidence.is_none_or(|e| e.is_about_host()))
+fn foreign_evidence(provider: &Provider) -> Option<Evidence> {
+    let evidence: Evidence = provider.evidence().ok()??;
+    (evidence.stands() && !evidence.is_about_host()).then_some(evidence)
 }
 
 pub(crate) fn errno(errno: pinfork_provider::Errno) -> Errno {

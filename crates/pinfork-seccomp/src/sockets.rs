@@ -127,7 +127,6 @@ impl Sockets {
             result => result,
         }?;
         self.channels.insert(pair.inode, channel);
-        self.responder.procfs.expect_calls_from(call.thread());
         Ok(reply)
     }
 

@@ -35,7 +35,7 @@ impl Supervisor {
     /// A supervisor with no listener yet.
     ///
     /// The host kernel forks these guests, so the provider's evidence, if it has any, must come
-    /// from `pinfork_mm::host::confirm`. Should it be given other evidence later, sends fail.
+    /// from `pinfork_mm::host::confirm`. Other evidence that it is given later is withdrawn.
     pub fn new(provider: Provider) -> Result<Self, Error> {
         Ok(Self {
             listeners: Vec::new(),
