@@ -1,8 +1,9 @@
 //! The ordered chain of pin sources, and the rules for falling back along it.
 
-use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fmt, mem};
 
 use super::sources::{self, IoUring, LockedMemory, Verbs, Vmsplice};
 use super::{
@@ -32,24 +33,48 @@ use crate::Access;
 /// ```
 #[derive(Clone)]
 pub struct PinSources {
-    sources: Vec<Arc<dyn PinSource>>,
+    sources: Vec<Link>,
     required: Vec<Property>,
     warned: Arc<AtomicBool>,
     owner: Arc<Owner>,
 }
 
+/// A source in a chain, which only the chain's own process drops.
+#[derive(Clone)]
+struct Link {
+    source: Arc<dyn PinSource>,
+    owner: Arc<Owner>,
+}
+
+impl Deref for Link {
+    type Target = dyn PinSource;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.source
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if !self.owner.is_here() {
+            // An embedder's source may close its device through a descriptor that the parent shares.
+            mem::forget(self.source.clone());
+        }
+    }
+}
+
 impl Default for PinSources {
     fn default() -> Self {
-        Self {
-            sources: vec![
-                Arc::new(IoUring::buffers2()),
-                Arc::new(IoUring::buffers()),
-                Arc::new(Verbs::default()),
-            ],
+        let empty = Self {
+            sources: Vec::new(),
             required: Vec::new(),
             warned: Arc::default(),
             owner: Arc::new(Owner::new()),
-        }
+        };
+        empty
+            .with(IoUring::buffers2())
+            .with(IoUring::buffers())
+            .with(Verbs::default())
     }
 }
 
@@ -59,10 +84,11 @@ impl PinSources {
     /// It takes the place of a source of the same name.
     #[must_use]
     pub fn with(mut self, source: impl PinSource + 'static) -> Self {
-        let same = |other: &Arc<dyn PinSource>| same_name(other.name(), source.name());
+        let link = self.link(source);
+        let same = |other: &Link| same_name(other.name(), link.name());
         match self.sources.iter().position(same) {
-            Some(index) => self.sources[index] = Arc::new(source),
-            None => self.sources.push(Arc::new(source)),
+            Some(index) => self.sources[index] = link,
+            None => self.sources.push(link),
         }
         self.sources.sort_by_key(|s| !s.has(Property::HoldsFrames));
         self
@@ -90,7 +116,7 @@ impl PinSources {
         let mut names: Vec<&str> = names.iter().map(|name| name.as_ref().trim()).collect();
         names.retain(|name| !name.is_empty());
         if matches!(names[..], [name] if same_name(name, sources::VMSPLICE)) {
-            self.sources = vec![Arc::new(Vmsplice)];
+            self.sources = vec![self.link(Vmsplice)];
             return Ok(self);
         }
         let selects = |name: &str, source: &str| {
@@ -167,6 +193,13 @@ impl PinSources {
     pub(super) fn narrowed_to(mut self, provenance: &Provenance) -> Self {
         (self.sources).retain(|source| Some(source.name()) == provenance.source());
         self
+    }
+
+    fn link(&self, source: impl PinSource + 'static) -> Link {
+        Link {
+            source: Arc::new(source),
+            owner: self.owner.clone(),
+        }
     }
 
     /// Whether `source` may be tried at all, after those in `earlier`.

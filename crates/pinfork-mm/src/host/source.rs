@@ -7,8 +7,8 @@ use crate::Access;
 
 /// A driver that takes long-term pins on this process's memory.
 ///
-/// Implement it to add your own to [`PinSources`](super::PinSources). Neither a source nor its
-/// pins are called, and its pins are not dropped, in a forked child.
+/// Implement it to add your own to [`PinSources`](super::PinSources). In a forked child it is not
+/// asked to pin, its pins are not used, and neither it nor they are dropped.
 pub trait PinSource: Send + Sync {
     /// What reports and [`PinSources::only`](super::PinSources::only) call it.
     fn name(&self) -> &str;

@@ -1,11 +1,12 @@
 //! What a program that calls `host::confirm` may notice of it: nothing.
 
+use std::io::{self, PipeWriter, Write};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, thread};
 
-use pinfork_mm::Verdict;
-use pinfork_mm::host::{self, PinSources};
+use pinfork_mm::host::{self, DevicePin, PinError, PinSource, PinSources, Property, Span};
+use pinfork_mm::{Access, Verdict};
 use pinfork_testkit::run;
 
 use crate::{again_alone, confirm, has_io_uring, is_alone, sys};
@@ -104,4 +105,40 @@ fn a_forked_child_is_told_to_start_afresh_and_can() {
         }));
         assert!(host::confirm(&sources).verdict().evidence().is_some());
     });
+}
+
+/// Resets its device when dropped, through a descriptor that a child shares.
+struct Card(PipeWriter);
+
+impl PinSource for Card {
+    fn name(&self) -> &str {
+        "card"
+    }
+    fn has(&self, _: Property) -> bool {
+        true
+    }
+    fn pin(&self, _: Span, _: Access) -> Result<Box<dyn DevicePin>, PinError> {
+        Err(PinError::unavailable("unplugged"))
+    }
+}
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        self.0.write_all(b"reset;").unwrap();
+    }
+}
+
+#[test]
+fn only_the_parent_drops_a_source_that_it_added() {
+    if !is_alone() {
+        return again_alone();
+    }
+    let (device, driver) = io::pipe().unwrap();
+    let mut sources = Some(PinSources::default().with(Card(driver)));
+    assert!(sys::in_child(|| sources.take().is_some()));
+    assert!(sys::in_child(|| {
+        sources.take().unwrap().only(["verbs"]).is_ok()
+    }));
+    drop(sources);
+    assert_eq!(io::read_to_string(device).unwrap(), "reset;");
 }
