@@ -113,7 +113,8 @@ fn a_process_maps_pins_and_forks() -> Result<(), Error> {
     assert_eq!((error.errno(), error.signal()), (14, Some((11, at))));
 
     match Mirror::new(pin, &PinSources::default().or_locked_memory()) {
-        Ok(mut mirror) => {
+        Ok(mirror) => {
+            let mut mirror = shareable(mirror);
             mirror.write(0, b"m")?;
             mirror.read(0, &mut seen)?;
             assert_eq!((&seen, mirror.pin().size()), (b"mile", 4));

@@ -1,6 +1,6 @@
 //! A pin taken through the chain, and where it came from.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, io, mem};
 
 use super::{DevicePin, Owner, PinError, Property, Span};
@@ -66,7 +66,8 @@ impl fmt::Display for PassedOver {
 /// In a forked child it refuses to be used, and dropping it leaves the parent's pin alone.
 pub(crate) struct HostPin {
     /// `None` only during `drop`. Declared first, to be released before the memory is unmapped.
-    device: Option<Box<dyn DevicePin>>,
+    /// The mutex is never locked: it lets a pin be `Sync` without asking that of a source.
+    device: Option<Mutex<Box<dyn DevicePin>>>,
     span: Span,
     access: Access,
     provenance: Provenance,
@@ -82,7 +83,7 @@ impl HostPin {
         owner: Arc<Owner>,
     ) -> Self {
         Self {
-            device: Some(device),
+            device: Some(Mutex::new(device)),
             span,
             access,
             provenance,
@@ -111,7 +112,7 @@ impl HostPin {
         let device = self.device.as_mut().filter(|_| self.owner.is_here());
         let device = device.ok_or_else(|| io::Error::other(PinError::inherited()))?;
         self.span.check(offset, len)?;
-        Ok(device)
+        Ok(device.get_mut().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
