@@ -8,10 +8,12 @@
 //! require!(Need::Program("sh"));
 //! ```
 
+mod deny;
 mod need;
 mod output;
 mod tools;
 
+pub use deny::{Deny, deny_in};
 pub use need::{Need, available, cannot_run};
 pub use output::{Ran, run};
 pub use tempfile::TempDir;

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use pinfork_testkit::{Need, Ran, TempDir, compile, conda, require, run, scratch};
+use pinfork_testkit::{Deny, Need, Ran, conda, require, run, scratch};
 use serde_json::{Value, json};
 
 use crate::{PINFORK, pinfork};
@@ -31,23 +31,6 @@ pub(crate) fn has_io_uring() -> bool {
     !found["pin_source"].is_null()
 }
 
-/// Makes commands that start a program with some of this machine's features denied.
-pub(crate) struct Deny(TempDir);
-
-impl Deny {
-    pub(crate) fn new() -> Self {
-        let folder = scratch();
-        compile("clients/deny.c", folder.path().join("deny"), &[]);
-        Self(folder)
-    }
-
-    pub(crate) fn command(&self, what: &[&str], program: impl AsRef<std::ffi::OsStr>) -> Command {
-        let mut command = Command::new(self.0.path().join("deny"));
-        command.args(what).arg("--").arg(program);
-        command
-    }
-}
-
 /// The text with its line wrapping undone.
 fn flowed(ran: &Ran) -> String {
     ran.stdout.split_whitespace().collect::<Vec<_>>().join(" ")
@@ -58,7 +41,7 @@ fn a_silent_kernel_gets_run_as_its_cure() {
     if !has_io_uring() {
         return;
     }
-    let deny = Deny::new();
+    let deny = Deny::build();
     let ran = run(deny.command(&["netlink-rdma"], PINFORK).arg("doctor"));
     let text = flowed(&ran);
     for part in [
@@ -99,7 +82,7 @@ fn the_negative_control_is_refuted_with_its_bytes() {
 
 #[test]
 fn no_verdict_comes_with_its_cause_once_and_a_way_out() {
-    let deny = Deny::new();
+    let deny = Deny::build();
     let mut doctor = deny.command(&["io_uring", "netlink-rdma"], PINFORK);
     let ran = run(doctor.args(["doctor", "--pin-sources", "io_uring"]));
     let text = flowed(&ran);
@@ -124,7 +107,7 @@ fn it_says_where_run_cannot_work_and_does_not_recommend_it() {
     if !has_io_uring() {
         return;
     }
-    let deny = Deny::new();
+    let deny = Deny::build();
     let found = diagnose(
         &mut deny.command(&["listener", "netlink-rdma"], PINFORK),
         &[],

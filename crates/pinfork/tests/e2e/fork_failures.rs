@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use pinfork_testkit::{Need, TempDir, compile, conda, require, run, scratch};
+use pinfork_testkit::{Deny, Need, TempDir, compile, conda, require, run, scratch};
 
-use crate::doctor::{Deny, has_io_uring};
+use crate::doctor::has_io_uring;
 use crate::pinfork;
 
 fn client(folder: &TempDir) -> PathBuf {
@@ -30,7 +30,7 @@ fn before_and_after(mode: &str) -> (String, String) {
     let folder = scratch();
     let client = client(&folder);
     (
-        run(Deny::new().command(&["netlink-rdma"], &client).arg(mode)).success(),
+        run(Deny::build().command(&["netlink-rdma"], &client).arg(mode)).success(),
         run(pinfork(&["run", "--"]).arg(&client).arg(mode)).success(),
     )
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
-use pinfork_testkit::{Need, Ran, TempDir, compile, fixture, require, run, scratch};
+use pinfork_testkit::{Need, Ran, TempDir, compile, deny_in, fixture, require, run, scratch};
 
 use crate::{PINFORK, pinfork};
 
@@ -19,7 +19,7 @@ fn stage() -> TempDir {
         folder.path().join("guest"),
         &["-libverbs"],
     );
-    compile("clients/deny.c", folder.path().join("deny"), &[]);
+    deny_in(&folder);
     // Not `fs::copy`: another test's fork could inherit its descriptor, and make the file busy.
     run(Command::new("cp").arg(PINFORK).arg(folder.path())).success();
     folder

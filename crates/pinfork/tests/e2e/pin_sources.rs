@@ -7,11 +7,13 @@ use std::process::{self, Command, Stdio};
 use pinfork_mm::Access;
 use pinfork_mm::host::{PinSources, Property};
 use pinfork_mm::manager::{Manager, Mapping, Mirror, Options, Placement, Protection};
-use pinfork_testkit::{Need, TempDir, compile, conda, fixture, require, run, scratch, vm};
+use pinfork_testkit::{
+    Deny, Need, TempDir, compile, conda, deny_in, fixture, require, run, scratch, vm,
+};
 use serde_json::{Value, json};
 
 use crate::PINFORK;
-use crate::doctor::{Deny, diagnose, has_io_uring};
+use crate::doctor::{diagnose, has_io_uring};
 
 /// The verdict, the source, and the sources passed over.
 fn gist(found: &Value) -> Value {
@@ -25,7 +27,7 @@ fn with_buffers2_denied_the_older_call_confirms() {
     if !has_io_uring() {
         return;
     }
-    let deny = Deny::new();
+    let deny = Deny::build();
     let doctor = |options| diagnose(&mut deny.command(&["buffers2"], PINFORK), options);
     let before = doctor(&["--pin-sources", "io_uring_buffers2"]);
     assert_eq!(
@@ -73,9 +75,30 @@ fn with_io_uring_denied_and_no_device_it_is_unconfirmed() {
     if fs::read_dir("/dev/infiniband").is_ok() {
         return pinfork_testkit::cannot_run("this machine has an RDMA device");
     }
-    let found = diagnose(&mut Deny::new().command(&["io_uring"], PINFORK), &[]);
+    let found = diagnose(&mut Deny::build().command(&["io_uring"], PINFORK), &[]);
     let all = ["io_uring_buffers2", "io_uring_buffers", "verbs"];
     assert_eq!(gist(&found), json!(["unconfirmed", null, all]));
+}
+
+#[test]
+fn a_failure_on_one_port_is_not_forgotten_at_the_next() {
+    let folder = scratch();
+    let library = folder.path().join("libibverbs.so.1");
+    compile("clients/two_port_card.c", library, &["-shared", "-fPIC"]);
+    let found = diagnose(
+        Command::new(PINFORK).env("LD_LIBRARY_PATH", folder.path()),
+        &["--pin-sources", "verbs"],
+    );
+    assert_eq!(
+        gist(&found),
+        json!(["unconfirmed", "verbs", []]),
+        "{found:#}"
+    );
+    let reason = found["reason"].to_string();
+    assert!(
+        reason.contains("card0: ibv_reg_mr: Bad address"),
+        "{reason}"
+    );
 }
 
 /// A copy of pinfork, and a user of its own whose locked memory no other test competes for.
@@ -167,7 +190,7 @@ fn all_64_ranks_confirm_under_8_mib_wave_after_wave() {
 fn a_real_device_gives_evidence_and_ucx_heeds_the_answer() {
     require!(Need::Vm, Need::Conda, Need::Package("ibverbs-providers"));
     let folder = scratch();
-    compile("clients/deny.c", folder.path().join("deny"), &[]);
+    deny_in(&folder);
     let prefix = conda().display().to_string();
     let flags = [
         "-I{}/include",

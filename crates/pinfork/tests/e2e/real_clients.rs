@@ -4,7 +4,9 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::Command;
 
-use pinfork_testkit::{Need, Ran, TempDir, compile, conda, fixture, require, run, scratch};
+use pinfork_testkit::{
+    Need, Ran, TempDir, compile, conda, deny_in, fixture, require, run, scratch,
+};
 
 use crate::{PINFORK, pinfork};
 
@@ -20,8 +22,7 @@ struct Hosts {
 impl Hosts {
     fn new() -> Self {
         let folder = scratch();
-        let deny = compile("clients/deny.c", folder.path().join("deny"), &[]);
-        let deny = deny.to_str().unwrap().to_owned();
+        let deny = deny_in(&folder);
         Self { folder, deny }
     }
 

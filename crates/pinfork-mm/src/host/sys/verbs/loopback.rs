@@ -11,7 +11,7 @@ use std::{io, ptr, thread};
 use super::abi::{self, AhAttr, Gid, GlobalRoute, Opaque, PortAttr};
 use super::{Device, Handle, Region};
 use crate::host::sys::mapping::Mapping;
-use crate::host::{PinError, Span};
+use crate::host::{PinError, PinErrorKind, Span};
 
 /// The size of the buffer. It counts against `RLIMIT_MEMLOCK`.
 const BUFFER: usize = 16 * 1024;
@@ -34,15 +34,23 @@ impl Loopback {
     /// Connects over the first active port and address that carries a byte.
     pub(in crate::host) fn new(device: &Arc<Device>) -> Result<Self, PinError> {
         let mut failure = PinError::unavailable("no port is active");
+        // A shortage is the caller's answer. A later port's excuse would turn it into a fallback.
+        let mut note = |error| {
+            if failure.kind() != PinErrorKind::Failed {
+                failure = error;
+            }
+        };
         for (port, number) in (1..=u8::MAX).map_while(|n| Some((query_port(device, n)?, n))) {
             if port.state != abi::PORT_ACTIVE {
                 continue;
             }
-            failure = PinError::unavailable("its port has no address in this network namespace");
+            note(PinError::unavailable(
+                "its port has no address in this network namespace",
+            ));
             for address in addresses(device, number, &port) {
                 match Self::connect(device, address, port.active_mtu) {
                     Ok(loopback) => return Ok(loopback),
-                    Err(error) => failure = error,
+                    Err(error) => note(error),
                 }
             }
         }
