@@ -1,6 +1,7 @@
 //! Processes: taking turns, fork, exit and wait.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::io;
 
 use anyhow::{Context, Result, ensure};
 use pinfork_mm::host::PinSources;
@@ -58,7 +59,12 @@ impl Kernel {
         let mut outcome = 0;
         self.queue.push_back(first);
         while let Some(mut task) = self.queue.pop_front() {
-            let Some(status) = self.turn(&mut task)? else {
+            // The host may kill a stub, or refuse to restore registers that the guest has set.
+            let ended = self.turn(&mut task).unwrap_or_else(|error| {
+                eprintln!("pinfork-sentry: process {} is lost: {error}", task.pid);
+                Some(libc::SIGKILL)
+            });
+            let Some(status) = ended else {
                 // Trying again is all that a blocked call does, so only others can unblock it.
                 let stuck = task.blocked && self.queue.iter().all(|other| other.blocked);
                 self.queue.push_back(task);
@@ -82,7 +88,7 @@ impl Kernel {
     }
 
     /// Runs `task` up to its next stop and deals with that. Returns its status if it has ended.
-    fn turn(&mut self, task: &mut Task) -> Result<Option<i32>> {
+    fn turn(&mut self, task: &mut Task) -> io::Result<Option<i32>> {
         if task.blocked {
             return Ok(self.answer(task));
         }

@@ -110,6 +110,32 @@ fn other_calls_are_refused_and_never_reach_the_host() {
 }
 
 #[test]
+fn a_child_that_misbehaves_ends_nobody_but_itself() {
+    let guest = Guest::new("calls", &["-static"]);
+    guest.run(&[], &["wild"]).success();
+    guest.run(&[], &["unrestorable"]).success();
+}
+
+#[test]
+fn a_damaged_program_is_refused_or_dies_but_the_sentry_does_not() {
+    let guest = Guest::new("calls", &["-static"]);
+    let intact = fs::read(&guest.program).unwrap();
+    // e_entry and e_phoff, then the first segment's p_offset, p_vaddr, p_filesz and p_memsz.
+    for field in [24, 32, 64 + 8, 64 + 16, 64 + 32, 64 + 40] {
+        for value in [1 << 44, (1 << 63) - 4096, !4095, u64::MAX] {
+            let mut program = intact.clone();
+            program[field..][..8].copy_from_slice(&value.to_le_bytes());
+            fs::write(&guest.program, program).unwrap();
+            let ran = guest.run(&[], &["0"]);
+            assert!(
+                [126, 128 + libc::SIGBUS, 128 + libc::SIGSEGV].contains(&ran.status),
+                "{value:#x} at {field}: {ran:?}"
+            );
+        }
+    }
+}
+
+#[test]
 fn guest_sees_the_described_devices_on_an_inherited_socket() {
     let guest = Guest::new("calls", &["-static"]);
     fs::write(

@@ -1,6 +1,7 @@
 /* Checks one group of the sentry's system calls, named by the first argument. */
 #define _GNU_SOURCE
 #include <assert.h>
+#include <cpuid.h>
 #include <errno.h>
 #include <linux/netlink.h>
 #include <signal.h>
@@ -75,6 +76,49 @@ static void refusals(const char *path) {
     assert(errno == EAGAIN);
 }
 
+/* Each call gets hard arguments, in children that may well kill themselves with them. */
+static void wild(void) {
+    static const long calls[] = {
+        SYS_brk, SYS_mmap, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_madvise, SYS_wait4, SYS_arch_prctl,
+        SYS_read, SYS_write, SYS_writev, SYS_open, SYS_ioctl, SYS_socket, SYS_bind, SYS_connect,
+        SYS_getsockname, SYS_setsockopt, SYS_getsockopt, SYS_sendto, SYS_sendmsg, SYS_recvfrom, SYS_recvmsg,
+    };
+    enum { WORDS = PAGE / sizeof(long), ROUNDS = 4 };
+    long *words = (long *)map(PAGE, MAP_PRIVATE), at = (long)words;
+    long netlink = socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK, NETLINK_RDMA), dma = dma_open();
+    long values[] = {
+        0, 1, 2, 12, 0x22, 0x32, PAGE, SOL_NETLINK, 0xd001, 0xd003, netlink, netlink, dma, at, at, at + 64,
+        at + PAGE - 1, 0x7fffffff, 1L << 31, 1L << 44, 1L << 47, (long)(1UL << 63), -PAGE, -8, -1,
+    };
+#define ANY values[random() % (sizeof values / sizeof *values)]
+    struct nlmsghdr request = {sizeof request, NLDEV_GET, NLM_F_REQUEST | NLM_F_DUMP, 1, 0};
+    for (unsigned seed = 0; seed < ROUNDS * sizeof calls / sizeof *calls; seed++) {
+        if (fork() == 0) {
+            long call = calls[seed / ROUNDS];
+            srandom(seed + 1);
+            close(0), close(1), close(2);
+            for (int i = 0; i < WORDS; i++) words[i] = ANY;
+            for (int i = 0; i < 100; i++) {
+                if (call == SYS_recvfrom || call == SYS_recvmsg) send(netlink, &request, sizeof request, 0);
+                syscall(call, i % 2 ? ANY : call == SYS_ioctl ? dma : netlink, ANY, ANY, ANY, ANY, ANY);
+            }
+            _exit(0);
+        }
+        assert(wait(NULL) > 0);
+    }
+}
+
+/* A child takes a thread pointer that ptrace refuses to restore. Its parent must outlive that. */
+static void unrestorable(void) {
+    unsigned a, b, c, d;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_FSGSBASE)) return;
+    if (fork() == 0) {
+        __asm__ volatile("wrfsbase %0; syscall; ud2" : : "r"(-1L), "a"(SYS_getpid) : "rcx", "r11");
+    }
+    int status;
+    assert(wait(&status) > 0 && WIFSIGNALED(status));
+}
+
 /* A child asks for the devices, and the parent hears the answer on the socket that they share. */
 static void devices(void) {
     static char reply[32768];
@@ -90,6 +134,8 @@ int main(int argc, char **argv) {
     assert(argc > 1);
     if (!strcmp(argv[1], "memory")) memory();
     else if (!strcmp(argv[1], "refusals")) refusals(argv[2]);
+    else if (!strcmp(argv[1], "wild")) wild();
+    else if (!strcmp(argv[1], "unrestorable")) unrestorable();
     else if (!strcmp(argv[1], "devices")) devices();
     else if (!strcmp(argv[1], "deadlock")) recv(socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA), argv[1], 1, 0);
     else if (!strcmp(argv[1], "crash")) *(volatile char *)argv[argc] = 0;
