@@ -48,6 +48,7 @@ impl HostReport {
 ///
 /// - It forks this process three times or more, and each fork takes longer the more memory is resident.
 ///   On a kernel that it is about to refute, the forks harm this process's own pins too.
+/// - It waits up to 3 seconds if this user's other processes have used up the memlock limit.
 /// - Once the `verbs` source has registered memory, it is too late for `ibv_fork_init`.
 /// - When the kernel frees an io_uring, shortly afterwards, it interrupts the calling thread once.
 ///   A call that is never restarted, such as `epoll_wait`, may then fail with `EINTR`.

@@ -30,6 +30,8 @@ impl Manager {
     /// Their loads and stores go through page tables of the manager's making, which faults fill.
     /// The evidence holds for guests that this manager forks, on a [`Platform`] that keeps its
     /// contract. To cover your platform too, implement [`Subject`](crate::Subject) over it.
+    ///
+    /// Its forks count in the [`counters`](Self::counters) and draw on the reserve, as a guest's do.
     pub fn confirm(&self) -> Report {
         crate::confirm(&mut Trial(self))
     }

@@ -19,7 +19,8 @@ pub enum Limit {
     #[doc(alias = "max_map_count")]
     Regions,
     /// Mappings and runs of pages in all address spaces, files and pins: 4,194,304 unless set.
-    /// This bounds the manager's own heap.
+    /// This bounds the manager's own heap, but for up to 32,768 runs that each address space keeps
+    /// about its [`Platform`](super::Platform).
     Extents,
     /// Pins: 1,048,576 unless set.
     Pins,
