@@ -59,6 +59,7 @@ fn only_an_unknown_call_leads_to_the_older_one() {
         (2, "EINVAL", json!(["unconfirmed", newer, []])),
         // A shortage is waited out with the same source.
         (1, "ENOMEM", json!(["confirmed", newer, []])),
+        (2, "ENOMEM", json!(["confirmed", newer, []])),
     ] {
         let mut strace = Command::new("strace");
         strace.args(["-o", "/dev/null", "-e", "io_uring_register", "-e"]);
