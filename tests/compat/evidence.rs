@@ -116,6 +116,7 @@ fn a_subject_of_ones_own_earns_evidence_that_can_be_withdrawn() {
         (Step::TwoForks, "two-forks"),
         (Step::PartialPin, "partial-pin"),
         (Step::OverlappingPins, "overlapping-pins"),
+        (Step::ScatteredPins, "scattered-pins"),
         (Step::ChildExits, "child-exits"),
         (Step::TransparentHugePage, "transparent-huge-page"),
     ] {

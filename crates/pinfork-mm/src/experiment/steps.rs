@@ -32,6 +32,8 @@ pub enum Step {
     PartialPin,
     /// One of two overlapping pins is released. Catches a flag where a count is needed.
     OverlappingPins,
+    /// Two pins have an unpinned page between them. Catches a fork that copies only one range.
+    ScatteredPins,
     /// A child exits, and another is forked. Catches an exit that undoes its parent's pin.
     ChildExits,
     /// Part of a transparent huge page is pinned.
@@ -51,6 +53,7 @@ impl Step {
         Self::TwoForks,
         Self::PartialPin,
         Self::OverlappingPins,
+        Self::ScatteredPins,
         Self::ChildExits,
         Self::TransparentHugePage,
         Self::HugetlbPage,
@@ -68,6 +71,7 @@ impl Step {
             Self::TwoForks => "two-forks",
             Self::PartialPin => "partial-pin",
             Self::OverlappingPins => "overlapping-pins",
+            Self::ScatteredPins => "scattered-pins",
             Self::ChildExits => "child-exits",
             Self::TransparentHugePage => "transparent-huge-page",
             Self::HugetlbPage => "hugetlb-page",
@@ -115,6 +119,9 @@ impl Step {
             Self::OverlappingPins => {
                 then_both_write(&[fill, Pin(pages(0, 2)), Pin(pages(1, 2)), UnpinOldest, Fork])
             }
+            Self::ScatteredPins => {
+                then_both_write(&[fill, Pin(pages(0, 1)), Pin(pages(2, 1)), Fork])
+            }
             Self::ChildExits => then_both_write(&[fill, pin, Fork, ChildrenExit, Fork]),
             Self::TransparentHugePage | Self::HugetlbPage => {
                 then_both_write(&[fill, Pin(pages(1, 1)), Fork])
@@ -155,6 +162,7 @@ impl fmt::Display for Step {
             Self::TwoForks => "a pin holds across a second fork",
             Self::PartialPin => "a pin on part of a page holds",
             Self::OverlappingPins => "a pin holds once an overlapping one is released",
+            Self::ScatteredPins => "two pins with a gap between them both hold",
             Self::ChildExits => "a pin holds once a child has exited",
             Self::TransparentHugePage => "a pin on a transparent huge page holds",
             Self::HugetlbPage => "a pin on a hugetlb page holds",

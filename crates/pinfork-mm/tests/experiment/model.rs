@@ -27,13 +27,14 @@ pub(crate) enum Bug {
     CopiesForOneChildAtATime,
     PinCountsPagesFromItsLength,
     PinIsAFlag,
+    ForkStopsAfterOnePinnedRange,
     ExitUnpinsTheParent,
     LooksOnlyAtTheHeadOfAHugePage,
     HugetlbIsAlwaysCopyOnWrite,
 }
 
 /// For each step, a bug that no other step catches.
-pub(crate) const ONLY_CAUGHT_BY: [(Step, Bug); 13] = [
+pub(crate) const ONLY_CAUGHT_BY: [(Step, Bug); 14] = [
     (Step::NoFork, Bug::PinIsACopyUntilAFork),
     (Step::ParentWrites, Bug::CopyWaitsForTheDevice),
     (Step::DeviceWrites, Bug::ChildsStoreMakesNoCopy),
@@ -44,6 +45,7 @@ pub(crate) const ONLY_CAUGHT_BY: [(Step, Bug); 13] = [
     (Step::TwoForks, Bug::CopiesForOneChildAtATime),
     (Step::PartialPin, Bug::PinCountsPagesFromItsLength),
     (Step::OverlappingPins, Bug::PinIsAFlag),
+    (Step::ScatteredPins, Bug::ForkStopsAfterOnePinnedRange),
     (Step::ChildExits, Bug::ExitUnpinsTheParent),
     (
         Step::TransparentHugePage,
@@ -191,8 +193,13 @@ impl Model {
             _ => index,
         };
         let frame = &self.frames[space.pages[index].frame];
+        let is_pinned = |page: &Page| self.frames[page.frame].writable_pins > 0;
+        let mut from_first_pin = space.pages[head.min(index)..index]
+            .iter()
+            .skip_while(|p| !is_pinned(p));
         match self.bug {
             Some(Bug::PlainCopyOnWrite) => false,
+            Some(Bug::ForkStopsAfterOnePinnedRange) if !from_first_pin.all(is_pinned) => false,
             Some(Bug::HugetlbIsAlwaysCopyOnWrite) if backing == Backing::Hugetlb => false,
             Some(Bug::CopiesForOneChildAtATime) if self.spaces.len() > 1 => false,
             Some(Bug::ForkIgnoresReadOnlyPins) => frame.writable_pins > 0,
