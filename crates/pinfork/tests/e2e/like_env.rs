@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use pinfork_testkit::{Need, compile, fixture, require, run, scratch, vm};
+use pinfork_testkit::{Need, compile, deny_in, fixture, require, run, scratch, vm};
 
 use crate::{PINFORK, pinfork};
 
@@ -176,8 +176,7 @@ fn its_own_failures_have_their_own_statuses() {
 fn where_listeners_cannot_work_it_says_why() {
     require!(Need::UserNamespaces);
     let folder = scratch();
-    let deny = compile("clients/deny.c", folder.path().join("deny"), &[]);
-    let deny = deny.to_str().unwrap();
+    let deny = &deny_in(&folder);
     for (outer, why) in [
         (IN_PLACE, "inside another `pinfork run`"),
         (&[deny, "listener", "--"], "gVisor"),
