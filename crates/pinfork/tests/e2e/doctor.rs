@@ -132,6 +132,10 @@ fn it_says_where_run_cannot_work_and_does_not_recommend_it() {
             .to_string()
             .contains("an outer `pinfork run`")
     );
+
+    let refuted_outside = ["run", "--pin-sources=vmsplice", "--", PINFORK];
+    let advice = diagnose(&mut pinfork(&refuted_outside), &[])["next_steps"][0].to_string();
+    assert!(advice.contains("found no evidence"), "{advice}");
 }
 
 #[test]

@@ -56,6 +56,15 @@ pub(super) fn next_steps(findings: &Findings) -> Vec<String> {
         Verdict::Confirmed(_) if findings.run_obstacle.is_none() => {
             steps.push("Start the job as `pinfork run -- COMMAND`.".into());
         }
+        Verdict::Confirmed(_)
+            if findings.is_supervised && matches!(findings.answer, Answer::Says(false)) =>
+        {
+            steps.push(
+                "The 0 seems to come from an outer `pinfork run` or agent, which found no evidence \
+                 where it started. Its warning says why."
+                    .into(),
+            );
+        }
         Verdict::Confirmed(_) => steps.extend([
             "`pinfork run` cannot work here, so the answer has to come from outside: have the host \
              load the ib_core module, or the sandbox embed pinfork's provider."
