@@ -32,4 +32,7 @@ pub use source::{DevicePin, PinSource, Property};
 pub use sys::span::Span;
 
 #[allow(unused_imports, reason = "for the manager, which is optional")]
-pub(crate) use {pin::HostPin, sys::owner::Owner, sys::span::Mapped};
+pub(crate) use {
+    pin::HostPin,
+    sys::{check, owner::Owner, span::Mapped, uninterrupted},
+};

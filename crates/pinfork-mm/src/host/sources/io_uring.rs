@@ -3,6 +3,7 @@
 //! `READ_FIXED` and `WRITE_FIXED` reach the pinned frames without the page tables, as DMA does.
 
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::{BUFFERS, BUFFERS2, WhilePinned, lock};
@@ -150,20 +151,22 @@ struct Buffers {
 }
 
 impl Buffers {
-    /// Calls `transfer` with a ring, an index, an offset in that buffer and the bytes done so far,
-    /// until `len` bytes have moved.
+    /// Calls `transfer` with a ring, an index, an offset in that buffer and the next part of the
+    /// caller's bytes, which fits that buffer and the pipe, until `len` bytes have moved.
     fn each_part(
         &self,
         offset: usize,
         len: usize,
-        mut transfer: impl FnMut(&mut Ring, &Pipe, u16, usize, usize) -> io::Result<usize>,
+        mut transfer: impl FnMut(&mut Ring, &Pipe, u16, usize, Range<usize>) -> io::Result<usize>,
     ) -> io::Result<()> {
         let Rings { rings, pipe, .. } = &mut *lock(&self.rings);
         let mut done = 0;
         while done < len {
             let at = offset + done;
             let Slot { ring, index } = self.slots[at / BUFFER_LIMIT];
-            match transfer(&mut rings[ring], pipe, index, at % BUFFER_LIMIT, done) {
+            let at = at % BUFFER_LIMIT;
+            let part = done..done + (len - done).min(BUFFER_LIMIT - at).min(pipe.capacity());
+            match transfer(&mut rings[ring], pipe, index, at, part) {
                 Ok(moved @ 1..) => done += moved,
                 failure => {
                     // What is left in the pipe would turn up in the next transfer.
@@ -178,22 +181,17 @@ impl Buffers {
 
 impl DevicePin for Buffers {
     fn read(&mut self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
-        self.each_part(offset, bytes.len(), |ring, pipe, index, at, done| {
-            let len = (bytes.len() - done)
-                .min(BUFFER_LIMIT - at)
-                .min(pipe.capacity());
-            let moved = ring.write_fixed(pipe.writer(), index, at, len)?;
-            pipe.take(&mut bytes[done..][..moved])?;
+        self.each_part(offset, bytes.len(), |ring, pipe, index, at, part| {
+            let moved = ring.write_fixed(pipe.writer(), index, at, part.len())?;
+            pipe.take(&mut bytes[part][..moved])?;
             Ok(moved)
         })
     }
 
     fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        self.each_part(offset, bytes.len(), |ring, pipe, index, at, done| {
-            let len = (bytes.len() - done)
-                .min(BUFFER_LIMIT - at)
-                .min(pipe.capacity());
-            pipe.put(&bytes[done..][..len])?;
+        self.each_part(offset, bytes.len(), |ring, pipe, index, at, part| {
+            let len = part.len();
+            pipe.put(&bytes[part])?;
             match ring.read_fixed(pipe.reader(), index, at, len)? {
                 moved if moved == len => Ok(len),
                 _ => Err(io::ErrorKind::UnexpectedEof.into()),

@@ -18,7 +18,7 @@ use libc::{c_int, c_ulong, pid_t};
 
 use super::mapping::Mapping;
 use super::span::Span;
-use super::{check, page_size};
+use super::{check, page_size, uninterrupted};
 
 /// How long either side waits for the other. A child needs microseconds of CPU time to answer.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -137,11 +137,12 @@ impl Child {
 
     /// Whether the child is gone.
     fn reap(&mut self, flags: c_int) -> bool {
-        while let Some(pid) = self.pid {
+        if let Some(pid) = self.pid {
             // SAFETY: a null status is allowed.
-            match check(unsafe { libc::waitpid(pid, ptr::null_mut(), libc::__WALL | flags) }) {
+            let wait =
+                || check(unsafe { libc::waitpid(pid, ptr::null_mut(), libc::__WALL | flags) });
+            match uninterrupted(wait) {
                 Ok(0) => return false,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 // ECHILD: a thread that waits with __WALL was quicker.
                 Ok(_) | Err(_) => self.pid = None,
             }

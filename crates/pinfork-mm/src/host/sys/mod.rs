@@ -14,10 +14,20 @@ use std::ffi::CStr;
 use std::{io, mem};
 
 /// Turns C's -1 into the errno that goes with it.
-fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
+pub(crate) fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
     match result == T::from(-1) {
         true => Err(io::Error::last_os_error()),
         false => Ok(result),
+    }
+}
+
+/// Makes `call` again for as long as a signal interrupts it.
+pub(crate) fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
     }
 }
 

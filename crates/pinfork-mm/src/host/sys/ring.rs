@@ -6,6 +6,7 @@ use std::{io, ptr};
 use io_uring::{IoUring, opcode, squeue, types};
 
 use super::span::Span;
+use super::uninterrupted;
 
 const EMPTY: libc::iovec = libc::iovec {
     iov_base: ptr::null_mut(),
@@ -126,15 +127,6 @@ impl Drop for Ring {
         // would not, and would do nothing at all while a forked child has the descriptor.
         if self.has_table {
             let _ = uninterrupted(|| self.ring.submitter().unregister_buffers());
-        }
-    }
-}
-
-fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    loop {
-        match call() {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            result => return result,
         }
     }
 }

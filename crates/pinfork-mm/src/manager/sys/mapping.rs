@@ -4,7 +4,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 
-use super::{bytes, check};
+use super::bytes;
+use crate::host::check;
 use crate::manager::address::{Pages, count};
 
 /// Mapped pages, unmapped on drop. No Rust reference is ever formed over them.

@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
+use super::bytes;
 use super::mapping::HostMapping;
-use super::{bytes, check};
-use crate::host::Owner;
+use crate::host::{Owner, check, uninterrupted};
 use crate::manager::PAGE_SIZE;
 use crate::manager::address::{Pages, count, moved_to};
 
@@ -110,13 +110,9 @@ impl Memory {
 
     fn fallocate(&self, mode: libc::c_int, frames: &Pages) -> io::Result<()> {
         let (offset, len) = (bytes(frames.start)?, bytes(count(frames))?);
-        loop {
-            // SAFETY: fallocate takes no pointers.
-            match check(unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset, len) }) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => return result.map(drop),
-            }
-        }
+        // SAFETY: fallocate takes no pointers.
+        let call = || check(unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset, len) });
+        uninterrupted(call).map(drop)
     }
 
     /// Whether `frame`, which has been faulted in, holds only zeros.
@@ -145,17 +141,14 @@ impl Memory {
         let mut offset: libc::off_t = bytes(first)?;
         while !left.is_empty() {
             let batch = libc::c_int::try_from(left.len().min(UIO_MAXIOV)).unwrap_or(1);
-            // SAFETY: the kernel only reads the buffers, which lie within the mapping.
-            let done =
-                unsafe { libc::pwritev(self.file.as_raw_fd(), left.as_ptr(), batch, offset) };
-            match done {
-                1.. => left = advance(left, done.unsigned_abs()),
-                0 => return Err(io::ErrorKind::WriteZero.into()),
-                _ => match io::Error::last_os_error() {
-                    error if error.kind() == io::ErrorKind::Interrupted => continue,
-                    error => return Err(error),
-                },
+            let done = uninterrupted(|| {
+                // SAFETY: the kernel only reads the buffers, which lie within the mapping.
+                check(unsafe { libc::pwritev(self.file.as_raw_fd(), left.as_ptr(), batch, offset) })
+            })?;
+            if done == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
             }
+            left = advance(left, done.unsigned_abs());
             offset += done as libc::off_t;
         }
         #[cfg(test)]

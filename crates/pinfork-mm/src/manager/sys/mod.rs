@@ -13,14 +13,6 @@ pub(super) use view::View;
 
 use std::io;
 
-fn check(result: libc::c_int) -> io::Result<libc::c_int> {
-    if result < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(result)
-    }
-}
-
 fn bytes<T: TryFrom<u64>>(pages: u64) -> io::Result<T> {
     let bytes = pages
         .checked_mul(super::PAGE_SIZE)
