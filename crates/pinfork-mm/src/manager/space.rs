@@ -132,8 +132,8 @@ impl AddressSpace {
         });
         let (mut state, fork) = forked
             .inspect_err(|error| tracing::debug!(parent = self.id.0, %error, "fork failed"))?;
-        let (child, cost) = (state.add_space(platform), fork.cost());
-        state.commit_fork(fork, self.id, child);
+        let child = state.add_space(platform);
+        let cost = state.commit_fork(fork, self.id, child);
         drop(state);
         tracing::debug!(
             parent = self.id.0,

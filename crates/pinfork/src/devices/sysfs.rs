@@ -69,7 +69,9 @@ impl Sysfs {
                 nodes.find(|node| node.name().starts_with(kind)).cloned()
             };
             let folder = class.join(&name);
-            let ports = port_numbers(&folder).map(|number| {
+            let numbers = port_numbers(&folder);
+            let device = device(&folder, index, &name, *numbers.start());
+            let ports = numbers.map(|number| {
                 let mut port = self.port(&folder.join(format!("ports/{number}")), number, detail);
                 if let Some(umad) = node("umad", Some(number)) {
                     port = port.with_umad(umad);
@@ -79,8 +81,7 @@ impl Sysfs {
                 }
                 port
             });
-            let device = device(&folder, index, &name).with_ports(ports);
-            devices.push(device.with_uverbs(node("uverbs", None)));
+            devices.push(device.with_ports(ports).with_uverbs(node("uverbs", None)));
         }
         Ok(devices)
     }
@@ -141,9 +142,9 @@ impl Sysfs {
     }
 }
 
-fn device(folder: &Path, index: u32, name: &str) -> Device {
+fn device(folder: &Path, index: u32, name: &str, first_port: u32) -> Device {
     let node_type = number(folder, "node_type").map_or(NodeType::CA, NodeType::new);
-    let first_port = folder.join(format!("ports/{}", port_numbers(folder).start()));
+    let first_port = folder.join(format!("ports/{first_port}"));
     let protocol = match node_type {
         NodeType::UNSPECIFIED => None,
         NodeType::RNIC => Some(Protocol::Iwarp),

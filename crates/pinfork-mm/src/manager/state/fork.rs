@@ -35,7 +35,7 @@ pub(in crate::manager) struct Cost {
 }
 
 impl Fork {
-    pub(in crate::manager) fn cost(&self) -> Cost {
+    fn cost(&self) -> Cost {
         let pages = |grant: &Grant| count(&grant.need.pages);
         Cost {
             shared: self.shared.iter().map(|(pages, _)| count(pages)).sum(),
@@ -62,9 +62,15 @@ impl State {
     }
 
     /// Fills the empty address space `child`. The lock has been held since `fork` was prepared.
-    pub(in crate::manager) fn commit_fork(&mut self, fork: Fork, parent: SpaceId, child: SpaceId) {
+    pub(in crate::manager) fn commit_fork(
+        &mut self,
+        fork: Fork,
+        parent: SpaceId,
+        child: SpaceId,
+    ) -> Cost {
+        let cost = fork.cost();
         self.frames.counters.forks += 1;
-        self.frames.counters.copied_at_fork += fork.cost().copied;
+        self.frames.counters.copied_at_fork += cost.copied;
 
         let parent = self.space(parent).space;
         let memlock_limit = parent.memlock_limit;
@@ -89,6 +95,7 @@ impl State {
                 .map(|grant| (grant.need.pages, grant.frame)),
         );
         child.space.table = Table::from_extents(&child.frames.tally, extents);
+        cost
     }
 }
 
