@@ -51,6 +51,11 @@ const NETLINK_LEVEL: &[Condition] = &[is(1, libc::SOL_NETLINK)];
 /// The size of `sockaddr_nl`. IP addresses are longer, so TCP and UDP never pay for this trap.
 const NETLINK_ADDRESS: &[Condition] = &[is(2, 12)];
 
+/// Whether the system call `name` has a row in [`TRAPS`].
+pub(crate) fn is_trapped(name: &str) -> bool {
+    TRAPS.iter().any(|trap| trap.name == name)
+}
+
 /// `read`, `write` and `sendmsg` are absent on purpose, since they work untrapped. Files would pay
 /// for the first two, and runc refuses a notification on `write`. `sendmsg` is how libnl asks, and
 /// how a listener gets to its supervisor: a trap would add a sixth to each query of libibverbs.

@@ -12,11 +12,14 @@ use serde_json::{Map, Value, json};
 use super::profile::ProfileError;
 use super::region::{Region, Values};
 use super::rule::{self, Action, NOTIFY, OUR_COMMENT, Rule};
-use crate::trap::TRAPS;
+use crate::trap::{TRAPS, is_trapped};
 
 /// The most rules that one call may have, before or after. A filter holds 4,096 instructions, and
 /// a rule takes up to 15 or so over x86-64's three architectures.
 const MAX_RULES_PER_CALL: usize = 256;
+
+pub(super) const ANOTHER_AGENT: &str =
+    "it notifies another agent, and a container can have only one";
 
 /// A base profile, parsed.
 pub(super) struct Base {
@@ -74,11 +77,10 @@ impl Base {
     fn check_notifications(&self) -> Result<(), ProfileError> {
         for (index, rule) in self.rules.iter().enumerate() {
             let marked: bool = rule.json.get("comment").is_some_and(|c| c == OUR_COMMENT);
-            let trapped = |name: &String| TRAPS.iter().any(|trap| trap.name == name);
-            let ours: bool = (marked || self.has_our_listener) && rule.names.iter().all(trapped);
+            let trapped: bool = rule.names.iter().all(|name| is_trapped(name));
+            let ours: bool = (marked || self.has_our_listener) && trapped;
             if rule.action.notifies() && !ours {
-                let why = "it notifies another agent, and a container can have only one";
-                return Err(self.refuse(index, why));
+                return Err(self.refuse(index, ANOTHER_AGENT));
             }
         }
         Ok(())

@@ -5,9 +5,9 @@ use std::fmt;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::merge::Base;
+use super::merge::{ANOTHER_AGENT, Base};
 use super::rule::{self, Action, Rule};
-use crate::trap::TRAPS;
+use crate::trap::is_trapped;
 
 /// Architectures whose programs can also reach sockets through `socketcall`.
 const WITH_SOCKETCALL: &str = "X86 M68K MIPS MIPSEL PPC PPC64 PPC64LE S390 S390X SH SHEB";
@@ -115,8 +115,7 @@ impl Profile {
         )
         .map_err(|why| ProfileError::field("defaultAction", why))?;
         if default.notifies() {
-            let why = "it notifies another agent, and a container can have only one";
-            return Err(ProfileError::field("defaultAction", why));
+            return Err(ProfileError::field("defaultAction", ANOTHER_AGENT));
         }
         let rules = frame
             .syscalls
@@ -190,8 +189,7 @@ impl ProfileError {
 
     pub(super) fn rule(index: usize, names: &[String], why: impl Into<String>) -> Self {
         // A rule can have hundreds of names. Those that we trap are the ones that matter.
-        let trapped = |name: &&String| TRAPS.iter().any(|trap| trap.name == *name);
-        let name: Option<&String> = names.iter().find(trapped).or(names.first());
+        let name: Option<&String> = names.iter().find(|name| is_trapped(name)).or(names.first());
         let others: &str = if names.len() > 1 { " and others" } else { "" };
         let about = |name: &String| format!(" ({}{others})", name.escape_debug());
         Self {

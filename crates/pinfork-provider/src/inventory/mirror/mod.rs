@@ -57,14 +57,13 @@ impl Inventory {
         detail: Detail,
     ) -> Result<Self, MirrorError<T::Error>> {
         let mut client = Client::new(transport, detail);
-        let mut system = client.system()?;
-        let mut devices = Vec::new();
+        let system = client.system()?;
+        let (mut devices, mut rdma_cm) = (Vec::new(), None);
         if detail >= Detail::Devices {
             devices = client.devices()?;
-            system.rdma_cm = client.char_device("rdma_cm", &[])?;
+            rdma_cm = client.char_device("rdma_cm", &[])?;
         }
         let inventory = Self::new(devices).map_err(MirrorError::Invalid)?;
-        let rdma_cm = system.rdma_cm.take();
         Self {
             system: Arc::new(system),
             ..inventory
