@@ -42,6 +42,22 @@ pub fn compile(source: &str, output: impl Into<PathBuf>, flags: &[&str]) -> Path
     output
 }
 
+/// As [`compile`], against the headers and libraries of [`conda`].
+#[track_caller]
+pub fn compile_with_conda(source: &str, output: impl Into<PathBuf>, flags: &[&str]) -> PathBuf {
+    let prefix: String = conda().display().to_string();
+    let paths: [String; 3] = [
+        format!("-I{prefix}/include"),
+        format!("-L{prefix}/lib"),
+        format!("-Wl,-rpath,{prefix}/lib"),
+    ];
+    compile(
+        source,
+        output,
+        &[&paths.each_ref().map(String::as_str), flags].concat(),
+    )
+}
+
 /// A command that boots the VM of `tests/vm/`. Add its options, then what it is to run.
 pub fn vm() -> Command {
     let mut command = Command::new(fixture("vm/run-in-linux-vm"));

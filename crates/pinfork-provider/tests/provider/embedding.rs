@@ -6,7 +6,7 @@ use std::thread;
 use pinfork_nldev::{AttributeId as Id, Command, Header, Message};
 use pinfork_provider::{Device, Errno, Inventory, Provider, Socket};
 
-use crate::{PID, cluster, drain, dump, encode, number, open, subject, sys, system};
+use crate::{PID, cluster, drain, dump, encode, number, open, start_dump, subject, sys, system};
 
 fn numbered(indices: impl IntoIterator<Item = u32>) -> Inventory {
     Inventory::new(
@@ -53,14 +53,7 @@ fn an_open_socket_says_1_only_while_evidence_stands() {
 fn a_dump_goes_on_in_the_new_inventory() {
     let provider = Provider::new(numbered(0..3));
     let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
-    socket
-        .send(
-            PID,
-            &encode(&Message::new(Command::GET), Header::NLM_F_DUMP),
-            None,
-            0,
-        )
-        .unwrap();
+    start_dump(&mut socket, &Message::new(Command::GET));
     provider.set_inventory(numbered([0, 7])).unwrap();
     assert_eq!(indices(&drain(&mut socket).unwrap()), [0, 7]);
 }
@@ -77,14 +70,7 @@ fn devices_that_change_advertise_no_monitor() {
 #[test]
 fn a_dump_of_the_most_devices_queues_one_datagram_at_a_time() {
     let mut socket = open(numbered(0..4096));
-    socket
-        .send(
-            PID,
-            &encode(&Message::new(Command::GET), Header::NLM_F_DUMP),
-            None,
-            0,
-        )
-        .unwrap();
+    start_dump(&mut socket, &Message::new(Command::GET));
     assert_eq!(socket.queued().count(), 1);
     assert!(
         indices(&drain(&mut socket).unwrap())

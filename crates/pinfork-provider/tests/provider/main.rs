@@ -63,10 +63,14 @@ fn ask(socket: &mut Socket, request: &Message) -> Result<Message, i32> {
         .map(|[reply]| reply)
 }
 
-fn dump(socket: &mut Socket, request: &Message) -> Result<Vec<Message>, i32> {
+fn start_dump(socket: &mut Socket, request: &Message) {
     socket
         .send(PID, &encode(request, Header::NLM_F_DUMP), None, 0)
         .unwrap();
+}
+
+fn dump(socket: &mut Socket, request: &Message) -> Result<Vec<Message>, i32> {
+    start_dump(socket, request);
     drain(socket)
 }
 

@@ -1,34 +1,15 @@
 //! What goes wrong in current rdma-core when it does not hear a 1, and does not when it does.
 
-use std::path::PathBuf;
-
-use pinfork_testkit::{Deny, Need, TempDir, compile, conda, require, run, scratch};
+use pinfork_testkit::{Deny, Need, compile_with_conda, require, run, scratch};
 
 use crate::doctor::has_io_uring;
 use crate::pinfork;
 
-fn client(folder: &TempDir) -> PathBuf {
-    let prefix = conda().display().to_string();
-    let flags = [
-        "-I{}/include",
-        "-L{}/lib",
-        "-Wl,-rpath,{}/lib",
-        "-libverbs",
-        "-pthread",
-    ];
-    let flags = flags.map(|flag| flag.replace("{}", &prefix));
-    let output = folder.path().join("fork_safety");
-    compile(
-        "clients/fork_safety.c",
-        output,
-        &flags.each_ref().map(String::as_str),
-    )
-}
-
 /// What the client prints where nothing answers, and under `pinfork run`.
 fn before_and_after(mode: &str) -> (String, String) {
     let folder = scratch();
-    let client = client(&folder);
+    let client = folder.path().join("fork_safety");
+    compile_with_conda("clients/fork_safety.c", &client, &["-libverbs", "-pthread"]);
     (
         run(Deny::build().command(&["netlink-rdma"], &client).arg(mode)).success(),
         run(pinfork(&["run", "--"]).arg(&client).arg(mode)).success(),

@@ -8,7 +8,7 @@ use pinfork_mm::Access;
 use pinfork_mm::host::{PinSources, Property};
 use pinfork_mm::manager::{Manager, Mapping, Mirror, Options, Placement, Protection};
 use pinfork_testkit::{
-    Deny, Need, TempDir, compile, conda, deny_in, fixture, require, run, scratch, vm,
+    Deny, Need, TempDir, compile, compile_with_conda, deny_in, fixture, require, run, scratch, vm,
 };
 use serde_json::{Value, json};
 
@@ -192,21 +192,8 @@ fn a_real_device_gives_evidence_and_ucx_heeds_the_answer() {
     require!(Need::Vm, Need::Conda, Need::Package("ibverbs-providers"));
     let folder = scratch();
     deny_in(&folder);
-    let prefix = conda().display().to_string();
-    let flags = [
-        "-I{}/include",
-        "-L{}/lib",
-        "-Wl,-rpath,{}/lib",
-        "-lucp",
-        "-lucs",
-    ];
-    let flags = flags.map(|flag| flag.replace("{}", &prefix));
     let ucx = folder.path().join("ucx_mappings");
-    compile(
-        "clients/ucx_mappings.c",
-        ucx,
-        &flags.each_ref().map(String::as_str),
-    );
+    compile_with_conda("clients/ucx_mappings.c", ucx, &["-lucp", "-lucs"]);
     let mut boot = vm();
     boot.args(["-n", "1"])
         .arg(fixture("clients/pin-sources-in-vm"));
