@@ -17,4 +17,4 @@ pub use deny::{Deny, deny_in};
 pub use need::{Need, available, cannot_run};
 pub use output::{Ran, run};
 pub use tempfile::TempDir;
-pub use tools::{compile, compile_with_conda, conda, fixture, scratch, vm};
+pub use tools::{compile, compile_with_conda, conda, fixture, scratch, unpack, vm};

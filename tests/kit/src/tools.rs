@@ -64,3 +64,11 @@ pub fn vm() -> Command {
     command.args(["-t", "900"]);
     command
 }
+
+/// The folder that holds `packages` of another Debian `suite`. A test that calls this, or boots
+/// another suite's kernel, is marked `#[ignore]`, which leaves it to `tests/run outside`.
+#[track_caller]
+pub fn unpack(suite: &str, packages: &[&str]) -> PathBuf {
+    let mut command = Command::new(fixture("vm/unpack-from-debian"));
+    PathBuf::from(run(command.arg(suite).args(packages)).success().trim_end())
+}
