@@ -1,0 +1,1 @@
+//! The host's RDMA devices, as an inventory that stays fresh.

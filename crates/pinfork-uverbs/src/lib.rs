@@ -1,0 +1,1 @@
+//! A proxy of Linux's uverbs device for sandbox kernels, whose DMA survives fork.
