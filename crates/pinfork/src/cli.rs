@@ -1,11 +1,10 @@
 //! The command line's grammar, and how a failure becomes a message and an exit status.
 
-use std::io;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::logging::LogOptions;
+use crate::logging::{LogOptions, report};
 use crate::{commands, launch};
 
 const EXAMPLES: &str = "\
@@ -48,7 +47,7 @@ pub(crate) fn main() -> ExitCode {
         Err(error) => error.exit(),
     };
     log.init();
-    let result: anyhow::Result<ExitCode> = match command {
+    let result = match command {
         Command::Run(args) => Ok(args.execute()),
         Command::Doctor(args) => args.execute(),
         Command::Query(args) => args.execute(),
@@ -66,12 +65,4 @@ pub(crate) fn main() -> ExitCode {
 fn asks_for_run() -> bool {
     let matches = Cli::command().ignore_errors(true).try_get_matches();
     matches.is_ok_and(|matches| matches.subcommand_name() == Some("run"))
-}
-
-/// Logs an error with its causes. A reader that left early, as `head` does, is worth no message.
-pub(crate) fn report(error: &anyhow::Error) {
-    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
-    if kind != Some(io::ErrorKind::BrokenPipe) {
-        tracing::error!("{error:#}");
-    }
 }

@@ -29,7 +29,7 @@ pub(crate) enum LogFormat {
 
 impl LogOptions {
     pub(crate) fn init(self) {
-        let level: Level = match self.verbose {
+        let level = match self.verbose {
             0 => Level::WARN,
             1 => Level::INFO,
             2 => Level::DEBUG,
@@ -44,6 +44,14 @@ impl LogOptions {
             LogFormat::Text => log.event_format(Line).init(),
             LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
         }
+    }
+}
+
+/// Logs an error with its causes. A reader that left early, as `head` does, is worth no message.
+pub(crate) fn report(error: &anyhow::Error) {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    if kind != Some(io::ErrorKind::BrokenPipe) {
+        tracing::error!("{error:#}");
     }
 }
 
@@ -71,7 +79,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, DefaultFields> for L
             }
         }
         context.format_fields(Writer::new(&mut line), event)?;
-        let level: &str = match *event.metadata().level() {
+        let level = match *event.metadata().level() {
             Level::ERROR => "error",
             Level::WARN => "warning",
             Level::INFO => "info",

@@ -9,10 +9,10 @@ use anyhow::Context;
 use pinfork_provider::Provider;
 use pinfork_seccomp::Supervisor;
 
-use crate::cli::report;
 use crate::devices::{DeviceOptions, Devices};
 use crate::evidence::EvidenceOptions;
 use crate::launch::{FAILED, launch};
+use crate::logging::report;
 
 /// Run a command with NETLINK_RDMA answered by pinfork
 #[derive(Debug, clap::Args)]

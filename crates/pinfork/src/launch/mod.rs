@@ -23,7 +23,7 @@ use nix::sys::{prctl, signal::SigSet};
 use nix::unistd::{self, Pid};
 use pinfork_seccomp::Supervisor;
 
-use crate::cli::report;
+use crate::logging::report;
 
 /// The exit statuses of `env` for its own failures.
 pub(crate) const FAILED: u8 = 125;

@@ -20,8 +20,8 @@ use super::accept::HANDSHAKE_TIME;
 use super::log_limit::LogLimit;
 use super::sockets::{self, Folder};
 use super::{Args, DESCRIPTION, view};
-use crate::cli;
 use crate::devices::Devices;
+use crate::logging;
 
 /// Serves until the container's last process is gone. `name` is our socket's, in the agent's folder.
 pub(super) fn serve(args: &Args, name: &str) -> anyhow::Result<ExitCode> {
@@ -34,7 +34,7 @@ pub(super) fn serve(args: &Args, name: &str) -> anyhow::Result<ExitCode> {
         next_handshake(&entrance).context("--serve is for the agent's own use")?;
     let _span = error_span!("container", container = first.container_id()).entered();
     // Reported here, so that the line names the container.
-    let served = serve_container(args, name, &entrance, first).inspect_err(cli::report);
+    let served = serve_container(args, name, &entrance, first).inspect_err(logging::report);
     Ok(served.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
 }
 
