@@ -42,10 +42,11 @@
 //!
 //! # Features
 //!
-//! With neither, the crate is `no_std` + `alloc`. Both are on by default.
+//! With none, the crate is `no_std` + `alloc`. The first two are on by default.
 //!
 //! - `std`: the provider's lock sleeps, and a forked child cannot hang on it.
 //! - `json`: `Inventory::from_json` and `Inventory::to_json`, for the inventory file.
+//! - `manager`: an address space of `pinfork_mm::manager` is a [`GuestMemory`].
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -57,6 +58,7 @@ extern crate std;
 mod errno;
 mod inventory;
 mod lock;
+mod memory;
 mod nldev;
 mod provider;
 mod socket;
@@ -66,6 +68,7 @@ pub use inventory::{
     CharDevice, Detail, Device, Inventory, InventoryError, MirrorError, NodeType, PhysState, Port,
     PortState, Protocol, Transport,
 };
+pub use memory::GuestMemory;
 pub use provider::{Provider, ProviderError};
 pub use socket::{Received, Socket};
 
