@@ -48,7 +48,8 @@ pub mod host;
 pub mod manager;
 
 pub use experiment::confirm;
-pub use experiment::evidence::Evidence;
+pub use experiment::evidence::{Evidence, Gap};
+pub use experiment::identity::Identity;
 pub use experiment::report::{Obstacle, Outcome, Refutation, Report, Verdict};
 pub use experiment::steps::Step;
-pub use experiment::subject::{Access, Backing, Subject};
+pub use experiment::subject::{Access, Backing, Feature, Sharing, Subject};

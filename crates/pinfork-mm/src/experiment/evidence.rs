@@ -1,7 +1,12 @@
 //! The proof that an experiment passed.
 
+use alloc::string::String;
 use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::fmt;
 use core::sync::atomic::{AtomicBool, Ordering};
+
+use crate::{Identity, Step};
 
 /// Proof that pinned pages stayed put across fork, which a provider needs in order to say 1.
 ///
@@ -17,7 +22,7 @@ use core::sync::atomic::{AtomicBool, Ordering};
 /// There is no constructor,
 ///
 /// ```compile_fail,E0624
-/// let forged = pinfork_mm::Evidence::new(true);
+/// let forged = pinfork_mm::Evidence::new(pinfork_mm::Identity::HOST, Default::default());
 /// ```
 ///
 /// no default,
@@ -26,24 +31,26 @@ use core::sync::atomic::{AtomicBool, Ordering};
 /// let forged: pinfork_mm::Evidence = Default::default();
 /// ```
 ///
-/// and no way to turn one subject's evidence into the host's:
+/// and no way to turn one subject's evidence into another's:
 ///
 /// ```compile_fail,E0451
 /// fn forge(other: pinfork_mm::Evidence) -> pinfork_mm::Evidence {
-///     pinfork_mm::Evidence { about_host: true, ..other }
+///     pinfork_mm::Evidence { subject: pinfork_mm::Identity::HOST, ..other }
 /// }
 /// ```
 #[derive(Clone, Debug)]
 pub struct Evidence {
     stands: Arc<AtomicBool>,
-    about_host: bool,
+    subject: Identity,
+    gaps: Arc<Gaps>,
 }
 
 impl Evidence {
-    pub(super) fn new(about_host: bool) -> Self {
+    pub(super) fn new(subject: Identity, gaps: Arc<Gaps>) -> Self {
         Self {
             stands: Arc::new(AtomicBool::new(true)),
-            about_host,
+            subject,
+            gaps,
         }
     }
 
@@ -60,10 +67,65 @@ impl Evidence {
         self.stands.load(Ordering::Acquire)
     }
 
-    /// Whether the subject was the kernel that runs this process, through `host::confirm`.
-    ///
-    /// Only such evidence says anything about a guest that this kernel forks.
-    pub fn is_about_host(&self) -> bool {
-        self.about_host
+    /// What the experiment ran on. The evidence says nothing about a guest that another forks.
+    #[inline]
+    pub fn subject(&self) -> &Identity {
+        &self.subject
     }
+
+    /// Whether the subject was the kernel that runs this process, through `host::confirm`.
+    pub fn is_about_host(&self) -> bool {
+        self.subject == Identity::HOST
+    }
+
+    /// Whether nothing was [left out](Self::left_out).
+    #[inline]
+    pub fn is_complete(&self) -> bool {
+        self.gaps.left_out.is_empty()
+    }
+
+    /// What guests may be able to do, and the experiment could not try.
+    pub fn left_out(&self) -> &[Gap] {
+        &self.gaps.left_out
+    }
+
+    /// What was not tried because it was vouched for: the subject declared that no guest can do
+    /// it, or the host's version of Linux is known to get it right.
+    pub fn assumed(&self) -> &[Gap] {
+        &self.gaps.assumed
+    }
+}
+
+/// Something that the experiment did not try. Displays as a line for a person.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gap {
+    step: Option<Step>,
+    reason: String,
+}
+
+impl Gap {
+    pub(crate) fn new(step: Option<Step>, reason: impl Into<String>) -> Self {
+        let reason = reason.into();
+        Self { step, reason }
+    }
+
+    /// The step that did not run in full, unless the gap is in all of them.
+    pub fn step(&self) -> Option<Step> {
+        self.step
+    }
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.step {
+            Some(step) => write!(f, "{}: {}", step.name(), self.reason),
+            None => f.write_str(&self.reason),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Gaps {
+    pub(crate) left_out: Vec<Gap>,
+    pub(crate) assumed: Vec<Gap>,
 }

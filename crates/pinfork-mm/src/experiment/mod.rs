@@ -2,6 +2,7 @@
 
 pub(crate) mod evidence;
 pub(crate) mod family;
+pub(crate) mod identity;
 pub(crate) mod report;
 pub(crate) mod steps;
 pub(crate) mod stop;
@@ -18,7 +19,10 @@ use stop::Stop;
 /// The evidence is about that subject alone. It says nothing about a guest that something else
 /// forks.
 pub fn confirm<S: Subject + ?Sized>(subject: &mut S) -> Report {
-    Report::judge(false, |step| {
+    let identity = subject
+        .identity()
+        .filter(|named| *named != crate::Identity::HOST);
+    Report::judge(identity.unwrap_or_else(crate::Identity::unique), |step| {
         if step.backing() != Backing::Base && subject.page_size(step.backing()).is_none() {
             return Outcome::Skipped("the subject has no such pages".into());
         }

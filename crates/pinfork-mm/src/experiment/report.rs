@@ -17,7 +17,10 @@ pub struct Report {
 
 impl Report {
     /// Draws the verdict from `outcome` of every step. This is the only place that makes evidence.
-    pub(crate) fn judge(about_host: bool, mut outcome: impl FnMut(Step) -> Outcome) -> Self {
+    pub(crate) fn judge(
+        subject: crate::Identity,
+        mut outcome: impl FnMut(Step) -> Outcome,
+    ) -> Self {
         let steps: Vec<_> = Step::ALL.iter().map(|&s| (s, outcome(s))).collect();
         let mut obstacle = None;
         let mut refutation = None;
@@ -31,7 +34,7 @@ impl Report {
         let verdict = match (refutation, obstacle) {
             (Some(refutation), _) => Verdict::Refuted(refutation.clone()),
             (None, Some(obstacle)) => Verdict::Unconfirmed(obstacle.clone()),
-            (None, None) => Verdict::Confirmed(Evidence::new(about_host)),
+            (None, None) => Verdict::Confirmed(Evidence::new(subject, Default::default())),
         };
         Self { steps, verdict }
     }

@@ -7,7 +7,8 @@ use std::{fmt, mem};
 
 use super::sources::{self, IoUring, LockedMemory, Verbs, Vmsplice};
 use super::{
-    HostPin, Owner, PassedOver, PinError, PinErrorKind, PinSource, Property, Provenance, Span,
+    DevicePin, Fallback, HostPin, Owner, PassedOver, PinError, PinSource, Property, Provenance,
+    Span,
 };
 use crate::Access;
 
@@ -22,7 +23,7 @@ use crate::Access;
 /// | `locked_memory`, only by [`or_locked_memory`](Self::or_locked_memory) | `mlock` | a hold on the frames |
 ///
 /// A chain holds no descriptor while it has no pins. It belongs to the process that made it: a
-/// forked child gets [`PinErrorKind::Inherited`], and makes its own.
+/// forked child gets [`Inherited`](super::PinErrorKind::Inherited), and makes its own.
 ///
 /// ```
 /// use pinfork_mm::host::{PinSources, Property};
@@ -147,7 +148,9 @@ impl PinSources {
     }
 
     /// Pins `span` with the first source that works.
-    pub(crate) fn pin(&self, span: Span, access: Access) -> Result<HostPin, PinError> {
+    ///
+    /// This is how a memory manager of your own holds a guest's frames on the host.
+    pub fn pin(&self, span: Span, access: Access) -> Result<HostPin, PinError> {
         self.pin_traced(span, access, &mut Provenance::default())
     }
 
@@ -158,35 +161,35 @@ impl PinSources {
         access: Access,
         provenance: &mut Provenance,
     ) -> Result<HostPin, PinError> {
-        *provenance = Provenance::default();
+        let mut chain = Fallback::new(&self.required);
+        let device = self.first_pin(&mut chain, &span, access);
+        provenance.clone_from(chain.provenance());
+        let device = device?;
+        self.warn_once(provenance);
+        let (provenance, owner) = (provenance.clone(), self.owner.clone());
+        Ok(HostPin::new(device, span, access, provenance, owner))
+    }
+
+    fn first_pin(
+        &self,
+        chain: &mut Fallback<'_>,
+        span: &Span,
+        access: Access,
+    ) -> Result<Box<dyn DevicePin>, PinError> {
         if !self.owner.is_here() {
             return Err(PinError::inherited());
         }
         for source in &self.sources {
-            let name = source.name();
-            let pinned = self.admit(&**source, &provenance.passed_over);
-            let pinned = match pinned.and_then(|()| source.pin(span.clone(), access)) {
-                Err(reason) if reason.kind() != PinErrorKind::Failed => {
-                    tracing::debug!(source = name, %reason, "passed over a pin source");
-                    let source = name.to_owned();
-                    provenance.passed_over.push(PassedOver { source, reason });
-                    continue;
-                }
-                pinned => pinned,
-            };
-            provenance.source = Some(name.to_owned());
-            provenance.lost = (Property::ALL.into_iter().filter(|&p| !source.has(p))).collect();
-            let device = pinned.map_err(|error| error.map(|why| format!("{name}: {why}")))?;
-            self.warn_once(provenance);
-            return Ok(HostPin::new(
-                device,
-                span,
-                access,
-                provenance.clone(),
-                self.owner.clone(),
-            ));
+            let mut lacks = Property::ALL.to_vec();
+            lacks.extend(self.required.iter().filter(|p| !Property::ALL.contains(p)));
+            lacks.retain(|&property| !source.has(property));
+            let admitted = admit(source.name(), chain.provenance().passed_over());
+            let pin = || admitted.and_then(|()| source.pin(span.clone(), access));
+            if let Some(device) = chain.attempt(source.name(), &lacks, pin)? {
+                return Ok(device);
+            }
         }
-        Err(exhausted(&provenance.passed_over))
+        Err(chain.exhausted())
     }
 
     /// The chain of the one source that `provenance` names.
@@ -202,27 +205,6 @@ impl PinSources {
         }
     }
 
-    /// Whether `source` may be tried at all, after those in `earlier`.
-    fn admit(&self, source: &dyn PinSource, earlier: &[PassedOver]) -> Result<(), PinError> {
-        if let Some(property) = self.required.iter().find(|&&p| !source.has(p)) {
-            let why = format!("it lacks {property}, which the caller requires");
-            return Err(PinError::new(PinErrorKind::Refused, why));
-        }
-        // A newer call that is forbidden, not unknown, is someone's decision about io_uring pins.
-        let forbidden = |newer: &PassedOver| {
-            newer.source == sources::BUFFERS2
-                && !matches!(
-                    newer.reason.raw_os_error(),
-                    Some(libc::EINVAL | libc::ENOTTY)
-                )
-        };
-        if source.name() == sources::BUFFERS && earlier.iter().any(forbidden) {
-            let why = "it stands in only for a newer call that the kernel does not know";
-            return Err(PinError::unavailable(why));
-        }
-        Ok(())
-    }
-
     fn warn_once(&self, provenance: &Provenance) {
         if provenance.is_degraded() && !self.warned.swap(true, Ordering::Relaxed) {
             tracing::warn!(
@@ -234,17 +216,21 @@ impl PinSources {
     }
 }
 
-fn exhausted(passed_over: &[PassedOver]) -> PinError {
-    if passed_over.is_empty() {
-        return PinError::unavailable("the chain of pin sources is empty");
+/// Whether `source` may be tried at all, after those in `earlier`.
+fn admit(source: &str, earlier: &[PassedOver]) -> Result<(), PinError> {
+    // A newer call that is forbidden, not unknown, is someone's decision about io_uring pins.
+    let forbidden = |newer: &PassedOver| {
+        newer.source == sources::BUFFERS2
+            && !matches!(
+                newer.reason.raw_os_error(),
+                Some(libc::EINVAL | libc::ENOTTY)
+            )
+    };
+    if source == sources::BUFFERS && earlier.iter().any(forbidden) {
+        let why = "it stands in only for a newer call that the kernel does not know";
+        return Err(PinError::unavailable(why));
     }
-    let refused = (passed_over.iter()).any(|p| p.reason.kind() == PinErrorKind::Refused);
-    let reasons: Vec<String> = passed_over.iter().map(ToString::to_string).collect();
-    let message = format!("no pin source works here ({})", reasons.join("; "));
-    match refused {
-        true => PinError::new(PinErrorKind::Refused, message),
-        false => PinError::unavailable(message),
-    }
+    Ok(())
 }
 
 fn same_name(a: &str, b: &str) -> bool {

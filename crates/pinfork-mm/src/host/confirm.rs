@@ -61,7 +61,9 @@ pub fn confirm(sources: &PinSources) -> HostReport {
         Ok(_control) => run_steps(sources.narrowed_to(&provenance), &provenance, patience),
         Err(error) => {
             let obstacle = Obstacle::new(error.to_string(), advice(&error));
-            Report::judge(true, |_| Outcome::Blocked(obstacle.clone()))
+            Report::judge(crate::Identity::HOST, |_| {
+                Outcome::Blocked(obstacle.clone())
+            })
         }
     };
     HostReport { report, provenance }
@@ -83,7 +85,7 @@ fn run_steps(sources: PinSources, provenance: &Provenance, patience: Patience) -
     };
     let results = run_together(&mut host, &together);
     host.patience = patience;
-    Report::judge(true, |step| {
+    Report::judge(crate::Identity::HOST, |step| {
         if !can_pin(step) {
             return untried("this pin source cannot pin read-only", &release);
         }

@@ -46,7 +46,8 @@ impl PinError {
         self.errno
     }
 
-    pub(super) fn new(kind: PinErrorKind, message: impl Into<String>) -> Self {
+    /// An error of any kind, with no errno.
+    pub fn new(kind: PinErrorKind, message: impl Into<String>) -> Self {
         Self {
             kind,
             message: message.into(),

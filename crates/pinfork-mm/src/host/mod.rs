@@ -16,6 +16,7 @@
 mod chain;
 mod confirm;
 mod error;
+mod fallback;
 mod pin;
 mod source;
 mod sources;
@@ -27,12 +28,11 @@ mod tests;
 pub use chain::{PinSources, UnknownSource};
 pub use confirm::{HostReport, confirm};
 pub use error::{PinError, PinErrorKind};
-pub use pin::{PassedOver, Provenance};
+pub use fallback::Fallback;
+pub use pin::{HostPin, PassedOver, Provenance};
 pub use source::{DevicePin, PinSource, Property};
-pub use sys::span::Span;
+pub use sys::owner::Owner;
+pub use sys::span::{Mapped, Span};
 
 #[allow(unused_imports, reason = "for the manager, which is optional")]
-pub(crate) use {
-    pin::HostPin,
-    sys::{check, owner::Owner, span::Mapped, uninterrupted},
-};
+pub(crate) use sys::{check, uninterrupted};

@@ -25,9 +25,10 @@ impl Provenance {
         &self.lost
     }
 
-    /// Whether the pins are mere locked memory, or otherwise lack [`Property::HoldsFrames`].
+    /// Whether the pins are mere locked memory, or otherwise lack [`Property::HoldsFrames`] or
+    /// [`Property::DeviceMemory`].
     pub fn is_degraded(&self) -> bool {
-        self.lost.contains(&Property::HoldsFrames)
+        self.lost.contains(&Property::HoldsFrames) || self.lost.contains(&Property::DeviceMemory)
     }
 
     /// The sources ahead of it in the chain.
@@ -64,7 +65,7 @@ impl fmt::Display for PassedOver {
 /// A long-term pin on this process's memory, which it also keeps mapped.
 ///
 /// In a forked child it refuses to be used, and dropping it leaves the parent's pin alone.
-pub(crate) struct HostPin {
+pub struct HostPin {
     /// `None` only during `drop`. Declared first, to be released before the memory is unmapped.
     /// The mutex is never locked: it lets a pin be `Sync` without asking that of a source.
     device: Option<Mutex<Box<dyn DevicePin>>>,
@@ -91,17 +92,18 @@ impl HostPin {
         }
     }
 
-    pub(crate) fn provenance(&self) -> &Provenance {
+    /// Which source took it, and what that source lacks.
+    pub fn provenance(&self) -> &Provenance {
         &self.provenance
     }
 
     /// Has the device read from `offset` bytes after the pin's first byte.
-    pub(crate) fn read(&mut self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
+    pub fn read(&mut self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
         self.device(offset, bytes.len())?.read(offset, bytes)
     }
 
     /// Has the device write from `offset` bytes after the pin's first byte.
-    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
         if self.access == Access::ReadOnly {
             return Err(io::Error::from_raw_os_error(libc::EACCES));
         }

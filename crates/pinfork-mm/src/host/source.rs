@@ -48,9 +48,15 @@ pub enum Property {
     ReadOnly,
     /// A pin does not cost a file descriptor of its own.
     SharedDescriptors,
+    /// The memory is on a GPU. Only a chain of GPU memory can have or lack this.
+    DeviceMemory,
+    /// The CPU reaches a GPU's memory through PCIe, even where there is a coherent link. Only a
+    /// chain of GPU memory can have or lack this.
+    ForcePcie,
 }
 
 impl Property {
+    /// Those that a host pin can have.
     pub(super) const ALL: [Self; 3] = [Self::HoldsFrames, Self::ReadOnly, Self::SharedDescriptors];
 
     /// A name that never changes, such as `read-only`.
@@ -59,6 +65,8 @@ impl Property {
             Self::HoldsFrames => "holds-frames",
             Self::ReadOnly => "read-only",
             Self::SharedDescriptors => "shared-descriptors",
+            Self::DeviceMemory => "device-memory",
+            Self::ForcePcie => "force-pcie",
         }
     }
 }
@@ -69,6 +77,8 @@ impl fmt::Display for Property {
             Self::HoldsFrames => "pins that hold their frames",
             Self::ReadOnly => "read-only pins",
             Self::SharedDescriptors => "many pins on one descriptor",
+            Self::DeviceMemory => "memory on the GPU itself",
+            Self::ForcePcie => "mappings forced through PCIe",
         })
     }
 }

@@ -1,4 +1,4 @@
-//! A guest's CPU in software: page tables, and loads and stores that fault as real ones do.
+//! What the experiment loads and stores with, and a CPU in software that faults as real ones do.
 
 use std::io;
 use std::ops::Range;
@@ -9,6 +9,21 @@ use rangemap::RangeMap;
 use super::error::Result;
 use super::sync::{Mutex, MutexGuard};
 use super::{Address, AddressSpace, Error, Fault, Manager, PAGE_SIZE, Platform, Protection};
+
+/// What runs one address space's loads and stores for [`Manager::subject`].
+///
+/// They must go through the [`Platform`] as a guest's do, and call [`AddressSpace::fault`] only
+/// when it denies them.
+pub trait Cpu {
+    /// The page tables that this CPU runs on. It is asked once, and they are empty then.
+    fn platform(&self) -> impl Platform;
+
+    /// Loads bytes, which may be unaligned and may span pages.
+    fn load(&mut self, space: &AddressSpace, address: Address, bytes: &mut [u8]) -> io::Result<()>;
+
+    /// Stores bytes, which may be unaligned and may span pages.
+    fn store(&mut self, space: &AddressSpace, address: Address, bytes: &[u8]) -> io::Result<()>;
+}
 
 /// An access that still faults after this many tries never will succeed.
 const MAX_FAULTS: usize = 16;
@@ -61,46 +76,34 @@ impl Platform for PageTables {
     }
 }
 
-/// An address space with a CPU that runs on it.
+/// A CPU that goes through [`PageTables`].
 #[derive(Debug)]
-pub(super) struct Process {
-    pub(super) space: AddressSpace,
+pub(super) struct SoftwareCpu {
     tables: PageTables,
     manager: Manager,
 }
 
-impl Process {
-    pub(super) fn new(manager: &Manager) -> Result<Self> {
-        let tables = PageTables::default();
-        Ok(Self {
-            space: manager.address_space(tables.clone())?,
-            tables,
+impl SoftwareCpu {
+    pub(super) fn new(manager: &Manager) -> Self {
+        Self {
+            tables: PageTables::default(),
             manager: manager.clone(),
-        })
+        }
     }
 
-    pub(super) fn fork(&self) -> Result<Self> {
-        let tables = PageTables::default();
-        Ok(Self {
-            space: self.space.fork(tables.clone())?,
-            tables,
-            manager: self.manager.clone(),
-        })
-    }
-
-    pub(super) fn load(&self, address: Address, bytes: &mut [u8]) -> Result<()> {
+    fn read(&self, space: &AddressSpace, address: Address, bytes: &mut [u8]) -> Result<()> {
         let memory = self.manager.shared().memory()?;
         in_pages(address, bytes.len()).try_for_each(|(at, part)| {
-            self.touch(at, Fault::Read, |offset| {
+            self.touch(space, at, Fault::Read, |offset| {
                 memory.read(offset, &mut bytes[part])
             })
         })
     }
 
-    pub(super) fn store(&self, address: Address, bytes: &[u8]) -> Result<()> {
+    fn write(&self, space: &AddressSpace, address: Address, bytes: &[u8]) -> Result<()> {
         let memory = self.manager.shared().memory()?;
         in_pages(address, bytes.len()).try_for_each(|(at, part)| {
-            self.touch(at, Fault::Write, |offset| {
+            self.touch(space, at, Fault::Write, |offset| {
                 memory.write(offset, &bytes[part])
             })
         })
@@ -110,6 +113,7 @@ impl Process {
     /// meanwhile, as a TLB shootdown waits for an access that is under way.
     fn touch(
         &self,
+        space: &AddressSpace,
         address: Address,
         fault: Fault,
         transfer: impl FnOnce(u64) -> io::Result<()>,
@@ -122,9 +126,54 @@ impl Process {
                 return transfer((address + *distance).get()).map_err(Error::host("reach a frame"));
             }
             drop(entries);
-            self.space.fault(address, fault)?;
+            space.fault(address, fault)?;
         }
         Err(Error::Protected(address))
+    }
+}
+
+impl Cpu for SoftwareCpu {
+    fn platform(&self) -> impl Platform {
+        self.tables.clone()
+    }
+
+    fn load(&mut self, space: &AddressSpace, address: Address, bytes: &mut [u8]) -> io::Result<()> {
+        self.read(space, address, bytes).map_err(Into::into)
+    }
+
+    fn store(&mut self, space: &AddressSpace, address: Address, bytes: &[u8]) -> io::Result<()> {
+        self.write(space, address, bytes).map_err(Into::into)
+    }
+}
+
+/// An address space with a software CPU that runs on it, for the manager's own tests.
+#[cfg(test)]
+#[derive(Debug)]
+pub(super) struct Process {
+    pub(super) space: AddressSpace,
+    cpu: SoftwareCpu,
+}
+
+#[cfg(test)]
+impl Process {
+    pub(super) fn new(manager: &Manager) -> Result<Self> {
+        let cpu = SoftwareCpu::new(manager);
+        let space = manager.address_space(cpu.platform())?;
+        Ok(Self { space, cpu })
+    }
+
+    pub(super) fn fork(&self) -> Result<Self> {
+        let cpu = SoftwareCpu::new(&self.cpu.manager);
+        let space = self.space.fork(cpu.platform())?;
+        Ok(Self { space, cpu })
+    }
+
+    pub(super) fn load(&self, address: Address, bytes: &mut [u8]) -> Result<()> {
+        self.cpu.read(&self.space, address, bytes)
+    }
+
+    pub(super) fn store(&self, address: Address, bytes: &[u8]) -> Result<()> {
+        self.cpu.write(&self.space, address, bytes)
     }
 }
 

@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use super::error::Result;
 use super::shared::Shared;
-use super::subject::Trial;
 use super::{AddressSpace, Counters, Error, MemoryFile, Options, PAGE_SIZE, Platform};
-use crate::Report;
+use crate::Identity;
 
 /// The memory of one sandbox. Clones are handles to the same one.
 ///
@@ -15,6 +14,7 @@ use crate::Report;
 #[derive(Clone, Debug)]
 pub struct Manager {
     shared: Arc<Shared>,
+    identity: Identity,
 }
 
 impl Manager {
@@ -22,18 +22,13 @@ impl Manager {
     pub fn new(options: Options) -> Result<Self> {
         Ok(Self {
             shared: Arc::new(Shared::new(options)?),
+            identity: Identity::unique(),
         })
     }
 
-    /// Runs [the experiment](crate::confirm) on this manager, in address spaces of its own.
-    ///
-    /// Their loads and stores go through page tables of the manager's making, which faults fill.
-    /// The evidence holds for guests that this manager forks, on a [`Platform`] that keeps its
-    /// contract. To cover your platform too, implement [`Subject`](crate::Subject) over it.
-    ///
-    /// Its forks count in the [`counters`](Self::counters) and draw on the reserve, as a guest's do.
-    pub fn confirm(&self) -> Report {
-        crate::confirm(&mut Trial(self))
+    /// What evidence about this manager names, and what to tie its guests' providers to.
+    pub fn identity(&self) -> &Identity {
+        &self.identity
     }
 
     /// Makes an empty address space with no memlock limit.

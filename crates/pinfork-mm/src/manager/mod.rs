@@ -53,6 +53,7 @@ mod tests;
 
 pub use address::{Address, PAGE_SIZE};
 pub use counters::Counters;
+pub use cpu::Cpu;
 pub use error::Error;
 pub use file::MemoryFile;
 pub use handle::Manager;

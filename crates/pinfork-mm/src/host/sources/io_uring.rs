@@ -65,8 +65,8 @@ impl PinSource for IoUring {
     fn has(&self, property: Property) -> bool {
         match property {
             Property::HoldsFrames => true,
-            Property::ReadOnly => false,
             Property::SharedDescriptors => self.tables,
+            _ => false,
         }
     }
 

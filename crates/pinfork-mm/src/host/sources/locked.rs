@@ -13,7 +13,7 @@ impl PinSource for LockedMemory {
     }
 
     fn has(&self, property: Property) -> bool {
-        property != Property::HoldsFrames
+        matches!(property, Property::ReadOnly | Property::SharedDescriptors)
     }
 
     fn pin(&self, span: Span, _: Access) -> Result<Box<dyn DevicePin>, PinError> {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::{WhilePinned, lock};
 use crate::Access;
-use crate::host::sys::verbs::{Devices, Loopback, Region};
+use crate::host::sys::verbs::{Devices, Loopback, Registration};
 use crate::host::{DevicePin, PinError, PinErrorKind, PinSource, Property, Span};
 
 /// How many devices' reasons an error gives.
@@ -21,16 +21,19 @@ impl PinSource for Verbs {
         "verbs"
     }
 
-    fn has(&self, _: Property) -> bool {
-        true
+    fn has(&self, property: Property) -> bool {
+        Property::ALL.contains(&property)
     }
 
     fn pin(&self, span: Span, access: Access) -> Result<Box<dyn DevicePin>, PinError> {
         let loopback = self.loopback.get_or_open(|| open().map(Mutex::new))?;
         let device = lock(&loopback).device().clone();
-        let region = Region::new(&device, span, access);
-        let region = region.map_err(|error| PinError::failed("ibv_reg_mr", &error))?;
-        Ok(Box::new(Registered { region, loopback }))
+        let registration = Registration::new(&device, span, access);
+        let registration = registration.map_err(|error| PinError::failed("ibv_reg_mr", &error))?;
+        Ok(Box::new(Registered {
+            registration,
+            loopback,
+        }))
     }
 }
 
@@ -55,30 +58,30 @@ fn open() -> Result<Loopback, PinError> {
 }
 
 struct Registered {
-    region: Region,
+    registration: Registration,
     loopback: Arc<Mutex<Loopback>>,
 }
 
 impl Registered {
     fn transfer(
         &self,
-        transfer: impl FnOnce(&mut Loopback, &Region) -> io::Result<()>,
+        transfer: impl FnOnce(&mut Loopback, &Registration) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut loopback = lock(&self.loopback);
         // One failed request, as when a link flaps, ends a queue pair but not the pins.
         if loopback.is_broken() {
             *loopback = Loopback::new(loopback.device()).map_err(io::Error::other)?;
         }
-        transfer(&mut loopback, &self.region)
+        transfer(&mut loopback, &self.registration)
     }
 }
 
 impl DevicePin for Registered {
     fn read(&mut self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
-        self.transfer(|loopback, region| loopback.read(region, offset, bytes))
+        self.transfer(|loopback, registration| loopback.read(registration, offset, bytes))
     }
 
     fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        self.transfer(|loopback, region| loopback.write(region, offset, bytes))
+        self.transfer(|loopback, registration| loopback.write(registration, offset, bytes))
     }
 }

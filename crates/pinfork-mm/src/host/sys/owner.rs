@@ -5,8 +5,10 @@ use std::process;
 use super::mapping::Mapping;
 
 /// The process that made this value.
+///
+/// Whatever holds a device's memory can ask it, so as to release nothing in a forked child.
 #[derive(Debug)]
-pub(crate) struct Owner {
+pub struct Owner {
     pid: u32,
     /// A page that fork wipes. A process id alone is not enough: the first process of a new PID
     /// namespace can have its parent's. `None` where the kernel cannot wipe.
@@ -14,7 +16,9 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    pub(crate) fn new() -> Self {
+    /// The calling process.
+    #[allow(clippy::new_without_default, reason = "no process is a default")]
+    pub fn new() -> Self {
         let mark = Mapping::wiped_on_fork().ok();
         if let Some(mark) = &mark {
             // SAFETY: the page is writable, and nobody else has it yet.
@@ -25,7 +29,7 @@ impl Owner {
     }
 
     /// Whether the caller is that process. Takes no lock, and as a rule makes no system call.
-    pub(crate) fn is_here(&self) -> bool {
+    pub fn is_here(&self) -> bool {
         match &self.mark {
             // SAFETY: the page is readable, and is never written again.
             Some(mark) => unsafe { mark.as_ptr().read_volatile() == 1 },

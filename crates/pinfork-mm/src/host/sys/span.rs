@@ -13,7 +13,8 @@ use super::check;
 ///
 /// `memory` always returns the same bytes. They stay mapped, readable and writable until `self` is
 /// dropped, and no Rust reference covers them.
-pub(crate) unsafe trait Mapped: Send + Sync + 'static {
+pub unsafe trait Mapped: Send + Sync + 'static {
+    /// Its bytes.
     fn memory(&self) -> NonNull<[u8]>;
 }
 
@@ -28,7 +29,7 @@ pub struct Span {
 
 impl Span {
     /// The bytes `range` of `mapping`, or `EINVAL` if they are none or lie outside it.
-    pub(crate) fn new(mapping: Arc<dyn Mapped>, range: Range<usize>) -> io::Result<Self> {
+    pub fn new(mapping: Arc<dyn Mapped>, range: Range<usize>) -> io::Result<Self> {
         if range.is_empty() || range.end > mapping.memory().len() {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }

@@ -1,7 +1,7 @@
 //! A reliable queue pair connected to itself, which moves bytes by real DMA.
 //!
-//! The device copies between a pinned region and a small buffer of ours: RDMA WRITE to read the
-//! region, RDMA READ to write it.
+//! The device copies between a pinned registration and a small buffer of ours: RDMA WRITE to read the
+//! registration, RDMA READ to write it.
 
 use std::ffi::{CStr, c_int, c_uint};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 use super::abi::{self, AhAttr, Gid, GlobalRoute, Opaque, PortAttr};
-use super::{Device, Handle, Region};
+use super::{Device, Handle, Registration};
 use crate::host::sys::mapping::Mapping;
 use crate::host::{PinError, PinErrorKind, Span};
 
@@ -27,7 +27,7 @@ pub(in crate::host) struct Loopback {
     /// `None` after a failure, so that no request can still be running.
     queue_pair: Option<Handle<abi::Qp>>,
     completions: Handle<Opaque>,
-    buffer: Region,
+    buffer: Registration,
 }
 
 impl Loopback {
@@ -62,7 +62,7 @@ impl Loopback {
         let failed = |call| move |error| PinError::at_setup(call, &error);
         let buffer = Mapping::private(BUFFER).and_then(|m| Span::new(Arc::new(m), 0..BUFFER));
         let buffer = buffer.map_err(failed("mmap"))?;
-        let buffer = Region::with_flags(device, buffer, abi::ACCESS_LOCAL_WRITE | REMOTE)
+        let buffer = Registration::with_flags(device, buffer, abi::ACCESS_LOCAL_WRITE | REMOTE)
             .map_err(failed("ibv_reg_mr"))?;
         let none = ptr::null_mut();
         // SAFETY: the context is open, and `buffer` keeps it so.
@@ -135,30 +135,33 @@ impl Loopback {
         Ok(loopback)
     }
 
-    /// Has the device read `region`, which is on the same device.
+    /// Has the device read `registration`, which is on the same device.
     pub(in crate::host) fn read(
         &mut self,
-        region: &Region,
+        registration: &Registration,
         offset: usize,
         bytes: &mut [u8],
     ) -> io::Result<()> {
         for (part, offset) in bytes.chunks_mut(BUFFER).zip((offset..).step_by(BUFFER)) {
-            self.request(abi::WR_RDMA_WRITE, locate(region, offset, part.len())?)?;
+            self.request(
+                abi::WR_RDMA_WRITE,
+                locate(registration, offset, part.len())?,
+            )?;
             self.buffer.span.load(0, part)?;
         }
         Ok(())
     }
 
-    /// Has the device write `region`, which is on the same device.
+    /// Has the device write `registration`, which is on the same device.
     pub(in crate::host) fn write(
         &mut self,
-        region: &Region,
+        registration: &Registration,
         offset: usize,
         bytes: &[u8],
     ) -> io::Result<()> {
         for (part, offset) in bytes.chunks(BUFFER).zip((offset..).step_by(BUFFER)) {
             self.buffer.span.store(0, part)?;
-            self.request(abi::WR_RDMA_READ, locate(region, offset, part.len())?)?;
+            self.request(abi::WR_RDMA_READ, locate(registration, offset, part.len())?)?;
         }
         Ok(())
     }
@@ -211,12 +214,12 @@ impl Loopback {
     }
 }
 
-fn locate(region: &Region, offset: usize, len: usize) -> io::Result<abi::Sge> {
-    region.span.check(offset, len)?;
+fn locate(registration: &Registration, offset: usize, len: usize) -> io::Result<abi::Sge> {
+    registration.span.check(offset, len)?;
     Ok(abi::Sge {
-        addr: region.address(offset),
+        addr: registration.address(offset),
         length: u32::try_from(len).map_err(io::Error::other)?,
-        lkey: region.keys().lkey,
+        lkey: registration.keys().lkey,
     })
 }
 

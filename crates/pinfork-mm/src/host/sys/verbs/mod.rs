@@ -1,4 +1,4 @@
-//! libibverbs, loaded at run time: devices and memory regions.
+//! libibverbs, loaded at run time: devices and registrations.
 
 mod abi;
 mod loopback;
@@ -137,13 +137,13 @@ pub(in crate::host) struct Device {
 }
 
 /// Registered memory. Dropping it releases the pin.
-pub(in crate::host) struct Region {
-    region: Handle<abi::Mr>,
+pub(in crate::host) struct Registration {
+    registration: Handle<abi::Mr>,
     span: Span,
     device: Arc<Device>,
 }
 
-impl Region {
+impl Registration {
     /// Pins `span` for this side's own requests. No peer can name it.
     pub(in crate::host) fn new(
         device: &Arc<Device>,
@@ -159,21 +159,21 @@ impl Region {
     fn with_flags(device: &Arc<Device>, span: Span, flags: c_uint) -> io::Result<Self> {
         let (f, domain) = (&device.functions, device.domain.as_ptr());
         // SAFETY: a span may be written at any time, and we keep it mapped.
-        let region = unsafe {
-            let region = (f.ibv_reg_mr)(domain, span.as_ptr().cast(), span.len(), flags);
-            Handle::new(region, f.ibv_dereg_mr)
+        let registration = unsafe {
+            let registration = (f.ibv_reg_mr)(domain, span.as_ptr().cast(), span.len(), flags);
+            Handle::new(registration, f.ibv_dereg_mr)
         }?;
         let device = device.clone();
         Ok(Self {
-            region,
+            registration,
             span,
             device,
         })
     }
 
     fn keys(&self) -> &abi::Mr {
-        // SAFETY: the region is registered, and libibverbs does not change it meanwhile.
-        unsafe { self.region.object.as_ref() }
+        // SAFETY: the registration is registered, and libibverbs does not change it meanwhile.
+        unsafe { self.registration.object.as_ref() }
     }
 
     fn address(&self, offset: usize) -> u64 {
