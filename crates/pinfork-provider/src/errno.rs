@@ -90,7 +90,7 @@ impl Errno {
     pub const fn from_raw(number: i32) -> Self {
         match number {
             1..=MAX_ERRNO => Self(number),
-            MIN_RETURN..0 => Self(-number),
+            MIN_RETURN..=-1 => Self(-number),
             _ => Self::EIO,
         }
     }

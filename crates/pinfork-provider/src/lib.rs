@@ -56,14 +56,19 @@ extern crate alloc;
 extern crate std;
 
 mod errno;
+mod facts;
 mod inventory;
+mod listeners;
 mod lock;
 mod memory;
 mod nldev;
 mod provider;
 mod socket;
+#[cfg(target_pointer_width = "64")]
+pub mod syscall;
 
 pub use errno::Errno;
+pub use facts::Answer;
 pub use inventory::{
     CharDevice, Detail, Device, Inventory, InventoryError, MirrorError, NodeType, PhysState, Port,
     PortState, Protocol, Transport,

@@ -2,13 +2,15 @@
 
 use alloc::collections::BTreeSet;
 use alloc::sync::Arc;
-use core::fmt;
+use alloc::vec::Vec;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
 use pinfork_mm::Evidence;
 
+pub(crate) use crate::facts::Facts;
+use crate::listeners::Listeners;
 use crate::lock::Lock;
-use crate::{Errno, Inventory, Socket};
+use crate::{Answer, Errno, Inventory, Socket};
 
 /// Where Linux looks for a port when the process id is taken: downwards from -4097.
 const FIRST_SPARE_PORT: u32 = (-4097i32).cast_unsigned();
@@ -18,9 +20,10 @@ const LAST_SPARE_PORT: u32 = i32::MIN.cast_unsigned();
 ///
 /// # Locking
 ///
-/// One lock guards the ports and the current inventory. It is held briefly by the methods here,
-/// when a socket gets or frees its port, and by a socket's first request after the inventory or
-/// the evidence was replaced. Other requests take no lock and write to no shared memory.
+/// One lock guards the ports, the current inventory and the events under way. It is held briefly
+/// by the methods here, when a socket gets or frees its port, by a socket's first request after the
+/// inventory or the evidence was replaced, and by calls on a socket that hears monitor events.
+/// Other requests take no lock and write to no shared memory.
 ///
 /// Without the `std` feature the lock spins, so do not call in from an interrupt handler. With
 /// it, a forked child that inherits the lock held gets [`ProviderError::HeldAtFork`] or
@@ -29,21 +32,15 @@ const LAST_SPARE_PORT: u32 = i32::MIN.cast_unsigned();
 pub struct Provider(Arc<Shared>);
 
 /// Why a [`Provider`] could not be read or changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ProviderError {
     /// This process was forked while another thread held the provider's lock.
+    #[error(
+        "this process was forked while another thread was using the provider; make a new \
+         provider in the child"
+    )]
     HeldAtFork,
-}
-
-/// All that replies are made from. Each socket keeps the latest that it has seen.
-#[derive(Clone, Debug)]
-pub(crate) struct Facts {
-    pub(crate) generation: usize,
-    pub(crate) inventory: Inventory,
-    pub(crate) evidence: Option<Evidence>,
-    /// We send no monitor events, which is all that Linux sends while the devices never change.
-    pub(crate) monitor_mode: bool,
 }
 
 #[derive(Debug)]
@@ -64,6 +61,7 @@ struct State {
     facts: Arc<Facts>,
     ports: BTreeSet<u32>,
     next_spare_port: u32,
+    listeners: Listeners,
 }
 
 impl Provider {
@@ -73,12 +71,7 @@ impl Provider {
 
     /// A provider of these devices. It says `COPY_ON_FORK=0` until it is given evidence.
     pub fn new(inventory: Inventory) -> Self {
-        let facts = Facts {
-            generation: 0,
-            monitor_mode: inventory.system().monitor_mode,
-            inventory,
-            evidence: None,
-        };
+        let facts = Facts::new(inventory);
         Self(Arc::new(Shared {
             generation: Generation(AtomicUsize::new(facts.generation)),
             sockets: AtomicUsize::new(0),
@@ -87,6 +80,7 @@ impl Provider {
                 facts: Arc::new(facts),
                 ports: BTreeSet::new(),
                 next_spare_port: FIRST_SPARE_PORT,
+                listeners: Listeners::default(),
             }),
         }))
     }
@@ -96,6 +90,11 @@ impl Provider {
     /// The evidence must be about whatever forks this provider's guests.
     pub fn set_evidence(&self, evidence: Evidence) -> Result<(), ProviderError> {
         self.change(|facts| facts.evidence = Some(evidence))
+    }
+
+    /// What a guest that asks now would hear, and why if that is 0.
+    pub fn copy_on_fork(&self) -> Result<Answer, ProviderError> {
+        Ok(self.facts()?.copy_on_fork())
     }
 
     /// The evidence that it was last given, even if that has been withdrawn.
@@ -114,6 +113,11 @@ impl Provider {
         })
     }
 
+    /// Whether any socket [hears monitor events](Socket::hears_events).
+    pub fn has_listeners(&self) -> Result<bool, ProviderError> {
+        self.with_listeners(|listeners| !listeners.is_empty())
+    }
+
     /// Sets how many sockets may be open at once. Those already open stay so.
     pub fn set_socket_limit(&self, limit: usize) {
         self.0.socket_limit.store(limit, Ordering::Relaxed);
@@ -121,10 +125,10 @@ impl Provider {
 
     /// `socket(AF_NETLINK, socket_type, NETLINK_RDMA)`.
     ///
-    /// `SOCK_NONBLOCK` and `SOCK_CLOEXEC` are accepted; acting on them is up to the embedder's
-    /// descriptor table. Past the socket limit, the error is [`Errno::ENFILE`].
+    /// `SOCK_CLOEXEC` is accepted, and acting on it is up to the embedder's descriptor table. Past
+    /// the socket limit, the error is [`Errno::ENFILE`].
     pub fn socket(&self, socket_type: i32) -> Result<Socket, Errno> {
-        let socket_type = crate::socket::check_type(socket_type)?;
+        crate::socket::check_type(socket_type)?;
         let facts = self.facts()?;
         let limit = self.0.socket_limit.load(Ordering::Relaxed);
         let one_more = |open| (open < limit).then_some(open + 1);
@@ -139,19 +143,36 @@ impl Provider {
     }
 
     fn change(&self, change: impl FnOnce(&mut Facts)) -> Result<(), ProviderError> {
+        self.change_and_tell(|facts| {
+            change(facts);
+            Vec::new()
+        })
+    }
+
+    /// `change` returns the monitor events to send.
+    fn change_and_tell(
+        &self,
+        change: impl FnOnce(&mut Facts) -> Vec<Arc<[u8]>>,
+    ) -> Result<(), ProviderError> {
         let mut state = self.0.state.lock()?;
         let mut facts = Facts::clone(&state.facts);
-        change(&mut facts);
+        let events = change(&mut facts);
         facts.generation = facts.generation.wrapping_add(1);
-        self.0
-            .generation
-            .0
-            .store(facts.generation, Ordering::Release);
+        (self.0.generation.0).store(facts.generation, Ordering::Release);
         let old = core::mem::replace(&mut state.facts, Arc::new(facts));
-        // Freeing thousands of devices is no work for under the lock.
+        let wakers = state.listeners.post(&events);
+        // Freeing thousands of devices is no work for under the lock, nor is the embedder's code.
         drop(state);
         drop(old);
+        wakers.iter().for_each(|waker| waker.wake_by_ref());
         Ok(())
+    }
+
+    pub(crate) fn with_listeners<T>(
+        &self,
+        work: impl FnOnce(&mut Listeners) -> T,
+    ) -> Result<T, ProviderError> {
+        Ok(work(&mut self.0.state.lock()?.listeners))
     }
 
     /// Brings a socket's facts up to date.
@@ -191,6 +212,7 @@ impl Provider {
             && let Ok(mut state) = self.0.state.lock()
         {
             state.ports.remove(&port);
+            state.listeners.leave(port);
         }
         self.0.sockets.fetch_sub(1, Ordering::Relaxed);
     }
@@ -203,16 +225,3 @@ impl From<ProviderError> for Errno {
         }
     }
 }
-
-impl fmt::Display for ProviderError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::HeldAtFork => {
-                "this process was forked while another thread was using the provider; \
-                 make a new provider in the child"
-            }
-        })
-    }
-}
-
-impl core::error::Error for ProviderError {}

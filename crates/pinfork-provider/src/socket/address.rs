@@ -2,12 +2,12 @@
 
 use crate::Errno;
 
-pub(super) const ADDRESS_LEN: usize = 12;
+pub(crate) const ADDRESS_LEN: usize = 12;
 pub(super) const AF_UNSPEC: u16 = 0;
-pub(super) const AF_NETLINK: u16 = 16;
+pub(crate) const AF_NETLINK: u16 = 16;
 
 /// The size of `struct sockaddr_storage`.
-const MAX_ADDRESS_LEN: usize = 128;
+pub(crate) const MAX_ADDRESS_LEN: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Address {
@@ -30,8 +30,21 @@ pub(super) fn family(address: &[u8]) -> Result<u16, Errno> {
     Ok(u16::from_ne_bytes(*family))
 }
 
+/// The bit of a multicast group in `nl_groups`. Group 0 is none.
+pub(super) fn group_mask(group: u32) -> u32 {
+    1u32.checked_shl(group.wrapping_sub(1)).unwrap_or(0)
+}
+
 impl Address {
     pub(super) const KERNEL: Self = Self { port: 0, groups: 0 };
+
+    /// The sender of a datagram that went to this multicast group.
+    pub(super) fn source(group: u32) -> Self {
+        Self {
+            port: 0,
+            groups: group_mask(group),
+        }
+    }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, Errno> {
         match (family(bytes)?, bytes.as_chunks().0) {

@@ -2,6 +2,7 @@
 
 mod ack;
 mod address;
+mod events;
 mod options;
 mod port_mapper;
 mod queue;
@@ -10,15 +11,23 @@ mod serve;
 mod sol_socket;
 
 use alloc::sync::Arc;
+use core::task::Waker;
 use core::time::Duration;
 
-use self::address::{ADDRESS_LEN, AF_UNSPEC, Address};
+pub(crate) use self::address::{ADDRESS_LEN, AF_NETLINK, MAX_ADDRESS_LEN};
+use self::address::{AF_UNSPEC, Address};
 use self::options::Options;
+pub(crate) use self::options::{MAX_OPTION_LEN, SOL_SOCKET, check_option_level, option_bytes_read};
 use self::queue::Queue;
 pub use self::received::Received;
+pub(crate) use self::received::{CONTROL_HEADER_LEN, SCM_CREDENTIALS};
+use crate::facts::Facts;
 use crate::nldev::Dump;
-use crate::provider::Facts;
 use crate::{Errno, Provider};
+
+pub(crate) const SOCK_NONBLOCK: i32 = 0o4000;
+pub(crate) const SOCK_CLOEXEC: i32 = 0o2000000;
+const SOCK_FLAGS: i32 = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 const MSG_OOB: i32 = 0x1;
 const MSG_PEEK: i32 = 0x2;
@@ -30,18 +39,17 @@ const POLLERR: i16 = 0x8;
 const POLLRDNORM: i16 = 0x40;
 const POLLWRNORM: i16 = 0x100;
 const POLLWRBAND: i16 = 0x200;
+const READABLE: i16 = POLLIN | POLLRDNORM;
 
 /// What Linux keeps back from `SO_SNDBUF`.
 const SEND_OVERHEAD: usize = 32;
 
 /// One open `NETLINK_RDMA` socket, which all descriptors for it share. Dropping it frees its port.
 ///
-/// Its methods are the socket calls. They take the guest's bytes and flags as they came, and
-/// never block: replies are queued before [`send`](Self::send) returns. Where a method takes
-/// `pid`, that is the caller's process id as the guest knows it, from which Linux picks a port.
-///
-/// `listen`, `accept`, `shutdown` and `socketpair` fail with [`Errno::EOPNOTSUPP`] on Linux, and
-/// have no method.
+/// [`call`](Self::call) runs a guest's raw system call on it. The other methods are the same calls
+/// for an embedder that has copied in their arguments. They take the guest's bytes and flags as they
+/// came, and never block: replies are queued before [`send`](Self::send) returns. Where a method
+/// takes `pid`, that is the caller's process id as the guest knows it, from which Linux picks a port.
 #[derive(Debug)]
 // Sockets served by different threads must not share a cache line.
 #[repr(align(128))]
@@ -56,17 +64,20 @@ pub struct Socket {
     dump: Option<(Dump, u32)>,
     /// The largest buffer that the guest has offered, to which Linux sizes a dump's datagrams.
     largest_read: usize,
+    /// Those that `F_SETFL` can change.
+    pub(crate) status_flags: i32,
+    /// Whether the provider counts it among the listeners.
+    hears_events: bool,
+    waker: Option<Arc<Waker>>,
 }
 
-/// The socket's type without its flags, as `__sys_socket_create` and `netlink_create` check it.
-pub(crate) fn check_type(socket_type: i32) -> Result<i32, Errno> {
-    const SOCK_NONBLOCK: i32 = 0o4000;
-    const SOCK_CLOEXEC: i32 = 0o2000000;
+/// As `__sys_socket_create` and `netlink_create`.
+pub(crate) fn check_type(socket_type: i32) -> Result<(), Errno> {
     const SOCK_DGRAM: i32 = 2;
     const SOCK_RAW: i32 = 3;
     const SOCK_MAX: i32 = 11;
-    match socket_type & !(SOCK_NONBLOCK | SOCK_CLOEXEC) {
-        plain @ (SOCK_DGRAM | SOCK_RAW) => Ok(plain),
+    match socket_type & !SOCK_FLAGS {
+        SOCK_DGRAM | SOCK_RAW => Ok(()),
         0..SOCK_MAX => Err(Errno::ESOCKTNOSUPPORT),
         _ => Err(Errno::EINVAL),
     }
@@ -82,15 +93,19 @@ impl Socket {
             facts,
             port: 0,
             bound: false,
-            options: Options::new(socket_type),
+            options: Options::new(socket_type & !SOCK_FLAGS),
             queue: Queue::new(),
             dump: None,
             largest_read: 0,
+            status_flags: socket_type & SOCK_NONBLOCK,
+            hears_events: false,
+            waker: None,
         }
     }
 
     /// `bind`, with the bytes of a `sockaddr_nl`.
     pub fn bind(&mut self, pid: u32, address: &[u8]) -> Result<(), Errno> {
+        self.deliver_events();
         let address = Address::decode(address)?;
         if address.groups != 0 {
             self.options.groups.get_or_insert(0);
@@ -100,16 +115,16 @@ impl Socket {
                 return Err(Errno::EINVAL);
             }
         } else if address.port == 0 {
-            self.autobind(pid)?;
+            self.port = self.provider.claim_any_port(pid)?;
         } else {
             self.port = address.port;
             self.provider.claim_port(address.port)?;
-            self.bound = true;
         }
+        self.bound = true;
         if let Some(groups) = &mut self.options.groups {
             *groups = address.groups;
         }
-        Ok(())
+        Ok(self.update_membership()?)
     }
 
     /// `connect`. The kernel is the only peer that an unprivileged process may have.
@@ -152,12 +167,23 @@ impl Socket {
         destination: Option<&[u8]>,
         flags: i32,
     ) -> Result<usize, Errno> {
-        check_envelope(datagram.len(), destination, flags)?;
-        self.autobind(pid)?;
-        self.check_len(datagram.len())?;
-        self.provider.refresh(&mut self.facts)?;
-        self.serve(datagram);
+        self.admit(pid, datagram.len(), destination, flags)?;
+        self.serve(datagram)?;
         Ok(datagram.len())
+    }
+
+    /// What `netlink_sendmsg` does before it copies the datagram in.
+    #[inline]
+    pub(crate) fn admit(
+        &mut self,
+        pid: u32,
+        len: usize,
+        destination: Option<&[u8]>,
+        flags: i32,
+    ) -> Result<(), Errno> {
+        check_envelope(len, destination, flags)?;
+        self.autobind(pid)?;
+        self.check_len(len)
     }
 
     /// The error that [`send`](Self::send) would give for a datagram of `len` bytes. It changes
@@ -175,25 +201,42 @@ impl Socket {
     /// `recvmsg` and its kin. Like Linux, it then queues the next datagram of a dump.
     ///
     /// With nothing queued the error is [`Errno::EAGAIN`]. If the guest's call blocks, wait until
-    /// another thread has sent on this socket. A `read` of 0 bytes returns 0 without coming here.
+    /// [`poll`](Self::poll) changes. A `read` of 0 bytes returns 0 without coming here.
     #[inline]
     pub fn receive(&mut self, buffer: &mut [u8], flags: i32) -> Result<Received, Errno> {
+        self.receive_with(buffer.len(), flags, |bytes| {
+            buffer[..bytes.len()].copy_from_slice(bytes);
+            Ok(())
+        })
+    }
+
+    /// A receive into `room` bytes, which `copy` fills. As in Linux, the datagram is gone even if
+    /// that fails.
+    #[inline]
+    pub(crate) fn receive_with(
+        &mut self,
+        room: usize,
+        flags: i32,
+        copy: impl FnOnce(&[u8]) -> Result<(), Errno>,
+    ) -> Result<Received, Errno> {
         if flags & MSG_OOB != 0 {
             return Err(Errno::EOPNOTSUPP);
         }
-        let result = self.take(buffer, flags);
+        self.deliver_events();
+        let result = self.take(room, flags, copy);
         self.queue.wake();
         result
     }
 
     /// The `revents` that `poll` would report if asked for everything. Only a call on this socket
-    /// changes them.
+    /// changes them, or a monitor event, of which its [waker](Self::set_waker) is told.
     pub fn poll(&self) -> i16 {
+        let (has_events, overflows) = self.foresee_events();
         let mut events = POLLOUT | POLLWRNORM | POLLWRBAND;
-        if self.queue.front().is_some() {
-            events |= POLLIN | POLLRDNORM;
+        if self.queue.front().is_some() || has_events {
+            events |= READABLE;
         }
-        if self.queue.has_error() {
+        if self.queue.error.is_some() || overflows {
             events |= POLLERR;
             if self.options.selects_error_queue() {
                 events |= POLLPRI;
@@ -205,6 +248,36 @@ impl Socket {
     /// The datagrams that wait to be received, oldest first. It changes nothing.
     pub fn queued(&self) -> impl Iterator<Item = &[u8]> {
         self.queue.iter()
+    }
+
+    /// The [`source`](Received::source) of the first of those.
+    pub fn next_source(&self) -> [u8; ADDRESS_LEN] {
+        Address::source(self.queue.front_group()).encode()
+    }
+
+    /// Whether `O_NONBLOCK` is set, which [`call`](Self::call) heeds.
+    pub fn is_nonblocking(&self) -> bool {
+        self.status_flags & SOCK_NONBLOCK != 0
+    }
+
+    /// Sets `O_NONBLOCK`, for an embedder that runs `fcntl` itself.
+    pub fn set_nonblocking(&mut self, nonblocking: bool) {
+        self.set_status_flag(SOCK_NONBLOCK, nonblocking);
+    }
+
+    pub(crate) fn set_status_flag(&mut self, flag: i32, on: bool) {
+        self.status_flags = self.status_flags & !flag | if on { flag } else { 0 };
+    }
+
+    /// The `poll` events that were raised since this was last called.
+    #[inline]
+    pub(crate) fn take_raised(&mut self) -> i16 {
+        core::mem::take(&mut self.queue.raised)
+    }
+
+    /// The error that the next receive or `SO_ERROR` reports.
+    pub(crate) fn pending_error(&mut self) -> &mut Option<Errno> {
+        &mut self.queue.error
     }
 
     /// Whether a dump has more to queue.
@@ -223,6 +296,7 @@ impl Socket {
         if !self.bound {
             self.port = self.provider.claim_any_port(pid)?;
             self.bound = true;
+            self.update_membership()?;
         }
         Ok(())
     }
@@ -236,15 +310,20 @@ impl Socket {
     }
 
     #[inline]
-    fn take(&mut self, buffer: &mut [u8], flags: i32) -> Result<Received, Errno> {
-        if let Some(error) = self.queue.take_error() {
+    fn take(
+        &mut self,
+        room: usize,
+        flags: i32,
+        copy: impl FnOnce(&[u8]) -> Result<(), Errno>,
+    ) -> Result<Received, Errno> {
+        if let Some(error) = self.queue.error.take() {
             return Err(error);
         }
         let datagram = self.queue.front().ok_or(Errno::EAGAIN)?;
-        let copied = datagram.len().min(buffer.len());
-        buffer[..copied].copy_from_slice(&datagram[..copied]);
-        let received = Received::new(copied, datagram.len(), flags, &self.options);
-        self.largest_read = self.largest_read.max(buffer.len());
+        let (len, group) = (datagram.len().min(room), self.queue.front_group());
+        let copied = copy(&datagram[..len]);
+        let received = Received::new(len, datagram.len(), flags, group, &self.options);
+        self.largest_read = self.largest_read.max(room);
         if flags & MSG_PEEK == 0 {
             self.queue.pop();
         }
@@ -253,7 +332,7 @@ impl Socket {
             let _ = self.provider.refresh(&mut self.facts);
             self.advance_dump();
         }
-        Ok(received)
+        copied.map(|()| received)
     }
 }
 
@@ -262,16 +341,23 @@ impl Socket {
 fn check_envelope(len: usize, destination: Option<&[u8]>, flags: i32) -> Result<(), Errno> {
     let destination = destination.unwrap_or_default();
     address::check_len(destination)?;
+    check_datagram(len, flags)?;
+    if destination.is_empty() {
+        return Ok(());
+    }
+    Address::decode(destination)?.require_kernel()
+}
+
+/// The first of those, which come before control messages are looked at.
+#[inline]
+pub(crate) fn check_datagram(len: usize, flags: i32) -> Result<(), Errno> {
     if flags & MSG_OOB != 0 {
         return Err(Errno::EOPNOTSUPP);
     }
     if len == 0 {
         return Err(Errno::ENODATA);
     }
-    if destination.is_empty() {
-        return Ok(());
-    }
-    Address::decode(destination)?.require_kernel()
+    Ok(())
 }
 
 impl Drop for Socket {

@@ -3,10 +3,11 @@
 use core::time::Duration;
 
 use super::Socket;
-use super::sol_socket::Kept;
+use super::address::group_mask;
+use super::sol_socket::{self, Kept};
 use crate::Errno;
 
-pub(super) const SOL_SOCKET: i32 = 1;
+pub(crate) const SOL_SOCKET: i32 = 1;
 pub(super) const SOL_NETLINK: i32 = 270;
 
 const NETLINK_ADD_MEMBERSHIP: i32 = 1;
@@ -24,6 +25,25 @@ const NETLINK_GET_STRICT_CHK: i32 = 12;
 pub(super) const DEFAULT_BUFFER: u32 = 212_992;
 /// Linux doubles the size that a process asks for.
 pub(super) const MAX_BUFFER: u32 = 2 * DEFAULT_BUFFER;
+
+/// No option's value is longer.
+pub(crate) const MAX_OPTION_LEN: usize = 64;
+
+pub(crate) fn check_option_level(level: i32) -> Result<(), Errno> {
+    match level {
+        SOL_SOCKET | SOL_NETLINK => Ok(()),
+        _ => Err(Errno::ENOPROTOOPT),
+    }
+}
+
+/// How many of the `len` bytes that a guest gives `setsockopt` Linux reads.
+pub(crate) fn option_bytes_read(level: i32, name: i32, len: usize) -> usize {
+    match level {
+        SOL_SOCKET => sol_socket::bytes_read(name, len),
+        SOL_NETLINK if len >= size_of::<i32>() => size_of::<i32>(),
+        _ => 0,
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Options {
@@ -71,6 +91,7 @@ fn is_switch(name: i32) -> bool {
 impl Socket {
     /// `setsockopt`. Options read at most 16 bytes, so longer values may be cut to 17.
     pub fn set_option(&mut self, level: i32, name: i32, value: &[u8]) -> Result<(), Errno> {
+        self.deliver_events();
         match level {
             SOL_SOCKET => self.set_socket_option(name, value),
             SOL_NETLINK => self.set_netlink_option(name, value),
@@ -82,6 +103,7 @@ impl Socket {
     ///
     /// `NETLINK_LIST_MEMBERSHIPS` returns the length that it needs, which may exceed `value`.
     pub fn get_option(&mut self, level: i32, name: i32, value: &mut [u8]) -> Result<usize, Errno> {
+        self.deliver_events();
         match level {
             SOL_SOCKET => self.get_socket_option(name, value),
             SOL_NETLINK => self.get_netlink_option(name, value),
@@ -95,13 +117,15 @@ impl Socket {
         match name {
             NETLINK_ADD_MEMBERSHIP | NETLINK_DROP_MEMBERSHIP => {
                 let groups = self.options.groups.get_or_insert(0);
-                let group = 1u32
-                    .checked_shl(value.wrapping_sub(1))
-                    .ok_or(Errno::EINVAL)?;
+                let group = group_mask(value);
+                if group == 0 {
+                    return Err(Errno::EINVAL);
+                }
                 *groups &= !group;
                 if name == NETLINK_ADD_MEMBERSHIP {
                     *groups |= group;
                 }
+                self.update_membership()?;
             }
             NETLINK_LISTEN_ALL_NSID => return Err(Errno::EPERM),
             _ if is_switch(name) => {

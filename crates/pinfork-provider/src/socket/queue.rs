@@ -7,6 +7,7 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::options::DEFAULT_BUFFER;
+use super::{POLLERR, READABLE};
 use crate::Errno;
 
 /// `struct sk_buff`, rounded up to cache lines.
@@ -15,6 +16,7 @@ const SKB: usize = 256;
 pub(super) const SHARED_INFO: usize = 320;
 /// The one allocation size that is no power of two.
 const SMALL_HEAD: usize = 704;
+pub(super) const MIN_CHARGE: usize = SKB + SMALL_HEAD;
 
 /// An idle socket keeps no larger buffer than this.
 const KEPT_CAPACITY: usize = 64 << 10;
@@ -23,7 +25,7 @@ const KEPT_CAPACITY: usize = 64 << 10;
 #[inline]
 pub(super) fn charge_for(len: usize) -> usize {
     match len.next_multiple_of(64) + SHARED_INFO {
-        ..=SMALL_HEAD => SKB + SMALL_HEAD,
+        ..=SMALL_HEAD => MIN_CHARGE,
         head => SKB + head.next_power_of_two(),
     }
 }
@@ -32,6 +34,8 @@ pub(super) fn charge_for(len: usize) -> usize {
 struct Entry {
     len: usize,
     charge: usize,
+    /// The multicast group that it went to, or 0.
+    group: u32,
 }
 
 #[derive(Debug)]
@@ -49,7 +53,9 @@ pub(super) struct Queue {
     /// Set by an overrun. Replies are dropped until the guest has emptied the queue.
     pub(super) congested: bool,
     pub(super) drops: u32,
-    error: Option<Errno>,
+    pub(super) error: Option<Errno>,
+    /// The `poll` events for which Linux would have woken those who wait.
+    pub(super) raised: i16,
 }
 
 impl Queue {
@@ -64,6 +70,7 @@ impl Queue {
             congested: false,
             drops: 0,
             error: None,
+            raised: 0,
         }
     }
 
@@ -77,25 +84,69 @@ impl Queue {
     /// Queues the last `len` bytes of the tail if they fit, as `netlink_attachskb` does.
     #[inline]
     pub(super) fn offer(&mut self, len: usize, charge: usize) -> Result<(), Errno> {
-        let fits = self.charged == 0 || self.charged + charge <= self.limit as usize;
-        if fits && !self.congested {
-            self.push(len, charge);
+        self.offer_from(0, len, charge)
+    }
+
+    /// As [`offer`](Self::offer), for a datagram of a multicast group.
+    #[inline]
+    pub(super) fn offer_from(
+        &mut self,
+        group: u32,
+        len: usize,
+        charge: usize,
+    ) -> Result<(), Errno> {
+        if self.fits(self.charged, charge) && !self.congested {
+            self.push_entry(Entry { len, charge, group });
             return Ok(());
         }
         self.bytes.truncate(self.bytes.len() - len);
-        if !self.hides_overruns && !self.congested {
+        self.overrun(1);
+        Err(Errno::EAGAIN)
+    }
+
+    #[inline]
+    fn fits(&self, charged: usize, charge: usize) -> bool {
+        charged == 0 || charged + charge <= self.limit as usize
+    }
+
+    /// Notes that `count` datagrams were dropped, as `netlink_overrun` does.
+    pub(super) fn overrun(&mut self, count: u32) {
+        if self.reports_overrun() {
             self.congested = true;
             self.error = Some(Errno::ENOBUFS);
+            self.raised |= POLLERR;
         }
-        self.drops = self.drops.wrapping_add(1);
-        Err(Errno::EAGAIN)
+        self.drops = self.drops.wrapping_add(count);
+    }
+
+    fn reports_overrun(&self) -> bool {
+        !self.hides_overruns && !self.congested
+    }
+
+    /// Whether offering datagrams of these charges would leave an error.
+    pub(super) fn would_raise_error(&self, mut charges: impl Iterator<Item = usize>) -> bool {
+        let add = |charged, charge| self.fits(charged, charge).then_some(charged + charge);
+        self.reports_overrun() && charges.try_fold(self.charged, add).is_none()
     }
 
     /// Queues the last `len` bytes of the tail.
     #[inline]
     pub(super) fn push(&mut self, len: usize, charge: usize) {
-        self.charged += charge;
-        self.entries.push_back(Entry { len, charge });
+        let group = 0;
+        self.push_entry(Entry { len, charge, group });
+    }
+
+    #[inline]
+    fn push_entry(&mut self, entry: Entry) {
+        self.charged += entry.charge;
+        self.raised |= READABLE;
+        self.entries.push_back(entry);
+    }
+
+    /// The multicast group of the first datagram, or 0.
+    #[inline]
+    pub(super) fn front_group(&self) -> u32 {
+        self.entries.front().map_or(0, |entry| entry.group)
     }
 
     #[inline]
@@ -138,14 +189,5 @@ impl Queue {
 
     pub(super) fn is_at_most_half_full(&self) -> bool {
         self.charged <= self.limit as usize / 2
-    }
-
-    pub(super) fn has_error(&self) -> bool {
-        self.error.is_some()
-    }
-
-    #[inline]
-    pub(super) fn take_error(&mut self) -> Option<Errno> {
-        self.error.take()
     }
 }

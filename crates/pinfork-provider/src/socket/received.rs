@@ -6,11 +6,13 @@ use super::options::{NETLINK_PKTINFO, Options, SOL_NETLINK, SOL_SOCKET};
 const MSG_CTRUNC: i32 = 0x8;
 const MSG_TRUNC: i32 = 0x20;
 const MSG_CMSG_CLOEXEC: i32 = 0x4000_0000;
-const SCM_CREDENTIALS: i32 = 2;
+pub(crate) const SCM_CREDENTIALS: i32 = 2;
 
 /// `struct cmsghdr` begins with a `size_t`, and is aligned to one.
 const WORD: usize = size_of::<usize>();
-const CONTROL_HEADER_LEN: usize = WORD + 8;
+pub(crate) const CONTROL_HEADER_LEN: usize = WORD + 8;
+/// Of `struct ucred`, the longest that we send.
+const CREDENTIALS_LEN: usize = 12;
 
 /// The outcome of [`Socket::receive`](crate::Socket::receive).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,18 +21,26 @@ pub struct Received {
     full_len: usize,
     returns_full_len: bool,
     flags: i32,
+    group: u32,
     packet_info: bool,
     credentials: bool,
 }
 
 impl Received {
     #[inline]
-    pub(super) fn new(copied: usize, full_len: usize, flags: i32, options: &Options) -> Self {
+    pub(super) fn new(
+        copied: usize,
+        full_len: usize,
+        flags: i32,
+        group: u32,
+        options: &Options,
+    ) -> Self {
         Self {
             copied,
             full_len,
             returns_full_len: flags & MSG_TRUNC != 0,
             flags: flags & MSG_CMSG_CLOEXEC | if copied < full_len { MSG_TRUNC } else { 0 },
+            group,
             packet_info: options.is_on(NETLINK_PKTINFO),
             credentials: options.passes_credentials(),
         }
@@ -61,9 +71,10 @@ impl Received {
         self.flags
     }
 
-    /// `msg_name`: the kernel's `sockaddr_nl`. Clients check it, and its length.
+    /// `msg_name`: the kernel's `sockaddr_nl`, with the group of a monitor event. Clients check it,
+    /// and its length.
     pub fn source(&self) -> [u8; ADDRESS_LEN] {
-        Address::KERNEL.encode()
+        Address::source(self.group).encode()
     }
 
     /// Whether a `NETLINK_PKTINFO` control message is due.
@@ -79,26 +90,54 @@ impl Received {
     /// Writes the control messages that are due, for a guest of our own word size, and returns
     /// `msg_controllen`. If they are cut short, [`flags`](Self::flags) gains `MSG_CTRUNC`.
     pub fn write_control(&mut self, control: &mut [u8]) -> usize {
-        // Both hold only zeros: no multicast group, and the kernel's process, user and group.
+        self.put_control(control.len(), |offset, message| {
+            let rest = &mut control[offset..];
+            let space = message.len().next_multiple_of(WORD).min(rest.len());
+            rest[..space].fill(0);
+            rest[..message.len()].copy_from_slice(message);
+            true
+        })
+    }
+
+    /// Gives `put` each control message that is due and its offset, as far as there is `room`.
+    /// `put` says whether it stored the message. Returns `msg_controllen`.
+    #[doc(alias = "put_cmsg")]
+    #[inline]
+    pub(crate) fn put_control(
+        &mut self,
+        room: usize,
+        mut put: impl FnMut(usize, &[u8]) -> bool,
+    ) -> usize {
+        // The credentials are all zeros: the kernel's process, user and group.
         let messages = [
-            (self.packet_info, SOL_NETLINK, NETLINK_PKTINFO, 4),
-            (self.credentials, SOL_SOCKET, SCM_CREDENTIALS, 12),
+            (
+                self.packet_info,
+                SOL_NETLINK,
+                NETLINK_PKTINFO,
+                self.group,
+                4,
+            ),
+            (
+                self.credentials,
+                SOL_SOCKET,
+                SCM_CREDENTIALS,
+                0,
+                CREDENTIALS_LEN,
+            ),
         ];
         let mut used = 0;
-        for (_, level, kind, payload_len) in messages.into_iter().filter(|message| message.0) {
-            let room = &mut control[used..];
-            let full_len = CONTROL_HEADER_LEN + payload_len;
-            if room.len() < full_len {
+        for (_, level, kind, first, payload_len) in messages.into_iter().filter(|each| each.0) {
+            let (left, full_len) = (room - used, CONTROL_HEADER_LEN + payload_len);
+            if left < full_len {
                 self.flags |= MSG_CTRUNC;
             }
-            if room.len() >= CONTROL_HEADER_LEN {
-                let len = full_len.min(room.len());
-                let space = full_len.next_multiple_of(WORD).min(room.len());
-                room[..space].fill(0);
-                room[..WORD].copy_from_slice(&len.to_ne_bytes());
-                room[WORD..WORD + 4].copy_from_slice(&level.to_ne_bytes());
-                room[WORD + 4..WORD + 8].copy_from_slice(&kind.to_ne_bytes());
-                used += space;
+            let len = full_len.min(left);
+            let mut message = [0; CONTROL_HEADER_LEN + CREDENTIALS_LEN];
+            let fields = [level, kind, first.cast_signed()].map(i32::to_ne_bytes);
+            message[..WORD].copy_from_slice(&len.to_ne_bytes());
+            message[WORD..][..size_of_val(&fields)].copy_from_slice(fields.as_flattened());
+            if len >= CONTROL_HEADER_LEN && put(used, &message[..len]) {
+                used += full_len.next_multiple_of(WORD).min(left);
             }
         }
         used

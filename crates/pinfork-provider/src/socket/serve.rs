@@ -30,8 +30,11 @@ fn split(message_type: u16) -> (u16, u16) {
 }
 
 impl Socket {
+    /// Queues the replies to a datagram that was [admitted](Self::admit).
     #[inline]
-    pub(super) fn serve(&mut self, datagram: &[u8]) {
+    pub(crate) fn serve(&mut self, datagram: &[u8]) -> Result<(), Errno> {
+        self.provider.refresh(&mut self.facts)?;
+        self.deliver_events();
         // Linux does not clear this between the messages of a datagram.
         let mut complaint = Complaint::default();
         for message in Messages::new(datagram) {
@@ -48,6 +51,7 @@ impl Socket {
                 }
             }
         }
+        Ok(())
     }
 
     #[inline]

@@ -81,6 +81,7 @@ const SO_PASSPIDFD: i32 = 76;
 const SO_PEERPIDFD: i32 = 77;
 const SO_DEVMEM_DONTNEED: i32 = 80;
 
+const MAX_INTERFACE_NAME: usize = 15;
 const MIN_RECEIVE_BUFFER: u32 = 2304;
 const MIN_SEND_BUFFER: u32 = 4608;
 const SEND_BUFFER_LOCK: i32 = 1;
@@ -166,6 +167,18 @@ impl Options {
     pub(super) fn selects_error_queue(&self) -> bool {
         self.kept.get(SO_SELECT_ERR_QUEUE) == Some(1)
     }
+}
+
+/// Linux reads an `int` first, and then the whole value if that is longer and all there.
+pub(super) fn bytes_read(name: i32, len: usize) -> usize {
+    let whole = match name {
+        SO_BINDTODEVICE => return len.min(MAX_INTERFACE_NAME),
+        SO_RCVTIMEO | SO_RCVTIMEO_NEW | SO_SNDTIMEO | SO_SNDTIMEO_NEW => 16,
+        SO_LINGER | SO_MAX_PACING_RATE => 8,
+        _ => 4,
+    };
+    let fitting = [whole, 4].into_iter().find(|&size| size <= len);
+    fitting.unwrap_or(0)
 }
 
 impl Socket {
@@ -262,7 +275,7 @@ impl Socket {
             SO_TYPE => self.options.socket_type,
             SO_PROTOCOL => NETLINK_RDMA,
             SO_DOMAIN => AF_NETLINK.into(),
-            SO_ERROR => self.queue.take_error().map_or(0, Errno::raw),
+            SO_ERROR => self.queue.error.take().map_or(0, Errno::raw),
             SO_SNDBUF => self.options.send_buffer.cast_signed(),
             SO_RCVBUF => self.queue.limit.cast_signed(),
             SO_SNDLOWAT => 1,
