@@ -5,6 +5,7 @@ mod channel;
 mod emulate;
 mod error;
 mod filter;
+#[cfg(feature = "oci")]
 pub mod oci;
 mod pair;
 mod procfs;
