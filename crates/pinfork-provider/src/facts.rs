@@ -1,8 +1,9 @@
 //! What replies are made from, and the one decision among them.
 
+use alloc::vec::Vec;
 use core::fmt;
 
-use pinfork_mm::Evidence;
+use pinfork_mm::{Evidence, Identity};
 
 use crate::Inventory;
 
@@ -12,6 +13,9 @@ pub(crate) struct Facts {
     pub(crate) generation: usize,
     pub(crate) inventory: Inventory,
     pub(crate) evidence: Option<Evidence>,
+    /// Whatever forks the guests. No evidence is about more than one.
+    pub(crate) subjects: Vec<Identity>,
+    pub(crate) requires_complete: bool,
     pub(crate) monitor_mode: bool,
 }
 
@@ -41,15 +45,24 @@ impl Facts {
             monitor_mode: inventory.system().monitor_mode,
             inventory,
             evidence: None,
+            subjects: Vec::new(),
+            requires_complete: false,
         }
     }
 
     #[inline]
     pub(crate) fn copy_on_fork(&self) -> Answer {
-        match &self.evidence {
-            None => Answer::NoEvidence,
-            Some(evidence) if !evidence.stands() => Answer::Withdrawn,
-            Some(_) => Answer::On,
+        let Some(evidence) = &self.evidence else {
+            return Answer::NoEvidence;
+        };
+        if !evidence.stands() {
+            Answer::Withdrawn
+        } else if self.subjects.iter().any(|tied| tied != evidence.subject()) {
+            Answer::OtherSubject
+        } else if self.requires_complete && !evidence.is_complete() {
+            Answer::Incomplete
+        } else {
+            Answer::On
         }
     }
 }

@@ -47,6 +47,7 @@
 //! - `std`: the provider's lock sleeps, and a forked child cannot hang on it.
 //! - `json`: `Inventory::from_json` and `Inventory::to_json`, for the inventory file.
 //! - `manager`: an address space of `pinfork_mm::manager` is a [`GuestMemory`].
+//! - `vm-memory`: `VmMemory` makes one of any guest memory of rust-vmm's `vm-memory`.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -74,6 +75,8 @@ pub use inventory::{
     PortState, Protocol, Transport,
 };
 pub use memory::GuestMemory;
+#[cfg(feature = "vm-memory")]
+pub use memory::VmMemory;
 pub use provider::{Provider, ProviderError};
 pub use socket::{Received, Socket};
 

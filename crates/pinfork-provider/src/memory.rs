@@ -36,3 +36,37 @@ mod manager {
         }
     }
 }
+
+#[cfg(feature = "vm-memory")]
+pub use self::vm::VmMemory;
+
+#[cfg(feature = "vm-memory")]
+mod vm {
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::{Errno, GuestMemory};
+
+    /// Any guest memory of rust-vmm's `vm-memory` 0.18, as a [`GuestMemory`].
+    ///
+    /// A call's pointers are taken for that memory's addresses. So it suits a guest whose
+    /// addresses are physical, or a memory that translates them.
+    #[derive(Clone, Copy, Debug)]
+    pub struct VmMemory<'a, M: ?Sized>(&'a M);
+
+    impl<'a, M: ?Sized> VmMemory<'a, M> {
+        /// Borrows `memory` for some calls.
+        pub fn new(memory: &'a M) -> Self {
+            Self(memory)
+        }
+    }
+
+    impl<M: vm_memory::GuestMemory + ?Sized> GuestMemory for VmMemory<'_, M> {
+        fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno> {
+            (self.0.read_slice(bytes, GuestAddress(address))).map_err(|_| Errno::EFAULT)
+        }
+
+        fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+            (self.0.write_slice(bytes, GuestAddress(address))).map_err(|_| Errno::EFAULT)
+        }
+    }
+}

@@ -5,7 +5,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicUsize, Ordering};
 
-use pinfork_mm::Evidence;
+use pinfork_mm::{Evidence, Identity};
 
 pub(crate) use crate::facts::Facts;
 use crate::listeners::Listeners;
@@ -87,9 +87,28 @@ impl Provider {
 
     /// Says `COPY_ON_FORK=1` from now on, for as long as `evidence` stands.
     ///
-    /// The evidence must be about whatever forks this provider's guests.
+    /// The evidence must be about whatever forks this provider's guests, which
+    /// [`tie_to`](Self::tie_to) enforces.
     pub fn set_evidence(&self, evidence: Evidence) -> Result<(), ProviderError> {
         self.change(|facts| facts.evidence = Some(evidence))
+    }
+
+    /// Names what forks its guests: a memory manager, or [`Identity::HOST`]. From now on it says 0
+    /// on evidence about anything else, and leaves that evidence standing for others.
+    ///
+    /// A tie is for good. A provider that is tied to two subjects always says 0, because it cannot
+    /// tell whose guest is asking.
+    pub fn tie_to(&self, subject: &Identity) -> Result<(), ProviderError> {
+        self.change(|facts| {
+            if !facts.subjects.contains(subject) {
+                facts.subjects.push(subject.clone());
+            }
+        })
+    }
+
+    /// From now on, says 0 on evidence that is not [complete](Evidence::is_complete).
+    pub fn require_complete_evidence(&self) -> Result<(), ProviderError> {
+        self.change(|facts| facts.requires_complete = true)
     }
 
     /// What a guest that asks now would hear, and why if that is 0.
