@@ -46,6 +46,8 @@ mod experiment;
 pub mod host;
 #[cfg(feature = "manager")]
 pub mod manager;
+#[cfg(feature = "host")]
+mod sys;
 
 pub use experiment::confirm;
 pub use experiment::evidence::{Evidence, Gap};

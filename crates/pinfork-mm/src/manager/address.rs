@@ -6,6 +6,9 @@ use std::ops::{Add, Range};
 /// The size of a page and of a frame, in bytes.
 pub const PAGE_SIZE: u64 = 4096;
 
+/// The pages of a block: an aligned 2 MiB, which the host can hold in one huge page.
+pub(super) const BLOCK: u64 = 512;
+
 /// An address in a guest's address space. It is never a pointer in this process.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address(u64);
@@ -75,6 +78,12 @@ pub(super) fn moved_to(start: u64, pages: &Pages) -> Pages {
 
 pub(super) fn intersection(a: &Pages, b: &Pages) -> Pages {
     a.start.max(b.start)..a.end.min(b.end)
+}
+
+/// Cuts `pages` wherever a block ends.
+pub(super) fn in_blocks(pages: Pages) -> impl Iterator<Item = Pages> {
+    let blocks = pages.start / BLOCK..pages.end.div_ceil(BLOCK);
+    blocks.map(move |block| intersection(&(block * BLOCK..(block + 1) * BLOCK), &pages))
 }
 
 pub(super) fn addresses(pages: &Pages) -> Range<Address> {

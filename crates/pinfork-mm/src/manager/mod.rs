@@ -60,6 +60,6 @@ pub use handle::Manager;
 pub use mirror::Mirror;
 pub use options::{Limit, Options};
 pub use pin::Pin;
-pub use platform::Platform;
+pub use platform::{DeviceMapping, DevicePlatform, Platform};
 pub use request::{Advice, Fault, Mapping, Placement, Protection, Remap};
 pub use space::AddressSpace;

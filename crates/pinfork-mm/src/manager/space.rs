@@ -1,11 +1,12 @@
 //! The calls that a guest's process makes on its memory.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::error::Result;
 use super::shared::Shared;
-use super::state::{Contents, SpaceId};
+use super::state::{Contents, Context, DeviceFile, SpaceId};
 use super::{
     Address, Advice, Fault, Mapping, PAGE_SIZE, Pin, Placement, Platform, Protection, Remap,
 };
@@ -29,6 +30,16 @@ impl AddressSpace {
         }
     }
 
+    /// Makes a call with the lock held.
+    fn with<T>(&self, call: impl FnOnce(&mut Context<'_>) -> Result<T>) -> Result<T> {
+        let mut state = self.shared.lock()?;
+        let mut context = state.space(self.id);
+        let (result, released) = (call(&mut context), context.take_released());
+        drop(state);
+        drop(released);
+        result
+    }
+
     /// Maps `len` bytes and returns their address. Frames come when pages are first touched.
     #[doc(alias = "mmap")]
     pub fn map(
@@ -45,18 +56,32 @@ impl AddressSpace {
             }
         };
         let shared = matches!(mapping, Mapping::Shared | Mapping::SharedFile(..));
-        self.shared.lock()?.space(self.id).map(
-            placement,
-            len,
-            protection,
-            Contents { file, shared },
-        )
+        self.with(|space| space.map(placement, len, protection, Contents { file, shared }))
+    }
+
+    /// Maps `len` bytes of a driver's `file` from `offset`, shared, and returns their address.
+    ///
+    /// The [`DevicePlatform`](super::DevicePlatform) maps them at once, and the driver's refusal is
+    /// the guest's errno. They can be protected, moved, cut and inherited, but not grown, discarded
+    /// or pinned. `file` is kept until no address space shows any of them, and is then dropped with
+    /// no lock held, so it may own the [`Pin`]s that the driver keeps as long.
+    #[doc(alias = "mmap")]
+    pub fn map_device(
+        &self,
+        placement: Placement,
+        len: u64,
+        protection: Protection,
+        file: Arc<dyn AsFd + Send + Sync>,
+        offset: u64,
+    ) -> Result<Address> {
+        let file = DeviceFile(file);
+        self.with(|space| space.map_device(placement, len, protection, &file, offset))
     }
 
     /// Unmaps whatever is in a range. Pins keep their frames.
     #[doc(alias = "munmap")]
     pub fn unmap(&self, address: Address, len: u64) -> Result<()> {
-        self.shared.lock()?.space(self.id).unmap(address, len)
+        self.with(|space| space.unmap(address, len))
     }
 
     /// Changes what the CPU may do, up to the first hole. Pins keep the access that they have.
@@ -77,10 +102,7 @@ impl AddressSpace {
         new_len: u64,
         how: Remap,
     ) -> Result<Address> {
-        self.shared
-            .lock()?
-            .space(self.id)
-            .remap(address, old_len, new_len, how)
+        self.with(|space| space.remap(address, old_len, new_len, how))
     }
 
     /// Applies `advice` to all that is mapped in a range, and then fails if it had a hole.
@@ -112,7 +134,8 @@ impl AddressSpace {
     /// Pins the pages that hold a range, which may be unaligned and may overlap other pins.
     ///
     /// Private pages are unshared first, even for [`Access::ReadOnly`]. Every pin is charged in
-    /// full to the [memlock limit](Self::set_memlock_limit) until it is dropped.
+    /// full to the [memlock limit](Self::set_memlock_limit) until it is dropped. As on Linux, no
+    /// bytes are `EINVAL` at the start of a page, and elsewhere pin that page.
     #[doc(alias = "ib_umem_get", alias = "pin_user_pages")]
     pub fn pin(&self, address: Address, len: u64, access: Access) -> Result<Pin> {
         let table = self.shared.lock()?.pin(self.id, address, len, access)?;
@@ -125,9 +148,9 @@ impl AddressSpace {
     /// Unpinned private pages become copy-on-write, and the child gets a copy of the pinned ones.
     /// If there is no memory for that, the fork fails and the parent is as it was.
     pub fn fork(&self, platform: impl Platform) -> Result<Self> {
-        let (started, platform) = (Instant::now(), Box::new(platform));
+        let (started, mut platform) = (Instant::now(), Box::new(platform));
         let forked = self.shared.lock().and_then(|mut state| {
-            let fork = state.prepare_fork(self.id)?;
+            let fork = state.prepare_fork(self.id, &mut *platform)?;
             Ok((state, fork))
         });
         let (mut state, fork) = forked
@@ -154,6 +177,16 @@ impl AddressSpace {
     #[doc(alias = "RLIMIT_MEMLOCK")]
     pub fn set_memlock_limit(&self, bytes: Option<u64>) -> Result<()> {
         self.shared.lock()?.space(self.id).set_memlock_limit(bytes);
+        Ok(())
+    }
+
+    /// Limits the bytes of pinned pages that a fork from here may copy. Past it the fork fails as
+    /// it does when memory runs out. `None`, which a child starts with, is no limit.
+    pub fn set_fork_copy_limit(&self, bytes: Option<u64>) -> Result<()> {
+        self.shared
+            .lock()?
+            .space(self.id)
+            .set_fork_copy_limit(bytes);
         Ok(())
     }
 

@@ -1,5 +1,7 @@
 //! Copying in and out, as Linux's `copy_to_user` and `copy_from_user` do.
 
+use std::ops::Range;
+
 use super::Context;
 use super::supply::Purpose;
 use super::table::{EVERYTHING, Piece};
@@ -9,14 +11,18 @@ use crate::manager::sys::Memory;
 use crate::manager::{Address, Error, Protection};
 
 impl Context<'_> {
-    pub(in crate::manager) fn read(&self, address: Address, bytes: &mut [u8]) -> Result<()> {
+    pub(in crate::manager) fn read(&mut self, address: Address, bytes: &mut [u8]) -> Result<()> {
         let readable = |protection: Protection| protection.effective().contains(Protection::READ);
         let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), readable);
-        read_pieces(
-            &self.frames.memory,
-            self.pieces(address, bytes.len(), pages),
-            bytes,
-        )?;
+        for (pages, region) in self.regions(pages) {
+            if region.is_some_and(|region| region.device.is_some()) {
+                let (at, part) = part_within(address, bytes.len(), &pages);
+                self.reach_device(at, |platform| platform.read_device(at, &mut bytes[part]))?;
+                continue;
+            }
+            let pieces = self.pieces(address, bytes.len(), pages);
+            read_pieces(&self.frames.memory, pieces, bytes)?;
+        }
         outcome
     }
 
@@ -24,13 +30,15 @@ impl Context<'_> {
         let writable = |protection: Protection| protection.contains(Protection::WRITE);
         let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), writable);
         // In order, since one region can write the page of a file that the next must then copy.
-        for (pages, _) in self.regions(pages) {
+        for (pages, region) in self.regions(pages) {
+            if region.is_some_and(|region| region.device.is_some()) {
+                let (at, part) = part_within(address, bytes.len(), &pages);
+                self.reach_device(at, |platform| platform.write_device(at, &bytes[part]))?;
+                continue;
+            }
             self.unshare(&self.segments(pages.clone()), Purpose::Access)?;
-            write_pieces(
-                &self.frames.memory,
-                self.pieces(address, bytes.len(), pages),
-                bytes,
-            )?;
+            let pieces = self.pieces(address, bytes.len(), pages);
+            write_pieces(&self.frames.memory, pieces, bytes)?;
         }
         outcome
     }
@@ -39,6 +47,12 @@ impl Context<'_> {
         let segments = self.segments(pages).into_iter();
         segments.map(move |segment| Piece::new(address.get(), len, &segment.pages, segment.frame))
     }
+}
+
+/// Where an access enters `pages`, and the part of its buffer that lies in them.
+fn part_within(address: Address, len: usize, pages: &Pages) -> (Address, Range<usize>) {
+    let part = Piece::new(address.get(), len, pages, None).buffer;
+    (address + part.start as u64, part)
 }
 
 /// The pages of an access. One that wraps around ends in the last page, which is never mapped.

@@ -39,6 +39,12 @@ impl State {
     ) -> Result<()> {
         let mut context = self.space(id);
         match advice {
+            Advice::DontNeed | Advice::WipeOnFork if region.device.is_some() => {
+                return Err(Error::invalid("device memory cannot be discarded"));
+            }
+            Advice::Remove if region.device.is_some() => {
+                return Err(Error::refused(libc::ENODEV, "a device has no holes"));
+            }
             Advice::DontNeed => {
                 context
                     .frames

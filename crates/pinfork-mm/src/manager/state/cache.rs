@@ -2,6 +2,7 @@
 
 use std::{fmt, io};
 
+use super::devices::Devices;
 use super::runs::Runs;
 use crate::manager::address::{Pages, addresses};
 use crate::manager::{PAGE_SIZE, Platform, Protection};
@@ -10,21 +11,27 @@ use crate::manager::{PAGE_SIZE, Platform, Protection};
 const MAX_RUNS: usize = 1 << 15;
 
 /// A platform, with the protection of each page that it maps. Taking access away never fails.
-pub(super) struct Cache {
+pub(in crate::manager) struct Cache {
     platform: Box<dyn Platform>,
     shown: Runs<Protection>,
+    /// The guest's addresses.
+    usable: Pages,
+    /// No part of the cache, and dropped after the platform.
+    pub(super) devices: Devices,
 }
 
 impl Cache {
-    pub(super) fn new(platform: Box<dyn Platform>) -> Self {
+    pub(super) fn new(platform: Box<dyn Platform>, usable: Pages) -> Self {
         Self {
             platform,
             shown: Runs::default(),
+            usable,
+            devices: Devices::default(),
         }
     }
 
-    pub(super) fn into_platform(self) -> Box<dyn Platform> {
-        self.platform
+    pub(super) fn platform(&mut self) -> &mut dyn Platform {
+        &mut *self.platform
     }
 
     /// The protection with which all of `pages` is shown, if there is one.
@@ -33,7 +40,7 @@ impl Cache {
         (run.end >= pages.end).then_some(protection)
     }
 
-    /// Shows the frames from `frame` at `pages`. After an error, nothing at all is shown.
+    /// Shows the frames from `frame` at `pages`. After an error, no frame at all is shown.
     pub(super) fn map(
         &mut self,
         pages: Pages,
@@ -91,7 +98,18 @@ impl Cache {
         }
     }
 
+    /// Removes all frames, and keeps device memory.
     pub(super) fn clear(&mut self) {
+        match self.platform.devices().filter(|_| !self.devices.is_empty()) {
+            Some(platform) => (self.devices.gaps(&self.usable))
+                .for_each(|gap| platform.clear_range(addresses(&gap))),
+            None => self.platform.clear(),
+        }
+        self.shown = Runs::default();
+    }
+
+    /// Removes everything, at exit.
+    pub(super) fn close(&mut self) {
         self.platform.clear();
         self.shown = Runs::default();
     }

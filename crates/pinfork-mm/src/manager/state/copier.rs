@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::manager::address::{Pages, count};
+use crate::manager::address::{BLOCK, Pages, count};
 use crate::manager::sys::Memory;
 
 /// Collects copies to consecutive frames, so that scattered pins cost few host calls.
@@ -29,7 +29,7 @@ impl<'a> Copier<'a> {
 
     /// Copies `source` to the frames from `first`, at the latest on [`flush`](Self::flush).
     pub(super) fn add(&mut self, source: Pages, first: u64) -> io::Result<()> {
-        if first != self.frames.end || first.is_multiple_of(Memory::HUGE) {
+        if first != self.frames.end || first.is_multiple_of(BLOCK) {
             self.flush()?;
             self.frames = first..first;
         }
@@ -46,24 +46,15 @@ impl<'a> Copier<'a> {
             return Ok(());
         }
         let mut to = self.frames.start;
-        if self.got_huge_page() {
+        if self.try_huge && self.memory.fault_in_huge(&self.frames) {
             for source in &self.sources {
                 self.memory.copy(source, to);
                 to += count(source);
             }
         } else {
-            self.memory.gather(&self.sources, to)?;
+            self.memory.write_from(&self.sources, to)?;
         }
         self.sources.clear();
         Ok(())
-    }
-
-    fn got_huge_page(&mut self) -> bool {
-        if !self.frames.start.is_multiple_of(Memory::HUGE) || count(&self.frames) != Memory::HUGE {
-            return false;
-        }
-        // A host that is out of huge pages compacts memory before it says so. Once is enough.
-        self.try_huge = self.try_huge && self.memory.fault_in_huge(&self.frames).is_ok();
-        self.try_huge
     }
 }

@@ -39,6 +39,9 @@ impl Context<'_> {
             .regions
             .at(page)
             .ok_or(Error::Unmapped(address))?;
+        if region.device.is_some() {
+            return self.fault_on_device(address, &region);
+        }
 
         let store = fault == Fault::Write;
         let mut chunk = intersection(&self.space.stride.next(page), &pages);

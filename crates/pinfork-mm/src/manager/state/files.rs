@@ -8,13 +8,10 @@ use super::frames::Frames;
 use super::layout::MAX_FILE_LEN;
 use super::supply::{Need, Purpose};
 use super::table::{EVERYTHING, Table};
-use super::{SpaceId, State};
+use super::{FileId, SpaceId, State};
 use crate::manager::address::{Pages, intersection};
 use crate::manager::error::Result;
 use crate::manager::{Error, Limit, PAGE_SIZE};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::manager) struct FileId(u64);
 
 #[derive(Debug)]
 pub(super) struct File {
@@ -39,6 +36,11 @@ impl Files {
     /// What [`add`](Self::add) will return.
     pub(super) fn next_id(&self) -> FileId {
         FileId(self.next)
+    }
+
+    pub(super) fn new_id(&mut self) -> FileId {
+        self.next += 1;
+        FileId(self.next - 1)
     }
 
     pub(super) fn add(&mut self, frames: &Frames, len: u64, has_handle: bool) -> Result<FileId> {

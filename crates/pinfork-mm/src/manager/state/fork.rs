@@ -1,12 +1,13 @@
 //! Fork: share what is not pinned, copy what is. Linux's `dup_mmap` and `copy_present_page`.
 
+use super::devices::Devices;
 use super::region::Region;
 use super::supply::{Grant, Need, Purpose};
 use super::table::Table;
 use super::{Context, SpaceId, State};
-use crate::manager::Protection;
 use crate::manager::address::{Pages, count, moved_to};
 use crate::manager::error::Result;
+use crate::manager::{Error, Limit, PAGE_SIZE, Platform, Protection};
 
 /// A run of pinned pages this long is left writable. Shorter ones are write-protected along with
 /// their neighbours, because a host call for each gap costs more than the faults that undo it.
@@ -23,6 +24,7 @@ pub(in crate::manager) struct Fork {
     write_protect: Vec<Pages>,
     /// The child's copies of the pinned pages.
     copies: Vec<Grant>,
+    devices: Devices,
 }
 
 /// What a fork did, in pages.
@@ -53,9 +55,20 @@ impl Fork {
 
 impl State {
     /// Makes the child's copies. The parent is only read.
-    pub(in crate::manager) fn prepare_fork(&mut self, parent: SpaceId) -> Result<Fork> {
+    pub(in crate::manager) fn prepare_fork(
+        &mut self,
+        parent: SpaceId,
+        platform: &mut dyn Platform,
+    ) -> Result<Fork> {
         self.allow_space()?;
         let (mut fork, needs) = self.space(parent).plan_fork();
+        let copied: u64 = needs.iter().map(|need| count(&need.pages)).sum();
+        if (self.space(parent).space.fork_copy_limit)
+            .is_some_and(|limit| copied > limit / PAGE_SIZE)
+        {
+            return Err(Error::Limit(Limit::Memory));
+        }
+        fork.devices = self.space(parent).bequeath_devices(platform)?;
         let other_extents = fork.regions.len() + fork.shared.len();
         fork.copies = self.frames.supply(needs, other_extents, Purpose::Fork)?;
         Ok(fork)
@@ -82,6 +95,7 @@ impl State {
 
         let mut child = self.space(child);
         child.space.memlock_limit = memlock_limit;
+        child.space.cache.devices = fork.devices;
         for (pages, region) in fork.regions {
             child.occupy(pages, region);
         }
@@ -100,6 +114,10 @@ impl State {
 }
 
 impl Context<'_> {
+    pub(in crate::manager) fn set_fork_copy_limit(&mut self, bytes: Option<u64>) {
+        self.space.fork_copy_limit = bytes;
+    }
+
     fn plan_fork(&self) -> (Fork, Vec<Need>) {
         let (mut fork, mut needs) = (Fork::default(), Vec::new());
         for (pages, region) in self

@@ -41,17 +41,9 @@ impl Context<'_> {
         protection: Protection,
         contents: Contents,
     ) -> Result<Address> {
-        let offset = contents.file.map_or(0, |(_, offset)| offset);
-        if len == 0 || !offset.is_multiple_of(PAGE_SIZE) {
-            return Err(Error::invalid(
-                "the length is zero, or the offset is not a whole number of pages",
-            ));
-        }
-        let pages = self.place(placement, len.div_ceil(PAGE_SIZE))?;
-        let len = count(&pages) * PAGE_SIZE;
-        if offset.saturating_add(len) > MAX_FILE_LEN && contents.file.is_some() {
-            return Err(Error::refused(libc::EOVERFLOW, "no file can be that long"));
-        }
+        let offset = contents.file.map(|(_, offset)| offset);
+        let pages = self.place_window(placement, len, offset)?;
+        let (len, offset) = (count(&pages) * PAGE_SIZE, offset.unwrap_or(0));
         let anonymous_file = contents.shared && contents.file.is_none();
         let id = contents
             .file
@@ -59,17 +51,34 @@ impl Context<'_> {
             .or(anonymous_file.then(|| self.files.next_id()));
         let window = id.map(|id| Window::new(id, pages.start, offset / PAGE_SIZE));
         let region = Region::new(protection, window, contents.shared);
-        self.allow_change(
-            &pages,
-            Some(region),
-            self.space.table.growth_by_hole(&pages),
-        )?;
+        self.allow_replacing(&pages, region)?;
+        self.unmap_devices(&pages)?;
         if anonymous_file {
             self.files.add(self.frames, len, false)?;
         }
         self.vacate(pages.clone());
         self.occupy(pages.clone(), region);
         Ok(Address::of_page(pages.start))
+    }
+
+    /// Checks the arguments of `mmap`, and chooses its pages. A file has an `offset`.
+    pub(super) fn place_window(
+        &self,
+        placement: Placement,
+        len: u64,
+        offset: Option<u64>,
+    ) -> Result<Pages> {
+        if len == 0 || offset.is_some_and(|offset| !offset.is_multiple_of(PAGE_SIZE)) {
+            return Err(Error::invalid(
+                "the length is zero, or the offset is not a whole number of pages",
+            ));
+        }
+        let pages = self.place(placement, len.div_ceil(PAGE_SIZE))?;
+        let len = count(&pages) * PAGE_SIZE;
+        if offset.is_some_and(|offset| offset.saturating_add(len) > MAX_FILE_LEN) {
+            return Err(Error::refused(libc::EOVERFLOW, "no file can be that long"));
+        }
+        Ok(pages)
     }
 
     pub(in crate::manager) fn unmap(&mut self, address: Address, len: u64) -> Result<()> {
@@ -81,6 +90,7 @@ impl Context<'_> {
             "the range is empty, or ends past the address space",
         ))?;
         self.allow_change(&pages, None, 0)?;
+        self.unmap_devices(&pages)?;
         self.vacate(pages);
         Ok(())
     }
@@ -96,14 +106,16 @@ impl Context<'_> {
         let pages = address.pages(len).ok_or_else(has_hole)?;
         for (pages, region) in self.regions(pages) {
             let region = region.ok_or_else(has_hole)?;
-            self.amend(
-                pages.clone(),
-                Region {
-                    protection,
-                    ..region
-                },
-            )?;
-            self.space.cache.restrict(pages, protection.effective());
+            let region = Region {
+                protection,
+                ..region
+            };
+            self.allow_change(&pages, Some(region), 0)?;
+            match region.device {
+                Some(_) => self.protect_device(&pages, protection)?,
+                None => (self.space.cache).restrict(pages.clone(), protection.effective()),
+            }
+            self.space.regions.set(pages, Some(region));
         }
         Ok(())
     }
@@ -118,6 +130,10 @@ impl Context<'_> {
         self.allow_change(&pages, Some(region), 0)?;
         self.space.regions.set(pages, Some(region));
         Ok(())
+    }
+
+    pub(super) fn allow_replacing(&self, pages: &Pages, region: Region) -> Result<()> {
+        self.allow_change(pages, Some(region), self.space.table.growth_by_hole(pages))
     }
 
     fn allow_change(
@@ -144,6 +160,7 @@ impl Context<'_> {
         self.space.regions.set(pages, Some(region));
     }
 
+    /// Unmaps `pages`, where the platform shows no device memory.
     pub(super) fn vacate(&mut self, pages: Pages) {
         self.drop_private_pages(pages.clone());
         for (pages, region) in self.space.regions.walk(pages.clone()) {

@@ -12,6 +12,7 @@ mod advise;
 mod backing;
 mod cache;
 mod copier;
+mod devices;
 mod fault;
 mod files;
 mod fork;
@@ -31,8 +32,9 @@ use std::mem;
 use std::sync::Arc;
 
 pub(super) use access::{read_pieces, write_pieces};
-pub(super) use files::FileId;
+pub(super) use devices::DeviceFile;
 pub(super) use layout::Contents;
+pub(super) use region::FileId;
 pub(super) use table::Table;
 
 use super::error::Result;
@@ -73,6 +75,8 @@ struct Space {
     pinned: u64,
     /// In bytes.
     memlock_limit: Option<u64>,
+    /// In bytes.
+    fork_copy_limit: Option<u64>,
 }
 
 /// An address space, together with what it shares with the others.
@@ -81,6 +85,13 @@ pub(super) struct Context<'a> {
     space: &'a mut Space,
     frames: &'a mut Frames,
     files: &'a mut Files,
+}
+
+impl Context<'_> {
+    /// Files that the last call unmapped, to be dropped once the lock is released.
+    pub(super) fn take_released(&mut self) -> Vec<DeviceFile> {
+        mem::take(&mut self.space.cache.devices.released)
+    }
 }
 
 impl State {
@@ -129,10 +140,11 @@ impl State {
         let space = Space {
             regions: Runs::new(&self.frames.tally),
             table: Table::new(&self.frames.tally),
-            cache: Cache::new(platform),
+            cache: Cache::new(platform, self.frames.options.usable.clone()),
             stride: Stride::default(),
             pinned: 0,
             memlock_limit: None,
+            fork_copy_limit: None,
         };
         self.spaces.insert(id, space);
         id
@@ -141,16 +153,14 @@ impl State {
     /// For a forked child of the embedder, where dropping them would act on the parent's guests.
     pub(super) fn forget_platforms(&mut self) {
         let spaces = mem::take(&mut self.spaces).into_values();
-        spaces.for_each(|space| mem::forget(space.cache.into_platform()));
+        spaces.for_each(|space| mem::forget(space.cache));
     }
 
     /// Ends an address space. Its platform comes back, to be dropped once the lock is released.
-    pub(super) fn remove_space(&mut self, id: SpaceId) -> Option<Box<dyn Platform>> {
+    pub(super) fn remove_space(&mut self, id: SpaceId) -> Option<Cache> {
         let mut context = self.space(id);
-        context.space.cache.clear();
+        context.space.cache.close();
         context.vacate(EVERYTHING);
-        self.spaces
-            .remove(&id)
-            .map(|space| space.cache.into_platform())
+        self.spaces.remove(&id).map(|space| space.cache)
     }
 }

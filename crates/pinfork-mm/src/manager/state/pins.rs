@@ -20,7 +20,7 @@ impl State {
         let pages = address
             .pages(len)
             .ok_or(Error::invalid("the range wraps around"))?;
-        self.space(id).allow_charge(len, count(&pages))?;
+        self.space(id).allow_charge(count(&pages))?;
         self.frames.options.allow(Limit::Pins, self.pins, 1)?;
         let table = self.space(id).pin(address, pages, access)?;
         self.pins += 1;
@@ -58,10 +58,11 @@ impl Context<'_> {
         self.space.pinned.saturating_mul(PAGE_SIZE)
     }
 
-    fn allow_charge(&self, len: u64, pages: u64) -> Result<()> {
+    fn allow_charge(&self, pages: u64) -> Result<()> {
         match self.space.memlock_limit {
             Some(0) => Err(Error::refused(libc::EPERM, "the memlock limit is zero")),
-            _ if len == 0 => Err(Error::invalid("the length is zero")),
+            // No bytes within a page are still that page to Linux.
+            _ if pages == 0 => Err(Error::invalid("the range has no page")),
             Some(limit) if self.space.pinned + pages > limit / PAGE_SIZE => Err(Error::refused(
                 libc::ENOMEM,
                 "the pin would exceed the memlock limit",
@@ -82,6 +83,12 @@ impl Context<'_> {
             self.detach_from_files(reached);
         }
         outcome?;
+        let regions = self.space.regions.walk(pages.clone());
+        let mut devices = regions.filter(|(_, region)| region.is_some_and(|r| r.device.is_some()));
+        if let Some((pages, _)) = devices.next() {
+            return Err(Error::Protected(address.max(Address::of_page(pages.start))));
+        }
+        drop(devices);
 
         let segments = self.segments(pages.clone());
         for segment in segments

@@ -1,8 +1,11 @@
 //! One mapping of an address space: Linux's `vm_area_struct`.
 
-use super::files::FileId;
 use crate::manager::Protection;
 use crate::manager::address::{Pages, moved_to};
+
+/// Names a file, or one mapping of a driver's. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::manager) struct FileId(pub(super) u64);
 
 /// What a run of addresses is. Equal neighbours are one region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,6 +13,8 @@ pub(super) struct Region {
     pub(super) protection: Protection,
     /// Shared anonymous memory has one too, as on Linux.
     pub(super) file: Option<Window>,
+    /// A driver's file, which has no frames.
+    pub(super) device: Option<Window>,
     pub(super) shared: bool,
     pub(super) dont_fork: bool,
     pub(super) wipe_on_fork: bool,
@@ -21,6 +26,7 @@ impl Region {
         Self {
             protection,
             file,
+            device: None,
             shared,
             dont_fork: false,
             wipe_on_fork: false,
@@ -30,10 +36,12 @@ impl Region {
 
     /// The region that shows at page `to` what this one shows at page `from`.
     pub(super) fn moved(self, from: u64, to: u64) -> Self {
-        let file = self
-            .file
-            .map(|window| Window::new(window.id, to, window.page(from)));
-        Self { file, ..self }
+        let moved = |window: Window| Window::new(window.id, to, window.page(from));
+        Self {
+            file: self.file.map(moved),
+            device: self.device.map(moved),
+            ..self
+        }
     }
 }
 

@@ -54,7 +54,7 @@ impl Context<'_> {
         if new_len <= count(&old) {
             return self.shrink(old, new_len).map(|old| old.start);
         }
-        let region = self.resizable(&old, new_len)?;
+        let region = self.resizable(&old, new_len, false)?;
         let added = old.end..old.start + new_len;
         if added.end <= self.frames.options.usable.end && self.space.regions.is_vacant(&added) {
             self.occupy(added, region);
@@ -65,7 +65,7 @@ impl Context<'_> {
         }
         self.allow_regions(MOVE_SPLITS, MOVE_SPLITS)?;
         let new = self.place(Placement::Anywhere, new_len)?;
-        Ok(self.relocate(old, new, region, false))
+        self.relocate(old, new, region, false)
     }
 
     /// Linux's `mremap_to`. It clears the destination before it looks closely at the source.
@@ -89,10 +89,11 @@ impl Context<'_> {
         }
         self.allow_regions(MOVE_SPLITS, MOVE_SPLITS)?;
         let new = self.place(to.map_or(Placement::Anywhere, Placement::Fixed), new_len)?;
+        self.unmap_devices(&new)?;
         self.vacate(new.clone());
         let old = self.shrink(old, new_len)?;
-        let region = self.resizable(&old, new_len)?;
-        Ok(self.relocate(old, new, region, keep_old))
+        let region = self.resizable(&old, new_len, keep_old)?;
+        self.relocate(old, new, region, keep_old)
     }
 
     /// Unmaps whatever lies past the first `len` pages of `old`, and returns the rest.
@@ -107,7 +108,7 @@ impl Context<'_> {
     }
 
     /// Linux's `vma_to_resize`.
-    fn resizable(&self, old: &Pages, new_len: u64) -> Result<Region> {
+    fn resizable(&self, old: &Pages, new_len: u64, keep_old: bool) -> Result<Region> {
         let (pages, region) = self
             .space
             .regions
@@ -116,8 +117,14 @@ impl Context<'_> {
         if old.is_empty() && !region.shared {
             return Err(Error::invalid("only a shared mapping can be duplicated"));
         }
+        if keep_old && region.device.is_some() {
+            return Err(Error::invalid("device memory cannot be mapped twice"));
+        }
         if old.end > pages.end {
             return Err(not_one_mapping());
+        }
+        if new_len > count(old) && region.device.is_some() {
+            return Err(Error::refused(libc::EFAULT, "a device mapping cannot grow"));
         }
         let too_long = |first| first + new_len > MAX_FILE_LEN / PAGE_SIZE;
         if region
@@ -130,7 +137,10 @@ impl Context<'_> {
     }
 
     /// Linux's `move_vma`. `new` is vacant and no shorter than `old`.
-    fn relocate(&mut self, old: Pages, new: Pages, region: Region, keep_old: bool) -> u64 {
+    fn relocate(&mut self, old: Pages, new: Pages, region: Region, keep_old: bool) -> Result<u64> {
+        if region.device.is_some() {
+            self.move_device(&old, new.start)?;
+        }
         self.occupy(new.clone(), region.moved(old.start, new.start));
         self.space.cache.unmap(old.clone());
         let extents: Vec<_> = self.space.table.within(old.clone()).collect();
@@ -142,6 +152,6 @@ impl Context<'_> {
         if !keep_old {
             self.vacate(old);
         }
-        new.start
+        Ok(new.start)
     }
 }

@@ -3,8 +3,8 @@
 //! Everything that can fail happens here, before any table changes.
 
 use super::copier::Copier;
-use super::files::FileId;
 use super::frames::Frames;
+use super::region::FileId;
 use crate::manager::address::{Pages, count, moved_to};
 use crate::manager::error::Result;
 use crate::manager::sys::Memory;

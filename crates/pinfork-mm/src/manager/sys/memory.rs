@@ -2,20 +2,27 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use super::bytes;
-use super::mapping::HostMapping;
-use crate::host::{Owner, check, uninterrupted};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::Advice;
+use rustix::process::{Resource, getrlimit};
+
+use super::{bytes, copy, size};
+use crate::host::Owner;
 use crate::manager::PAGE_SIZE;
-use crate::manager::address::{Pages, count, moved_to};
+use crate::manager::address::{BLOCK, Pages, count, in_blocks, moved_to};
+use crate::sys::Mapping;
 
-/// The most buffers that Linux takes in one `pwritev`.
-const UIO_MAXIOV: usize = 1024;
-/// From Linux 6.1. The `libc` crate lacks it for musl.
+/// From Linux 6.1. rustix lacks it, and so does the `libc` crate for musl.
 const MADV_COLLAPSE: libc::c_int = 25;
+/// A host that is out of huge pages compacts memory before it says so. After a refusal, this many
+/// blocks get small pages without asking.
+const HUGE_PAUSE: u32 = 256;
 
 /// All frames, and one mapping of them in this process.
 ///
@@ -25,30 +32,35 @@ const MADV_COLLAPSE: libc::c_int = 25;
 #[derive(Debug)]
 pub(in crate::manager) struct Memory {
     file: File,
-    direct: HostMapping,
+    direct: Mapping,
     owner: Owner,
+    huge_pause: AtomicU32,
 }
 
 impl Memory {
-    /// The frames in one of the host's huge pages.
-    pub(in crate::manager) const HUGE: u64 = 512;
-
     pub(in crate::manager) fn new(frames: u64) -> io::Result<Self> {
-        // SAFETY: sysconf takes no pointers.
-        if u64::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }) != Ok(PAGE_SIZE) {
+        if rustix::param::page_size() != size(1) {
             return Err(io::Error::other("this host's pages are not 4 KiB"));
         }
-        let file = sealed_memfd(bytes(frames)?)?;
-        let mut direct = HostMapping::reserve_aligned(frames, Self::HUGE)?;
-        direct.overlay(&(0..frames), file.as_fd(), 0)?;
-        direct.advise(&(0..frames), libc::MADV_DONTFORK)?;
-        // A core dump would read, and so allocate, every hole.
-        let _ = direct.advise(&(0..frames), libc::MADV_DONTDUMP);
-        Ok(Self {
-            file,
-            direct,
+        let memory = Self {
+            file: sealed_memfd(frames * PAGE_SIZE)?,
+            direct: Mapping::reserve(size(frames + BLOCK))?.aligned(size(BLOCK), size(frames)),
             owner: Owner::new(),
-        })
+            huge_pause: AtomicU32::new(0),
+        };
+        memory.map_afresh(&(0..frames))?;
+        Ok(memory)
+    }
+
+    /// Maps `frames` here, which also frees the host's page tables for the whole blocks among them.
+    /// Punching a hole only empties those. Nobody who is using the frames can tell.
+    pub(in crate::manager) fn map_afresh(&self, frames: &Pages) -> io::Result<()> {
+        let (direct, offset) = (&self.direct, frames.start * PAGE_SIZE);
+        direct.overlay(bytes(frames), self.file(), offset)?;
+        direct.advise_part(bytes(frames), Advice::LinuxDontFork)?;
+        // A core dump would read, and so allocate, every hole.
+        let _ = direct.advise_part(bytes(frames), Advice::LinuxDontDump);
+        Ok(())
     }
 
     pub(in crate::manager) fn is_inherited(&self) -> bool {
@@ -60,7 +72,7 @@ impl Memory {
     }
 
     pub(in crate::manager) fn address(&self, frames: &Pages) -> NonNull<u8> {
-        self.direct.span(frames).0
+        self.direct.part(bytes(frames)).cast()
     }
 
     pub(in crate::manager) fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
@@ -74,95 +86,126 @@ impl Memory {
     /// Gives `frames` back to the host. They read as zeros afterwards.
     pub(in crate::manager) fn discard(&self, frames: &Pages) -> io::Result<()> {
         self.fallocate(
-            libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE,
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
             frames,
         )
     }
 
     /// Has the host allocate `frames`, and map them here so that copying from them takes no faults.
     pub(in crate::manager) fn fault_in(&self, frames: &Pages) -> io::Result<()> {
-        self.populate(frames, libc::MADV_POPULATE_READ)
+        self.populate(frames, Advice::LinuxPopulateRead)
     }
 
     /// As [`fault_in`](Self::fault_in), for copying to them.
     pub(in crate::manager) fn fault_in_for_writing(&self, frames: &Pages) -> io::Result<()> {
-        self.populate(frames, libc::MADV_POPULATE_WRITE)
+        self.populate(frames, Advice::LinuxPopulateWrite)
     }
 
-    /// Has the host allocate `frames`, an aligned block that nobody uses, as one huge page.
+    /// Has the host allocate `frames`, which nobody uses, as one huge page. Returns whether they
+    /// are a block and it did.
     ///
     /// This works whatever `transparent_hugepage/shmem_enabled` says, unless that is `deny`.
-    pub(in crate::manager) fn fault_in_huge(&self, frames: &Pages) -> io::Result<()> {
-        // Linux does not collapse a range that has no page at all.
-        self.fallocate(0, &(frames.start..frames.start + 1))?;
-        self.direct.advise(frames, MADV_COLLAPSE)
-    }
-
-    fn populate(&self, frames: &Pages, advice: libc::c_int) -> io::Result<()> {
-        #[cfg(test)]
-        crate::manager::tests::host_allocation()?;
-        match self.direct.advise(frames, advice) {
-            // Linux before 5.14, and gVisor.
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.fallocate(0, frames),
-            result => result,
-        }
-    }
-
-    fn fallocate(&self, mode: libc::c_int, frames: &Pages) -> io::Result<()> {
-        let (offset, len) = (bytes(frames.start)?, bytes(count(frames))?);
-        // SAFETY: fallocate takes no pointers.
-        let call = || check(unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset, len) });
-        uninterrupted(call).map(drop)
-    }
-
-    /// Whether `frame`, which has been faulted in, holds only zeros.
-    pub(in crate::manager) fn is_zero(&self, frame: u64) -> bool {
-        let (page, len) = self.direct.span(&(frame..frame + 1));
-        let words = page.cast::<u64>();
-        // SAFETY: the words are aligned and within the page. Any bits are a valid u64, and a
-        // volatile read assumes nothing about what a device does meanwhile.
-        (0..len / size_of::<u64>()).all(|word| unsafe { words.add(word).read_volatile() } == 0)
-    }
-
-    /// Copies `sources`, end to end, to the frames from `first`, which the host has not allocated.
-    ///
-    /// `pwritev` fills each new page without zeroing or mapping it first, which a copy through the
-    /// mapping would do.
-    pub(in crate::manager) fn gather(&self, sources: &[Pages], first: u64) -> io::Result<()> {
-        let buffer = |frames| {
-            let (at, iov_len) = self.direct.span(frames);
-            libc::iovec {
-                iov_base: at.as_ptr().cast(),
-                iov_len,
-            }
+    pub(in crate::manager) fn fault_in_huge(&self, frames: &Pages) -> bool {
+        let paused = || {
+            let fewer = |blocks: u32| blocks.checked_sub(1);
+            self.huge_pause
+                .fetch_update(Relaxed, Relaxed, fewer)
+                .is_ok()
         };
-        let mut buffers: Vec<_> = sources.iter().map(buffer).collect();
-        let mut left = buffers.as_mut_slice();
-        let mut offset: libc::off_t = bytes(first)?;
-        while !left.is_empty() {
-            let batch = libc::c_int::try_from(left.len().min(UIO_MAXIOV)).unwrap_or(1);
-            let done = uninterrupted(|| {
-                // SAFETY: the kernel only reads the buffers, which lie within the mapping.
-                check(unsafe { libc::pwritev(self.file.as_raw_fd(), left.as_ptr(), batch, offset) })
-            })?;
-            if done == 0 {
-                return Err(io::ErrorKind::WriteZero.into());
-            }
-            left = advance(left, done.unsigned_abs());
-            offset += done as libc::off_t;
+        if !frames.start.is_multiple_of(BLOCK) || count(frames) != BLOCK || paused() {
+            return false;
         }
+        let refused = self.collapse(frames).err();
+        // EAGAIN is about a page that was busy just then.
+        if (refused.as_ref()).is_some_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
+            self.huge_pause.store(HUGE_PAUSE, Relaxed);
+        }
+        refused.is_none()
+    }
+
+    fn collapse(&self, block: &Pages) -> io::Result<()> {
         #[cfg(test)]
         crate::manager::tests::host_allocation()?;
-        Ok(())
+        // Linux does not collapse a range that has no page at all.
+        self.fallocate(FallocateFlags::empty(), &(block.start..block.start + 1))?;
+        let part = self.direct.part(bytes(block));
+        // SAFETY: the range is within the mapping, and this advice changes no byte.
+        match unsafe { libc::madvise(part.as_ptr().cast(), part.len(), MADV_COLLAPSE) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    fn populate(&self, frames: &Pages, advice: Advice) -> io::Result<()> {
+        #[cfg(test)]
+        crate::manager::tests::host_allocation()?;
+        // A block at a time, because no thread of this process can map anything during the call.
+        in_blocks(frames.clone()).try_for_each(|frames| {
+            match self.direct.advise_part(bytes(&frames), advice) {
+                // Linux before 5.14, and gVisor.
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                    self.fallocate(FallocateFlags::empty(), &frames)
+                }
+                result => result,
+            }
+        })
+    }
+
+    fn fallocate(&self, mode: FallocateFlags, frames: &Pages) -> io::Result<()> {
+        let (offset, len) = (frames.start * PAGE_SIZE, count(frames) * PAGE_SIZE);
+        Ok(retry_on_intr(|| {
+            fs::fallocate(&self.file, mode, offset, len)
+        })?)
+    }
+
+    fn words(&self, frames: &Pages) -> &[AtomicU64] {
+        // SAFETY: the mapping lasts as long as `self`, and its file cannot shrink.
+        unsafe { copy::words(self.direct.part(bytes(frames))) }
+    }
+
+    pub(in crate::manager) fn is_zero(&self, frame: u64) -> bool {
+        copy::is_zero(self.words(&(frame..frame + 1)))
     }
 
     /// Copies `source` to the frames from `first`, which have been faulted in for writing.
     pub(in crate::manager) fn copy(&self, source: &Pages, first: u64) {
-        let (from, len) = self.direct.span(source);
-        let (to, _) = self.direct.span(&moved_to(first, source));
-        // SAFETY: both ranges lie within the mapping, whose file cannot shrink. A device may write
-        // the source meanwhile and tear the copy, as it may on Linux; no Rust value is made of it.
-        unsafe { to.copy_from(from, len) };
+        copy::copy(self.words(source), self.words(&moved_to(first, source)));
+    }
+
+    /// Copies `sources`, end to end and a block at most, to the frames from `first`, which the host
+    /// has not allocated.
+    ///
+    /// `pwritev` fills each new page without zeroing or mapping it first, which a copy through the
+    /// mapping would do. rustix's takes slices of plain bytes, which frames must never be.
+    pub(in crate::manager) fn write_from(&self, sources: &[Pages], first: u64) -> io::Result<()> {
+        let buffer = |frames| {
+            let part = self.direct.part(bytes(frames));
+            libc::iovec {
+                iov_base: part.as_ptr().cast(),
+                iov_len: part.len(),
+            }
+        };
+        let mut buffers: Vec<_> = sources.iter().map(buffer).collect();
+        let mut left = buffers.as_mut_slice();
+        let mut offset = libc::off_t::try_from(first * PAGE_SIZE).map_err(io::Error::other)?;
+        while !left.is_empty() {
+            let len = libc::c_int::try_from(left.len()).map_err(io::Error::other)?;
+            // SAFETY: the kernel only reads the buffers, which lie within the mapping.
+            match unsafe { libc::pwritev(self.file.as_raw_fd(), left.as_ptr(), len, offset) } {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                ..0 => match io::Error::last_os_error() {
+                    error if error.kind() == io::ErrorKind::Interrupted => {}
+                    error => return Err(error),
+                },
+                done => {
+                    left = advance(left, done.unsigned_abs());
+                    offset += done as libc::off_t;
+                }
+            }
+        }
+        #[cfg(test)]
+        crate::manager::tests::host_allocation()?;
+        Ok(())
     }
 }
 
@@ -190,26 +233,15 @@ fn advance(mut buffers: &mut [libc::iovec], mut done: usize) -> &mut [libc::iove
 
 /// A memfd whose size nobody can change, since platforms pass it on to less trusted processes.
 fn sealed_memfd(len: u64) -> io::Result<File> {
-    let mut limit = libc::rlimit64 {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` is a valid place for the answer.
-    check(unsafe { libc::getrlimit64(libc::RLIMIT_FSIZE, &raw mut limit) })?;
-    if len > limit.rlim_cur {
+    if (getrlimit(Resource::Fsize).current).is_some_and(|limit| len > limit) {
         // Going ahead would kill the process with SIGXFSZ.
         return Err(io::Error::other(
             "Limit::Memory exceeds RLIMIT_FSIZE; lower one or raise the other",
         ));
     }
-    let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
-    // SAFETY: the name is a C string.
-    let fd = check(unsafe { libc::memfd_create(c"pinfork-frames".as_ptr(), flags) })?;
-    // SAFETY: the descriptor is new, so nobody else owns it.
-    let file = unsafe { File::from_raw_fd(fd) };
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(fs::memfd_create("pinfork-frames", flags)?);
     file.set_len(len)?;
-    let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
-    // SAFETY: F_ADD_SEALS takes an integer.
-    check(unsafe { libc::fcntl(fd, libc::F_ADD_SEALS, seals) })?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
 }

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-mod mapping;
+mod copy;
 mod memory;
 mod pinned;
 mod view;
@@ -11,11 +11,16 @@ pub(super) use memory::Memory;
 pub(super) use pinned::Pinned;
 pub(super) use view::View;
 
-use std::io;
+use std::ops::Range;
 
-fn bytes<T: TryFrom<u64>>(pages: u64) -> io::Result<T> {
-    let bytes = pages
-        .checked_mul(super::PAGE_SIZE)
-        .and_then(|n| n.try_into().ok());
-    bytes.ok_or_else(|| io::Error::from_raw_os_error(libc::EOVERFLOW))
+use super::PAGE_SIZE;
+use super::address::Pages;
+
+/// A size that does not fit comes out as one that no mapping can have.
+fn size(pages: u64) -> usize {
+    usize::try_from(pages.saturating_mul(PAGE_SIZE)).unwrap_or(usize::MAX)
+}
+
+fn bytes(pages: &Pages) -> Range<usize> {
+    size(pages.start)..size(pages.end)
 }

@@ -4,14 +4,17 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::Memory;
-use super::mapping::HostMapping;
+use rustix::mm::Advice;
+
+use super::{Memory, bytes, size};
+use crate::manager::PAGE_SIZE;
 use crate::manager::address::Pages;
+use crate::sys::Mapping;
 
 /// A contiguous mapping of some frames, which a forked child does not inherit.
 #[derive(Debug)]
 pub(in crate::manager) struct View {
-    mapping: HostMapping,
+    mapping: Mapping,
     memory: Arc<Memory>,
 }
 
@@ -22,11 +25,11 @@ impl View {
         pages: u64,
         extents: impl Iterator<Item = (Pages, u64)>,
     ) -> io::Result<Self> {
-        let mut mapping = HostMapping::reserve(pages)?;
+        let mapping = Mapping::reserve(size(pages))?;
         for (pages, frame) in extents {
-            mapping.overlay(&pages, memory.file(), frame)?;
+            mapping.overlay(bytes(&pages), memory.file(), frame * PAGE_SIZE)?;
         }
-        mapping.advise(&(0..pages), libc::MADV_DONTFORK)?;
+        mapping.advise(Advice::LinuxDontFork)?;
         Ok(Self {
             mapping,
             memory: Arc::clone(memory),
@@ -34,7 +37,7 @@ impl View {
     }
 
     pub(in crate::manager) fn address(&self) -> NonNull<u8> {
-        self.mapping.span(&(0..0)).0
+        self.mapping.whole().cast()
     }
 }
 

@@ -410,7 +410,8 @@ impl Model {
                 access,
             } => {
                 let process = find(processes, proc)?;
-                require(process.limit != Some(0), "EPERM").and(require(len > 0, "EINVAL"))?;
+                require(process.limit != Some(0), "EPERM")?;
+                require(!pages(addr, len).is_empty(), "EINVAL")?;
                 let total = process.charged.get() + pages(addr, len).count() as u64;
                 require(
                     process.limit.is_none_or(|limit| total * PAGE <= limit),

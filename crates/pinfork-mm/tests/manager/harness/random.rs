@@ -46,11 +46,8 @@ fn decode([what, who, first, count, a, b, quirks]: Code, model: &Model) -> Optio
     let prot = pick(&[Prot::Rw, Prot::R, Prot::Rw, Prot::None, Prot::Rw], b)?;
     let within_pin = || {
         pin.map(|(pin, size)| {
-            (
-                pin,
-                addr % size,
-                len.min(size - addr % size + u64::from(b == 255)),
-            )
+            let offset = addr % size.max(1);
+            (pin, offset, len.min(size - offset + u64::from(b == 255)))
         })
     };
     Some(match what % 32 {
