@@ -71,8 +71,8 @@ pub mod syscall;
 pub use errno::Errno;
 pub use facts::Answer;
 pub use inventory::{
-    CharDevice, Detail, Device, Inventory, InventoryError, MirrorError, NodeType, PhysState, Port,
-    PortState, Protocol, Transport,
+    CharDevice, Detail, Device, Event, Inventory, InventoryError, MirrorError, NodeType, PhysState,
+    Port, PortState, Protocol, Transport,
 };
 pub use memory::GuestMemory;
 #[cfg(feature = "vm-memory")]

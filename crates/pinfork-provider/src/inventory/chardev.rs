@@ -51,6 +51,16 @@ impl CharDevice {
         self.minor
     }
 
+    /// The version of its ABI.
+    pub fn abi(&self) -> u64 {
+        self.abi
+    }
+
+    /// The id of its driver, if it is a `uverbs` node and that is known.
+    pub fn driver_id(&self) -> Option<u32> {
+        self.driver_id
+    }
+
     /// As `huge_encode_dev`.
     pub(crate) fn encode_number(&self) -> u64 {
         let (major, minor) = (u64::from(self.major), u64::from(self.minor));

@@ -11,15 +11,16 @@ use super::{CharDevice, Device, Inventory, Port};
 const MAX_NAME: usize = 63;
 const MAX_FW_VERSION: usize = 31;
 const MAX_NETDEV_NAME: usize = 15;
-/// libibverbs keeps a port's number in a byte.
-pub(super) const MAX_PORTS: usize = 255;
+/// An mlx5 switch has a port for each function, and numbers those in 16 bits.
+pub(super) const MAX_PORTS: usize = 1 << 16;
 pub(super) const MAX_COUNTERS: usize = 1024;
 /// The 12 and 20 bits of a `dev_t`.
 const MAX_MAJOR: u32 = 0xfff;
 const MAX_MINOR: u32 = 0xf_ffff;
 
 /// Why devices were refused: the place, such as `devices[1].name`, and the cause.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{place}{}{cause}", if place.is_empty() { "" } else { ": " })]
 pub struct InventoryError {
     pub(super) place: String,
     pub(super) cause: String,
@@ -40,17 +41,6 @@ impl InventoryError {
     }
 }
 
-impl fmt::Display for InventoryError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.place.is_empty() {
-            write!(f, "{}: ", self.place)?;
-        }
-        f.write_str(&self.cause)
-    }
-}
-
-impl core::error::Error for InventoryError {}
-
 type Checked = Result<(), InventoryError>;
 
 pub(super) fn devices(devices: &[Device]) -> Checked {
@@ -68,7 +58,7 @@ pub(super) fn devices(devices: &[Device]) -> Checked {
             None => Ok(()),
         };
         device(each)
-            .and_then(|()| unique("name", &each.name, names.insert(&each.name, at)))
+            .and_then(|()| unique("name", &each.name, names.insert(each.name(), at)))
             .and_then(|()| unique("index", &each.index, indices.insert(each.index, at)))
             .map_err(|error| error.within(format_args!("devices[{at}]")))?;
     }
@@ -79,20 +69,30 @@ pub(super) fn rdma_cm(node: Option<&CharDevice>) -> Checked {
     char_device("rdma_cm", node)
 }
 
-fn device(device: &Device) -> Checked {
-    file_name("name", &device.name, MAX_NAME)?;
-    text("fw_version", &device.fw_version, MAX_FW_VERSION)?;
-    if let Some(parent) = &device.parent {
-        file_name("parent", parent, MAX_NAME)?;
-    }
-    char_device("uverbs", device.uverbs.as_ref())?;
-    if !(1..=MAX_PORTS).contains(&device.ports.len()) {
-        let cause = format!(
-            "a device has 1 to {MAX_PORTS} ports, not {}",
-            device.ports.len()
-        );
+/// What a kernel reports is taken as it is, if a reply can be made of it.
+pub(super) fn reported(device: &Device, last_port: u32) -> Checked {
+    let place = |error: InventoryError| error.within(format_args!("device {}", device.index));
+    name("name", &device.name, usize::MAX)
+        .and_then(|()| port_count(last_port.max(1) as usize))
+        .map_err(place)
+}
+
+fn port_count(count: usize) -> Checked {
+    if !(1..=MAX_PORTS).contains(&count) {
+        let cause = format!("a device has 1 to {MAX_PORTS} ports, not {count}");
         return Err(InventoryError::new("ports", cause));
     }
+    Ok(())
+}
+
+fn device(device: &Device) -> Checked {
+    name("name", &device.name, MAX_NAME)?;
+    text("fw_version", &device.fw_version, MAX_FW_VERSION)?;
+    if let Some(parent) = &device.parent {
+        name("parent", parent, MAX_NAME)?;
+    }
+    char_device("uverbs", device.uverbs.as_ref())?;
+    port_count(device.ports.len())?;
     let first = u32::from(!matches!(&device.ports[..], [only] if only.number == 0));
     for ((at, each), expected) in device.ports.iter().enumerate().zip(first..) {
         port(each, expected).map_err(|error| error.within(format_args!("ports[{at}]")))?;
@@ -120,7 +120,7 @@ fn port(port: &Port, expected: u32) -> Checked {
     }
     let mut seen = BTreeSet::new();
     for counter in counters {
-        file_name("counters", &counter.name, MAX_NAME)?;
+        name("counters", &counter.name, MAX_NAME)?;
         if !seen.insert(&counter.name) {
             let cause = format!("duplicate counter {:?}", counter.name);
             return Err(InventoryError::new("counters", cause));
@@ -146,7 +146,15 @@ fn char_device(place: &str, node: Option<&CharDevice>) -> Checked {
         .map_err(|error| error.within(place))
 }
 
-/// Clients put these names into paths under `/sys` and `/dev`.
+/// Linux allows even a slash in the name of a device.
+fn name(place: &str, name: &str, max: usize) -> Checked {
+    if name.is_empty() {
+        return Err(InventoryError::new(place, "\"\" is no name"));
+    }
+    text(place, name, max)
+}
+
+/// For nodes and network interfaces, which Linux holds to this.
 fn file_name(place: &str, name: &str, max: usize) -> Checked {
     text(place, name, max)?;
     if matches!(name, "" | "." | "..") || name.contains('/') {

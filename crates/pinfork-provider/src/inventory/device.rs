@@ -4,7 +4,10 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use alloc::{format, vec};
 
+use pinfork_nldev::{AttributeId as Id, Writer};
+
 use super::drivers::Driver;
+use super::name::Name;
 use super::resource::{ResourceKind, Resources};
 use super::{CharDevice, NodeType, Port, Protocol};
 
@@ -12,7 +15,7 @@ use super::{CharDevice, NodeType, Port, Protocol};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     pub(crate) index: u32,
-    pub(crate) name: String,
+    pub(crate) name: Name,
     pub(crate) cap_flags: u64,
     /// Empty if it has no firmware.
     pub(crate) fw_version: String,
@@ -22,7 +25,7 @@ pub struct Device {
     pub(crate) dim: bool,
     /// 0 unless it is a sub-device.
     pub(crate) sub_type: u8,
-    pub(crate) parent: Option<String>,
+    pub(crate) parent: Option<Name>,
     pub(crate) name_assign_type: u8,
     pub(crate) protocol: Option<Protocol>,
     pub(crate) uverbs: Option<CharDevice>,
@@ -55,7 +58,7 @@ impl Device {
         );
         Self {
             index,
-            name,
+            name: name.into(),
             cap_flags: 0,
             fw_version: String::new(),
             node_guid: guid,
@@ -133,7 +136,7 @@ impl Device {
         self.index
     }
 
-    /// Its name, such as `mlx5_0`.
+    /// Its name, such as `mlx5_0`. Bytes that are not UTF-8 show here as U+FFFD.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -156,6 +159,12 @@ impl Device {
     /// Its ports, in order.
     pub fn ports(&self) -> &[Port] {
         &self.ports
+    }
+
+    /// The two attributes with which every message about a device begins.
+    pub(crate) fn identify(&self, writer: &mut Writer<'_>) {
+        writer.u32(Id::DEV_INDEX, self.index);
+        self.name.write(writer, Id::DEV_NAME);
     }
 
     pub(crate) fn port(&self, number: u32) -> Option<&Port> {

@@ -4,9 +4,11 @@ mod chardev;
 mod check;
 mod device;
 mod drivers;
+mod event;
 #[cfg(feature = "json")]
 mod file;
 mod mirror;
+mod name;
 mod numbers;
 mod port;
 mod resource;
@@ -17,6 +19,7 @@ use alloc::vec::Vec;
 pub use self::chardev::CharDevice;
 pub use self::check::InventoryError;
 pub use self::device::Device;
+pub use self::event::Event;
 pub use self::mirror::{Detail, MirrorError, Transport};
 pub use self::numbers::{NodeType, PhysState, PortState, Protocol};
 pub(crate) use self::port::Counter;
@@ -25,7 +28,8 @@ pub(crate) use self::resource::{Resource, ResourceKind};
 
 /// A checked list of RDMA devices, with the settings of the subsystem. Cloning it is cheap.
 ///
-/// Nothing in it bears on `COPY_ON_FORK`. The default has no devices.
+/// Nothing in it bears on `COPY_ON_FORK`. The default lists no devices, which libibverbs takes as
+/// final: to leave a guest its real cards, use [`Inventory::unlisted`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Inventory {
     system: Arc<System>,
@@ -35,6 +39,7 @@ pub struct Inventory {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct System {
+    pub(crate) is_listed: bool,
     pub(crate) shared_netns: bool,
     pub(crate) privileged_qkey: bool,
     pub(crate) monitor_mode: bool,
@@ -44,6 +49,7 @@ pub(crate) struct System {
 impl Default for System {
     fn default() -> Self {
         Self {
+            is_listed: true,
             shared_netns: true,
             privileged_qkey: false,
             monitor_mode: false,
@@ -53,7 +59,7 @@ impl Default for System {
 }
 
 impl Inventory {
-    /// The most devices that an inventory holds.
+    /// The most devices that can be described. A kernel's own may be more.
     pub const MAX_DEVICES: usize = 4096;
 
     /// An inventory of these devices, if Linux could have them all at once.
@@ -67,6 +73,22 @@ impl Inventory {
         })
     }
 
+    /// An inventory that declines to list devices, so that libibverbs looks for them in sysfs.
+    ///
+    /// This is for an embedder that does not know the kernel's own indices, without which librdmacm
+    /// finds no device. The list fails with `EOPNOTSUPP`, and so does the `rdma` tool.
+    pub fn unlisted() -> Self {
+        Self::default().into_unlisted()
+    }
+
+    /// As [`unlisted`](Self::unlisted), with the settings kept. The devices are kept too, for the
+    /// embedder alone.
+    #[must_use]
+    pub fn into_unlisted(mut self) -> Self {
+        Arc::make_mut(&mut self.system).is_listed = false;
+        self
+    }
+
     /// With the node that librdmacm opens, or with none.
     pub fn with_rdma_cm(mut self, node: Option<CharDevice>) -> Result<Self, InventoryError> {
         check::rdma_cm(node.as_ref())?;
@@ -78,6 +100,13 @@ impl Inventory {
     #[must_use]
     pub fn with_shared_netns(mut self, shared: bool) -> Self {
         Arc::make_mut(&mut self.system).shared_netns = shared;
+        self
+    }
+
+    /// Saying that a socket can hear [`Event`]s, or, as by default, that it cannot.
+    #[must_use]
+    pub fn with_monitor_mode(mut self, on: bool) -> Self {
+        Arc::make_mut(&mut self.system).monitor_mode = on;
         self
     }
 
@@ -107,8 +136,18 @@ impl Inventory {
         self.system.shared_netns
     }
 
+    /// Whether guests are told of the devices, and not left to find them in sysfs.
+    pub fn is_listed(&self) -> bool {
+        self.system.is_listed
+    }
+
+    /// The devices that guests are told of.
+    pub(crate) fn listed(&self) -> &[Device] {
+        if self.is_listed() { &self.devices } else { &[] }
+    }
+
     pub(crate) fn device(&self, index: u32) -> Option<&Device> {
-        let found = self.devices.binary_search_by_key(&index, Device::index);
+        let found = self.listed().binary_search_by_key(&index, Device::index);
         self.devices.get(found.ok()?)
     }
 

@@ -105,6 +105,8 @@ numbers! {
     /// A port's physical state.
     #[doc(alias = "ib_port_phys_state")]
     PhysState {
+        /// No state.
+        0 NOP;
         /// The port sleeps.
         1 SLEEP;
         /// The port looks for a peer.
@@ -112,13 +114,17 @@ numbers! {
         /// The port is switched off.
         3 DISABLED;
         /// The port trains the link.
-        4 TRAINING "PortConfigurationTraining";
+        4 TRAINING "PortConfigurationTraining" "ARMED";
         /// The link is up.
         5 LINK_UP;
         /// The link is recovering from an error.
         6 LINK_ERROR_RECOVERY "LINK_ERROR_RECOVER";
         /// The port is under test.
         7 PHY_TEST;
+        /// An Omni-Path port does not look for a peer.
+        9 OPA_OFFLINE "Offline";
+        /// An Omni-Path port is under test.
+        11 OPA_TEST;
     }
 }
 

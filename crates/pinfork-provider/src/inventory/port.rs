@@ -3,16 +3,22 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
+use pinfork_nldev::{AttributeId as Id, Writer};
+
+use super::name::Name;
 use super::{CharDevice, PhysState, PortState};
+use crate::Errno;
 
 /// One port of a [`Device`](super::Device).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
     pub(crate) number: u32,
+    /// What a query of it fails with. Then it has no state, subnet or interface.
+    pub(crate) query_error: Option<Errno>,
     pub(crate) state: PortState,
     pub(crate) phys_state: PhysState,
     pub(crate) subnet: Option<Subnet>,
-    pub(crate) netdev: Option<(u32, String)>,
+    pub(crate) netdev: Option<(u32, Name)>,
     pub(crate) umad: Option<CharDevice>,
     pub(crate) issm: Option<CharDevice>,
     /// `None` if the driver has no hardware counters.
@@ -54,6 +60,7 @@ impl Port {
     pub fn new(number: u32) -> Self {
         Self {
             number,
+            query_error: None,
             state: PortState::ACTIVE,
             phys_state: PhysState::LINK_UP,
             subnet: None,
@@ -61,6 +68,13 @@ impl Port {
             umad: None,
             issm: None,
             counters: Some(Vec::new()),
+        }
+    }
+
+    pub(crate) fn failing(number: u32, errno: Errno) -> Self {
+        Self {
+            query_error: Some(errno),
+            ..Self::new(number).with_state(PortState::NOP, PhysState::NOP)
         }
     }
 
@@ -78,7 +92,7 @@ impl Port {
     #[must_use]
     pub fn with_netdev(self, index: u32, name: impl Into<String>) -> Self {
         Self {
-            netdev: Some((index, name.into())),
+            netdev: Some((index, name.into().into())),
             ..self
         }
     }
@@ -141,7 +155,7 @@ impl Port {
         self.number
     }
 
-    /// Its logical state.
+    /// Its logical state: `NOP` if the kernel could not tell.
     pub fn state(&self) -> PortState {
         self.state
     }
@@ -153,11 +167,23 @@ impl Port {
 
     /// The name of its network interface.
     pub fn netdev_name(&self) -> Option<&str> {
-        self.netdev.as_ref().map(|(_, name)| name.as_str())
+        self.netdev.as_ref().map(|(_, name)| &**name)
+    }
+
+    /// The index of its network interface.
+    pub fn netdev_index(&self) -> Option<u32> {
+        self.netdev.as_ref().map(|(index, _)| *index)
     }
 
     /// Its local identifier, if it is an InfiniBand port.
     pub fn lid(&self) -> Option<u32> {
         self.subnet.as_ref().map(|subnet| subnet.lid)
+    }
+
+    pub(crate) fn write_netdev(&self, writer: &mut Writer<'_>) {
+        if let Some((index, name)) = &self.netdev {
+            writer.u32(Id::NDEV_INDEX, *index);
+            name.write(writer, Id::NDEV_NAME);
+        }
     }
 }

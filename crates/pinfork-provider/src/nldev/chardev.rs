@@ -2,35 +2,14 @@
 
 use pinfork_nldev::{AttributeId as Id, Command};
 
-use super::{Reply, Request};
+use super::reply::ReplyWriter;
+use super::request::{Client, Request};
 use crate::{CharDevice, Device, Errno, Inventory, Port};
-
-/// The kind of character device asked for.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Client {
-    Uverbs,
-    Umad,
-    Issm,
-    RdmaCm,
-    Unknown,
-}
-
-impl Client {
-    pub(super) fn named(name: Option<&str>) -> Self {
-        match name {
-            Some("uverbs") => Self::Uverbs,
-            Some("umad") => Self::Umad,
-            Some("issm") => Self::Issm,
-            Some("rdma_cm") => Self::RdmaCm,
-            _ => Self::Unknown,
-        }
-    }
-}
 
 pub(super) fn answer(
     request: &Request,
     inventory: &Inventory,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
     let client = request.client.ok_or(Errno::EINVAL)?;
     let node = if request.device.is_some() || request.port.is_some() {

@@ -1,20 +1,14 @@
 //! `GET` and `PORT_GET`.
 
-use pinfork_nldev::{AttributeId as Id, Command, Writer};
+use pinfork_nldev::{AttributeId as Id, Command};
 
-use super::Reply;
+use super::reply::ReplyWriter;
 use crate::{Device, Errno, Port};
 
-/// The two attributes with which every reply about a device begins.
-pub(super) fn identify(writer: &mut Writer<'_>, device: &Device) {
-    writer.u32(Id::DEV_INDEX, device.index);
-    writer.string(Id::DEV_NAME, &device.name);
-}
-
 /// As `fill_dev_info`.
-pub(super) fn describe(device: &Device, reply: &mut Reply<'_>) -> Result<(), Errno> {
+pub(super) fn describe(device: &Device, reply: &mut ReplyWriter<'_>) -> Result<(), Errno> {
     reply.put(Command::GET, |writer| {
-        identify(writer, device);
+        device.identify(writer);
         writer.u32(
             Id::PORT_INDEX,
             device.ports.last().map_or(0, |port| port.number),
@@ -31,7 +25,7 @@ pub(super) fn describe(device: &Device, reply: &mut Reply<'_>) -> Result<(), Err
             writer.u8(Id::DEV_TYPE, device.sub_type);
         }
         if let Some(parent) = &device.parent {
-            writer.string(Id::PARENT_NAME, parent);
+            parent.write(writer, Id::PARENT_NAME);
         }
         writer.u8(Id::NAME_ASSIGN_TYPE, device.name_assign_type);
         if let Some(protocol) = device.protocol {
@@ -45,10 +39,13 @@ pub(super) fn describe_port(
     label: Command,
     device: &Device,
     port: &Port,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
+    if let Some(errno) = port.query_error {
+        return Err(errno);
+    }
     reply.put(label, |writer| {
-        identify(writer, device);
+        device.identify(writer);
         writer.u32(Id::PORT_INDEX, port.number);
         if let Some(subnet) = &port.subnet {
             writer.u64(Id::CAP_FLAGS, subnet.cap_flags);
@@ -59,9 +56,6 @@ pub(super) fn describe_port(
         }
         writer.u8(Id::PORT_STATE, port.state.number());
         writer.u8(Id::PORT_PHYS_STATE, port.phys_state.number());
-        if let Some((index, name)) = &port.netdev {
-            writer.u32(Id::NDEV_INDEX, *index);
-            writer.string(Id::NDEV_NAME, name);
-        }
+        port.write_netdev(writer);
     })
 }

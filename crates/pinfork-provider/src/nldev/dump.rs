@@ -2,16 +2,12 @@
 
 use pinfork_nldev::{Command, MessageView};
 
+use super::reply::{Progress, ReplyWriter};
+use super::request::{Complaint, Request};
 use super::resource::{self, Listing};
-use super::{Complaint, Reply, Request, device, stat};
+use super::{device, stat};
 use crate::inventory::ResourceKind;
 use crate::{Errno, Inventory};
-
-pub(crate) enum Progress {
-    /// It wrote something. `NLMSG_DONE` comes in a later datagram, even if that was the last.
-    More,
-    Done,
-}
 
 #[derive(Debug)]
 enum Subject {
@@ -31,9 +27,17 @@ pub(crate) struct Dump {
 
 impl Dump {
     /// Fails if `command` has no dump.
-    pub(crate) fn new(command: Command, message: &MessageView<'_>) -> Result<Self, Errno> {
+    pub(crate) fn new(
+        command: Command,
+        message: &MessageView<'_>,
+        inventory: &Inventory,
+    ) -> Result<Self, Errno> {
         let parse = || Request::parse(message, &mut Complaint::default()).or(Err(Errno::EINVAL));
         let subject = match command {
+            // Not at the end of the dump: libnl takes `NLMSG_DONE` for success, whatever it holds.
+            Command::GET | Command::RES_GET if !inventory.is_listed() => {
+                return Err(Errno::EOPNOTSUPP);
+            }
             Command::GET => Ok(Subject::Devices),
             Command::RES_GET => Ok(Subject::Summaries),
             Command::PORT_GET => parse().map(Subject::Ports),
@@ -62,7 +66,7 @@ impl Dump {
     pub(crate) fn advance(
         &mut self,
         inventory: &Inventory,
-        reply: &mut Reply<'_>,
+        reply: &mut ReplyWriter<'_>,
     ) -> Result<Progress, Errno> {
         let position = &mut self.position;
         // `ib_enum_all_devs` stops after each device, so each has a datagram to itself.
@@ -75,7 +79,7 @@ impl Dump {
                 return resource::dump(*listing, request, position, inventory, reply);
             }
         };
-        let Some(device) = inventory.devices().get(*position) else {
+        let Some(device) = inventory.listed().get(*position) else {
             return Ok(Progress::Done);
         };
         describe(device, reply)?;
@@ -88,10 +92,11 @@ fn ports(
     request: &Request,
     position: &mut usize,
     inventory: &Inventory,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<Progress, Errno> {
     let device = request.device(inventory)?;
     for port in device.ports.iter().skip(*position) {
+        // As in Linux, a port whose query fails ends the dump, with no error.
         if device::describe_port(Command::PORT_GET, device, port, reply).is_err() {
             break;
         }

@@ -3,51 +3,19 @@
 mod chardev;
 mod device;
 mod dump;
+mod reply;
 mod request;
 mod resource;
 mod stat;
 
-use alloc::vec::Vec;
+use pinfork_nldev::{AttributeId as Id, Command};
 
-use pinfork_mm::Evidence;
-use pinfork_nldev::{AttributeId as Id, Command, Header, Writer};
-
-pub(crate) use self::dump::{Dump, Progress};
+pub(crate) use self::dump::Dump;
+pub(crate) use self::reply::{Progress, ReplyWriter};
 pub(crate) use self::request::{Complaint, Request};
 use crate::Errno;
+use crate::facts::Facts;
 use crate::inventory::ResourceKind;
-use crate::provider::Facts;
-
-/// The datagram that a command writes its messages into.
-pub(crate) struct Reply<'a> {
-    pub(crate) buffer: &'a mut Vec<u8>,
-    pub(crate) flags: u16,
-    pub(crate) sequence: u32,
-    pub(crate) port: u32,
-    /// How long the datagram may get.
-    pub(crate) room: usize,
-    /// How long it is.
-    pub(crate) len: usize,
-}
-
-impl Reply<'_> {
-    /// Appends a message, or nothing if it does not fit.
-    #[inline]
-    fn put(&mut self, command: Command, fill: impl FnOnce(&mut Writer<'_>)) -> Result<(), Errno> {
-        let start = self.buffer.len();
-        let header = Header::new(command.message_type(), self.flags, self.sequence, self.port);
-        match Writer::message(self.buffer, header, fill) {
-            Ok(len) if self.len + len <= self.room => {
-                self.len += len;
-                Ok(())
-            }
-            _ => {
-                self.buffer.truncate(start);
-                Err(Errno::EMSGSIZE)
-            }
-        }
-    }
-}
 
 /// Writes the one reply to a request that is no dump. On an error it writes nothing.
 #[inline]
@@ -55,7 +23,7 @@ pub(crate) fn answer(
     command: Command,
     request: &Request,
     facts: &Facts,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
     match command {
         Command::SYS_GET => system(facts, reply),
@@ -67,7 +35,7 @@ fn answer_from_inventory(
     command: Command,
     request: &Request,
     Facts { inventory, .. }: &Facts,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
     match command {
         Command::GET => device::describe(request.device(inventory)?, reply),
@@ -88,10 +56,10 @@ fn answer_from_inventory(
 }
 
 #[inline]
-fn system(facts: &Facts, reply: &mut Reply<'_>) -> Result<(), Errno> {
+fn system(facts: &Facts, reply: &mut ReplyWriter<'_>) -> Result<(), Errno> {
     let system = facts.inventory.system();
     // Departure: Linux always says 1.
-    let copy_on_fork = facts.evidence.as_ref().is_some_and(Evidence::stands);
+    let copy_on_fork = facts.copy_on_fork().is_on();
     reply.put(Command::SYS_GET, |writer| {
         writer.u8(Id::SYS_NETNS_MODE, system.shared_netns.into());
         writer.u8(Id::SYS_PRIVILEGED_QKEY_MODE, system.privileged_qkey.into());

@@ -2,7 +2,6 @@
 
 use pinfork_nldev::{AttributeId as Id, AttributeView, Command, MessageView, Policy, Violation};
 
-use super::chardev::Client;
 use crate::inventory::ResourceKind;
 use crate::{Device, Errno, Inventory, Port};
 
@@ -14,6 +13,28 @@ pub(crate) struct Complaint {
     pub(crate) policy: Option<Policy>,
     /// Where that attribute is, if it is in the message being acknowledged.
     pub(crate) offset: Option<u32>,
+}
+
+/// The kind of character device asked for.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Client {
+    Uverbs,
+    Umad,
+    Issm,
+    RdmaCm,
+    Unknown,
+}
+
+impl Client {
+    fn named(name: Option<&str>) -> Self {
+        match name {
+            Some("uverbs") => Self::Uverbs,
+            Some("umad") => Self::Umad,
+            Some("issm") => Self::Issm,
+            Some("rdma_cm") => Self::RdmaCm,
+            _ => Self::Unknown,
+        }
+    }
 }
 
 /// The attributes that some command reads. Of two with one number, the last counts.

@@ -2,8 +2,8 @@
 
 use pinfork_nldev::{AttributeId as Id, Command, Writer};
 
-use super::device::identify;
-use super::{Progress, Reply, Request};
+use super::reply::{Progress, ReplyWriter};
+use super::request::Request;
 use crate::inventory::{Resource, ResourceKind};
 use crate::{Device, Errno, Inventory};
 
@@ -37,9 +37,9 @@ impl Listing {
 }
 
 /// As `fill_res_info`.
-pub(super) fn summary(device: &Device, reply: &mut Reply<'_>) -> Result<(), Errno> {
+pub(super) fn summary(device: &Device, reply: &mut ReplyWriter<'_>) -> Result<(), Errno> {
     reply.put(Command::RES_GET, |writer| {
-        identify(writer, device);
+        device.identify(writer);
         writer.unmarked_nest(Id::RES_SUMMARY, |writer| {
             for kind in ResourceKind::COUNTED {
                 writer.unmarked_nest(Id::RES_SUMMARY_ENTRY, |writer| {
@@ -55,7 +55,7 @@ pub(super) fn answer(
     listing: Listing,
     request: &Request,
     inventory: &Inventory,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
     let id = request.ids[listing.kind as usize].ok_or(Errno::EINVAL)?;
     let device = request.device(inventory)?;
@@ -71,7 +71,7 @@ pub(super) fn answer(
         return Err(Errno::EAGAIN);
     }
     reply.put(listing.command, |writer| {
-        identify(writer, device);
+        device.identify(writer);
         listing.fill(writer, resource);
     })
 }
@@ -82,7 +82,7 @@ pub(super) fn dump(
     request: &Request,
     position: &mut usize,
     inventory: &Inventory,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<Progress, Errno> {
     /// An entry's own header, and for `STAT_GET` the one attribute in it.
     const ENTRY_OVERHEAD: usize = 4;
@@ -96,7 +96,7 @@ pub(super) fn dump(
     };
     let (layout, room) = (listing.kind.layout(), reply.room);
     reply.put(listing.command, |writer| {
-        identify(writer, device);
+        device.identify(writer);
         // Linux sends the table even if the port asked for leaves it empty.
         writer.unmarked_nest(layout.table, |writer| {
             for resource in rest {

@@ -2,9 +2,9 @@
 
 use pinfork_nldev::{AttributeId as Id, Command, Writer};
 
-use super::device::identify;
+use super::reply::ReplyWriter;
+use super::request::Request;
 use super::resource::{self, Listing};
-use super::{Reply, Request};
 use crate::inventory::{Counter, ResourceKind};
 use crate::{Errno, Inventory};
 
@@ -27,7 +27,7 @@ pub(super) fn listing(request: &Request) -> Result<Listing, Errno> {
 pub(super) fn answer(
     request: &Request,
     inventory: &Inventory,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
     if request.stat_resource.is_none() {
         return values(request, inventory, reply);
@@ -43,21 +43,25 @@ pub(super) fn answer(
 fn binding_mode(
     request: &Request,
     inventory: &Inventory,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
     if !request.has_stat_mode {
         return Err(Errno::EINVAL);
     }
     let (device, port) = request.device_and_port(inventory)?;
     reply.put(Command::STAT_GET, |writer| {
-        identify(writer, device);
+        device.identify(writer);
         writer.u32(Id::PORT_INDEX, port.number);
         writer.u32(Id::STAT_MODE, 0);
     })
 }
 
 /// As `stat_get_doit_default_counter`.
-fn values(request: &Request, inventory: &Inventory, reply: &mut Reply<'_>) -> Result<(), Errno> {
+fn values(
+    request: &Request,
+    inventory: &Inventory,
+    reply: &mut ReplyWriter<'_>,
+) -> Result<(), Errno> {
     table(
         Command::STAT_GET,
         request,
@@ -77,7 +81,7 @@ fn values(request: &Request, inventory: &Inventory, reply: &mut Reply<'_>) -> Re
 pub(super) fn status(
     request: &Request,
     inventory: &Inventory,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
     table(
         Command::STAT_GET_STATUS,
@@ -101,13 +105,13 @@ fn table(
     command: Command,
     request: &Request,
     inventory: &Inventory,
-    reply: &mut Reply<'_>,
+    reply: &mut ReplyWriter<'_>,
     entry: impl Fn(&mut Writer<'_>, u32, &Counter),
 ) -> Result<(), Errno> {
     let (device, port) = request.device_and_port(inventory)?;
     let counters = port.counters.as_ref().ok_or(Errno::EINVAL)?;
     reply.put(command, |writer| {
-        identify(writer, device);
+        device.identify(writer);
         writer.u32(Id::PORT_INDEX, port.number);
         writer.nest(Id::STAT_HWCOUNTERS, |writer| {
             for (index, counter) in (0..).zip(counters) {

@@ -5,7 +5,7 @@ use pinfork_nldev::{Command, Header, MessageView, Messages, Writer};
 use super::queue::{SHARED_INFO, charge_for};
 use super::{Socket, port_mapper};
 use crate::Errno;
-use crate::nldev::{self, Complaint, Dump, Progress, Reply, Request};
+use crate::nldev::{self, Complaint, Dump, Progress, ReplyWriter, Request};
 
 /// Lower message types are netlink's own.
 const NLMSG_MIN_TYPE: u16 = 16;
@@ -70,7 +70,7 @@ impl Socket {
         match (header.command(), client, operation) {
             (Some(command), ..) if command.needs_admin() => Err(Errno::EPERM),
             (Some(command), ..) if header.flags() & Header::NLM_F_DUMP != 0 => {
-                self.start_dump(Dump::new(command, message)?, header)
+                self.start_dump(Dump::new(command, message, &self.facts.inventory)?, header)
             }
             (Some(command), ..) => self.answer(command, message, complaint),
             (None, RDMA_NL_LS, 0..=2) => Err(Errno::EPERM),
@@ -89,7 +89,7 @@ impl Socket {
         complaint: &mut Complaint,
     ) -> Result<Handled, Errno> {
         let request = Request::for_answer(command, message, complaint)?;
-        let mut reply = Reply {
+        let mut reply = ReplyWriter {
             buffer: self.queue.tail(),
             flags: 0,
             sequence: message.header().sequence(),
@@ -132,7 +132,7 @@ impl Socket {
             return;
         };
         let room = self.largest_read.clamp(NLMSG_GOODSIZE, MAX_DUMP_DATAGRAM);
-        let mut reply = Reply {
+        let mut reply = ReplyWriter {
             buffer: self.queue.tail(),
             flags: Header::NLM_F_MULTI,
             sequence: *sequence,

@@ -46,7 +46,7 @@ pub(super) fn inventory(file: File) -> Result<Inventory, InventoryError> {
         shared_netns: is_on(system.netns_mode.map(|mode| mode.0), true),
         privileged_qkey: is_on(system.privileged_qkey_mode, false),
         monitor_mode: is_on(system.monitor_mode, true),
-        rdma_cm: None,
+        ..System::default()
     };
     let rdma_cm = nullable_node(file.rdma_cm, Some(CharDevice::new("rdma_cm", 10, 58, 4)));
     let rdma_cm = without_driver_id("rdma_cm", rdma_cm)?;
@@ -103,7 +103,7 @@ fn device(
         node_type: node_type.unwrap_or(NodeType::usual_for(protocol)),
         dim: entry.dim.is_some_and(|dim| dim.0),
         sub_type: entry.sub_type.map_or(0, |number| number.0),
-        parent: entry.parent.map(|text| text.0),
+        parent: entry.parent.map(|text| text.0.into()),
         name_assign_type: entry.name_assign_type.map_or(0, |number| number.0),
         protocol,
         uverbs: nullable_node(entry.uverbs, usual.uverbs),
@@ -188,7 +188,7 @@ fn port(
         (index, name) => name.map(|name| {
             (
                 index.map_or(FIRST_NETDEV_INDEX + ordinal, |index| index.0),
-                name.0,
+                name.0.into(),
             )
         }),
     };
@@ -200,6 +200,7 @@ fn port(
     };
     Ok(Port {
         number: entry.port.map_or(number, |number| number.0),
+        query_error: None,
         state,
         phys_state,
         subnet,

@@ -32,7 +32,7 @@ fn device(device: &Device) -> DeviceEntry {
     });
     DeviceEntry {
         index: Some(Number(device.index)),
-        name: Text(device.name.clone()),
+        name: Text(device.name().into()),
         cap_flags: Some(Bits(device.cap_flags)),
         fw_version: (!device.fw_version.is_empty()).then(|| Text(device.fw_version.clone())),
         node_guid: Some(Guid(Bits(device.node_guid))),
@@ -40,7 +40,7 @@ fn device(device: &Device) -> DeviceEntry {
         node_type: Some(Word(device.node_type)),
         dim: Some(Switch(device.dim)),
         sub_type: (device.sub_type != 0).then_some(Number(device.sub_type)),
-        parent: device.parent.clone().map(Text),
+        parent: device.parent.as_deref().map(|name| Text(name.into())),
         name_assign_type: Some(Number(device.name_assign_type)),
         protocol: Nullable::Given(device.protocol.map(ProtocolName)),
         uverbs: Nullable::Given(uverbs),
@@ -80,8 +80,8 @@ fn port(device: &Device, port: &Port) -> PortEntry {
         lmc: subnet.map(|subnet| Number(subnet.lmc)),
         state: Some(Word(port.state)),
         phys_state: Some(Word(port.phys_state)),
-        netdev_index: port.netdev.as_ref().map(|(index, _)| Number(*index)),
-        netdev_name: port.netdev.as_ref().map(|(_, name)| Text(name.clone())),
+        netdev_index: port.netdev_index().map(Number),
+        netdev_name: port.netdev_name().map(|name| Text(name.into())),
         umad: port.umad.as_ref().map(node),
         issm: port.issm.as_ref().map(node),
         counters: Nullable::Given(values),

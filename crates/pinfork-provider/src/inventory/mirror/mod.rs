@@ -1,14 +1,14 @@
 //! Taking an inventory from a real kernel, by asking it over netlink.
 
 mod client;
+mod exchange;
 mod replies;
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::fmt;
 
 use self::client::Client;
-use super::{Inventory, InventoryError};
+use super::{Device, Inventory, InventoryError};
 
 /// A `NETLINK_RDMA` socket of the kernel to be mirrored, with nothing queued on it.
 pub trait Transport {
@@ -37,15 +37,21 @@ pub enum Detail {
 }
 
 /// Why [`Inventory::mirror`] failed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum MirrorError<E> {
     /// The [`Transport`] failed.
+    #[error("cannot talk to NETLINK_RDMA: {0}")]
     Transport(E),
     /// The kernel refused to list its devices, with this errno.
+    #[error("NETLINK_RDMA lists no devices: errno {0}")]
     Refused(i32),
     /// The kernel's answers make no inventory.
+    #[error("NETLINK_RDMA describes impossible devices: {0}")]
     Invalid(InventoryError),
+    /// The transport kept giving datagrams, or empty ones, and never the end of an answer.
+    #[error("NETLINK_RDMA never finished an answer")]
+    Unfinished,
 }
 
 impl Inventory {
@@ -56,31 +62,30 @@ impl Inventory {
         transport: &mut T,
         detail: Detail,
     ) -> Result<Self, MirrorError<T::Error>> {
+        Self::mirror_some(transport, detail, |_| true, |_| true)
+    }
+
+    /// As [`mirror`](Self::mirror), with only the devices that both filters accept.
+    ///
+    /// `by_name` sees each device as the kernel's list has it, with no node and no ports, and
+    /// nothing is asked about one that it rejects. `by_node` also sees the `uverbs` node. Ports
+    /// come after that, since a query of one can be a firmware command.
+    pub fn mirror_some<T: Transport>(
+        transport: &mut T,
+        detail: Detail,
+        by_name: impl FnMut(&Device) -> bool,
+        by_node: impl FnMut(&Device) -> bool,
+    ) -> Result<Self, MirrorError<T::Error>> {
         let mut client = Client::new(transport, detail);
-        let system = client.system()?;
-        let (mut devices, mut rdma_cm) = (Vec::new(), None);
+        let mut system = client.system()?;
+        let mut devices = Vec::new();
         if detail >= Detail::Devices {
-            devices = client.devices()?;
-            rdma_cm = client.char_device("rdma_cm", &[])?;
+            devices = client.devices(by_name, by_node)?;
+            system.rdma_cm = client.char_device("rdma_cm", &[])?;
         }
-        let inventory = Self::new(devices).map_err(MirrorError::Invalid)?;
-        Self {
+        Ok(Self {
             system: Arc::new(system),
-            ..inventory
-        }
-        .with_rdma_cm(rdma_cm)
-        .map_err(MirrorError::Invalid)
+            devices: devices.into(),
+        })
     }
 }
-
-impl<E: fmt::Display> fmt::Display for MirrorError<E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Transport(error) => write!(f, "cannot talk to NETLINK_RDMA: {error}"),
-            Self::Refused(errno) => write!(f, "NETLINK_RDMA lists no devices: errno {errno}"),
-            Self::Invalid(error) => write!(f, "NETLINK_RDMA describes impossible devices: {error}"),
-        }
-    }
-}
-
-impl<E: fmt::Debug + fmt::Display> core::error::Error for MirrorError<E> {}

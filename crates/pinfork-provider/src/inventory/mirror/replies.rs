@@ -5,11 +5,12 @@ use alloc::vec::Vec;
 
 use pinfork_nldev::{AttributeId as Id, Attributes, Writer};
 
-use crate::inventory::check::MAX_PORTS;
+use crate::inventory::name::Name;
 use crate::inventory::numbers::Named;
 use crate::inventory::port::Subnet;
 use crate::inventory::{
-    Device, NodeType, PhysState, Port, PortState, Protocol, Resource, ResourceKind,
+    CharDevice, Counter, Device, NodeType, PhysState, Port, PortState, Protocol, Resource,
+    ResourceKind, System,
 };
 
 /// What Linux shows only to a process with `CAP_NET_ADMIN`, which no guest is taken to be.
@@ -25,15 +26,15 @@ const PRIVILEGED: [Id; 5] = [
 pub(super) struct Fields<'a>(pub(super) Attributes<'a>);
 
 impl<'a> Fields<'a> {
-    pub(super) fn maybe_u8(&self, id: Id) -> Option<u8> {
+    fn maybe_u8(&self, id: Id) -> Option<u8> {
         self.0.get(id)?.as_u8()
     }
 
-    pub(super) fn maybe_u32(&self, id: Id) -> Option<u32> {
+    fn maybe_u32(&self, id: Id) -> Option<u32> {
         self.0.get(id)?.as_u32()
     }
 
-    pub(super) fn u8(&self, id: Id) -> u8 {
+    fn u8(&self, id: Id) -> u8 {
         self.maybe_u8(id).unwrap_or(0)
     }
 
@@ -45,16 +46,16 @@ impl<'a> Fields<'a> {
         self.0.get(id).and_then(|value| value.as_u64()).unwrap_or(0)
     }
 
-    /// Linux allows names that are not UTF-8. Such a byte becomes `?`, which keeps the length.
+    fn string(&self, id: Id) -> Option<&'a [u8]> {
+        self.0.get(id)?.payload().split(|&byte| byte == 0).next()
+    }
+
+    fn name(&self, id: Id) -> Option<Name> {
+        self.string(id).map(Name::from_bytes)
+    }
+
     pub(super) fn text(&self, id: Id) -> Option<String> {
-        let bytes = self.0.get(id)?.payload().split(|&byte| byte == 0).next()?;
-        let pieces = bytes.utf8_chunks().flat_map(|chunk| {
-            chunk
-                .valid()
-                .chars()
-                .chain(chunk.invalid().iter().map(|_| '?'))
-        });
-        Some(pieces.collect())
+        Some(String::from_utf8_lossy(self.string(id)?).into())
     }
 
     pub(super) fn entries(&self, table: Id) -> impl Iterator<Item = Fields<'a>> + use<'a> {
@@ -67,14 +68,20 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// A device whose ports count as down until the kernel has described them.
+pub(super) fn system(fields: Fields<'_>) -> System {
+    System {
+        shared_netns: fields.maybe_u8(Id::SYS_NETNS_MODE) != Some(0),
+        privileged_qkey: fields.u8(Id::SYS_PRIVILEGED_QKEY_MODE) != 0,
+        monitor_mode: fields.u8(Id::SYS_MONITOR_MODE) != 0,
+        ..System::default()
+    }
+}
+
+/// With no node and no ports yet.
 pub(super) fn device(fields: &Fields<'_>) -> Device {
-    let last_port = fields.u32(Id::PORT_INDEX);
-    let ports = (last_port.min(1)..=last_port).take(MAX_PORTS);
-    let down = |number| Port::new(number).with_state(PortState::DOWN, PhysState::DISABLED);
     Device {
         index: fields.u32(Id::DEV_INDEX),
-        name: fields.text(Id::DEV_NAME).unwrap_or_default(),
+        name: Name::from_bytes(fields.string(Id::DEV_NAME).unwrap_or_default()),
         cap_flags: fields.u64(Id::CAP_FLAGS),
         fw_version: fields.text(Id::FW_VERSION).unwrap_or_default(),
         node_guid: fields.u64(Id::NODE_GUID),
@@ -82,18 +89,18 @@ pub(super) fn device(fields: &Fields<'_>) -> Device {
         node_type: NodeType::new(fields.u8(Id::DEV_NODE_TYPE)),
         dim: fields.u8(Id::DEV_DIM) != 0,
         sub_type: fields.u8(Id::DEV_TYPE),
-        parent: fields.text(Id::PARENT_NAME),
+        parent: fields.name(Id::PARENT_NAME),
         name_assign_type: fields.u8(Id::NAME_ASSIGN_TYPE),
         protocol: fields
             .text(Id::DEV_PROTOCOL)
             .and_then(|name| Protocol::named(&name)),
         uverbs: None,
-        ports: ports.map(down).collect(),
+        ports: Vec::new(),
         resources: Default::default(),
     }
 }
 
-pub(super) fn port(fields: &Fields<'_>) -> Port {
+pub(super) fn port(fields: Fields<'_>) -> Port {
     Port {
         state: PortState::new(fields.u8(Id::PORT_STATE)),
         phys_state: PhysState::new(fields.u8(Id::PORT_PHYS_STATE)),
@@ -106,9 +113,32 @@ pub(super) fn port(fields: &Fields<'_>) -> Port {
         }),
         netdev: fields
             .maybe_u32(Id::NDEV_INDEX)
-            .zip(fields.text(Id::NDEV_NAME)),
+            .zip(fields.name(Id::NDEV_NAME)),
         ..Port::new(fields.u32(Id::PORT_INDEX))
     }
+}
+
+pub(super) fn char_device(fields: Fields<'_>) -> Option<CharDevice> {
+    let name = fields.text(Id::CHARDEV_NAME)?;
+    let (major, minor) = CharDevice::decode_number(fields.u64(Id::CHARDEV));
+    Some(CharDevice {
+        driver_id: fields.maybe_u32(Id::UVERBS_DRIVER_ID),
+        ..CharDevice::new(name, major, minor, fields.u64(Id::CHARDEV_ABI))
+    })
+}
+
+pub(super) fn counters(fields: Fields<'_>) -> Vec<Counter> {
+    let counter = |entry: Fields<'_>| {
+        Some(Counter {
+            name: entry.text(Id::STAT_HWCOUNTER_ENTRY_NAME)?,
+            value: entry.u64(Id::STAT_HWCOUNTER_ENTRY_VALUE),
+            enabled: entry.maybe_u8(Id::STAT_HWCOUNTER_DYNAMIC).map(|on| on != 0),
+        })
+    };
+    fields
+        .entries(Id::STAT_HWCOUNTERS)
+        .filter_map(counter)
+        .collect()
 }
 
 pub(super) fn resource(

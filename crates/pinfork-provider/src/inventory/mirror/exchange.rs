@@ -1,0 +1,115 @@
+//! One request to a kernel, and its replies.
+
+use alloc::vec;
+use alloc::vec::Vec;
+
+use pinfork_nldev::{AttributeId as Id, Command, Header, Messages, Writer};
+
+use super::replies::Fields;
+use super::{MirrorError, Transport};
+
+/// No datagram of Linux's is longer.
+const RECEIVE_BUFFER: usize = 32 << 10;
+/// Datagrams in a row that bring nothing new. Linux repeats a few while its lists change.
+const MAX_IDLE: usize = 1024;
+
+pub(super) type Outcome<V, T> = Result<V, MirrorError<<T as Transport>::Error>>;
+
+/// The device and the port that a request is about.
+pub(super) type About<'a> = &'a [(Id, u32)];
+
+pub(super) struct Connection<'a, T> {
+    transport: &'a mut T,
+    buffer: Vec<u8>,
+    request: Vec<u8>,
+    sequence: u32,
+}
+
+impl<'a, T: Transport> Connection<'a, T> {
+    pub(super) fn new(transport: &'a mut T) -> Self {
+        Self {
+            transport,
+            buffer: vec![0; RECEIVE_BUFFER],
+            request: Vec::new(),
+            sequence: 0,
+        }
+    }
+
+    /// Hands the reply to `read`, or else gives the kernel's errno.
+    pub(super) fn ask<V>(
+        &mut self,
+        command: Command,
+        about: About<'_>,
+        read: impl FnOnce(Fields<'_>) -> V,
+    ) -> Outcome<Result<V, i32>, T> {
+        self.ask_with(command, |writer| put(writer, about), read)
+    }
+
+    pub(super) fn ask_with<V>(
+        &mut self,
+        command: Command,
+        fill: impl FnOnce(&mut Writer<'_>),
+        read: impl FnOnce(Fields<'_>) -> V,
+    ) -> Outcome<Result<V, i32>, T> {
+        let (mut read, mut value) = (Some(read), None);
+        let errno = self.exchange(command, 0, fill, |fields| {
+            read.take().map(|read| value = Some(read(fields))).is_some()
+        })?;
+        Ok(value.ok_or(errno))
+    }
+
+    /// Hands each part to `each`, and gives the kernel's errno or 0.
+    ///
+    /// `each` says whether the part was new. It must say so only finitely often, which is what ends
+    /// a dump that the kernel does not end.
+    pub(super) fn dump(
+        &mut self,
+        command: Command,
+        about: About<'_>,
+        each: impl FnMut(Fields<'_>) -> bool,
+    ) -> Outcome<i32, T> {
+        self.exchange(command, Header::NLM_F_DUMP, |w| put(w, about), each)
+    }
+
+    fn exchange(
+        &mut self,
+        command: Command,
+        flags: u16,
+        fill: impl FnOnce(&mut Writer<'_>),
+        mut each: impl FnMut(Fields<'_>) -> bool,
+    ) -> Outcome<i32, T> {
+        self.sequence = self.sequence.wrapping_add(1);
+        self.request.clear();
+        let header = Header::request(command, flags, self.sequence);
+        // A request holds a few short attributes, so it is never too long.
+        let _ = Writer::message(&mut self.request, header, fill);
+        (self.transport.send(&self.request)).map_err(MirrorError::Transport)?;
+        let mut idle = 0;
+        while idle < MAX_IDLE {
+            idle += 1;
+            let len = (self.transport.receive(&mut self.buffer)).map_err(MirrorError::Transport)?;
+            for message in Messages::new(&self.buffer[..len.min(RECEIVE_BUFFER)]) {
+                let header = message.header();
+                if header.sequence() != self.sequence {
+                    continue;
+                }
+                if header.command().is_none() {
+                    return Ok(message.status().unwrap_or(0));
+                }
+                if each(Fields(message.attributes())) {
+                    idle = 0;
+                }
+                if flags == 0 && header.flags() & Header::NLM_F_MULTI == 0 {
+                    return Ok(0);
+                }
+            }
+        }
+        Err(MirrorError::Unfinished)
+    }
+}
+
+pub(super) fn put(writer: &mut Writer<'_>, about: About<'_>) {
+    for &(id, value) in about {
+        writer.u32(id, value);
+    }
+}
