@@ -4,9 +4,9 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use pinfork_provider::{Detail, Device, Inventory, Port};
+use pinfork_devices::{Devices, Netlink};
+use pinfork_provider::{Detail, Device, Inventory, MirrorError, Port};
 
-use crate::devices::netlink::Netlink;
 use crate::text::Escaped;
 
 const COLUMNS: [&str; 9] = [
@@ -43,18 +43,23 @@ impl Args {
              or try `pinfork run -- pinfork query`)",
         )?;
         let text = if self.json {
-            Inventory::mirror(&mut socket, Detail::Resources)?.to_json()
+            inventory(&mut socket, Detail::Resources)?.to_json()
         } else {
             let copy_on_fork = socket
                 .copy_on_fork()
                 .context("cannot talk to NETLINK_RDMA")?;
-            report(
-                copy_on_fork,
-                &Inventory::mirror(&mut socket, Detail::Devices)?,
-            )
+            report(copy_on_fork, &inventory(&mut socket, Detail::Devices)?)
         };
         io::stdout().write_all(text.as_bytes())?;
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// As libibverbs finds the devices: over netlink, or in sysfs if that refuses to list them.
+fn inventory(socket: &mut Netlink, detail: Detail) -> Result<Inventory> {
+    match Inventory::mirror(socket, detail) {
+        Err(MirrorError::Refused(_)) => Ok(Devices::host()?.read()?),
+        listed => Ok(listed?),
     }
 }
 
@@ -72,6 +77,9 @@ fn report(copy_on_fork: Option<bool>, inventory: &Inventory) -> String {
     let mut text = format!("copy-on-fork {copy_on_fork}\nnetns {netns}\n");
     if inventory.devices().is_empty() {
         return text + "no RDMA devices\n";
+    }
+    if !inventory.is_listed() {
+        text += "netlink lists no devices, so these are from sysfs\n";
     }
     let mut rows = vec![COLUMNS.map(String::from)];
     for device in inventory.devices() {

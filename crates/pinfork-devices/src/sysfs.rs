@@ -1,78 +1,70 @@
 //! The host's devices as sysfs shows them, for a host that has no `NETLINK_RDMA`.
 //!
-//! Sandboxes show only some of these files. A device is listed however little can be read of it.
+//! Sandboxes show only some of these files. A device is kept however little can be read of it.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use anyhow::{Context, Result};
 use pinfork_provider::{
     CharDevice, Detail, Device, Inventory, NodeType, PhysState, Port, PortState, Protocol,
 };
 
-pub(super) struct Sysfs {
+use crate::Error;
+
+pub(crate) struct Sysfs {
     root: PathBuf,
-    /// sysfs shows no index, so we number the devices, and each keeps its number.
-    indices: HashMap<String, u32>,
 }
 
-/// A character device, and the device and port that it belongs to.
-struct Node {
-    device: String,
-    port: Option<u32>,
-    node: CharDevice,
-}
+/// Character devices by their kind, and by the device and the port that they belong to.
+type Nodes = HashMap<(&'static str, String, Option<u32>), CharDevice>;
 
 impl Sysfs {
-    pub(super) fn new(root: impl Into<PathBuf>) -> Self {
-        Self {
-            root: root.into(),
-            indices: HashMap::new(),
-        }
+    pub(crate) fn new(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
     }
 
-    /// Whether it lists any device, if it can tell.
-    pub(super) fn has_devices(&self) -> Option<bool> {
-        match fs::read_dir(self.root.join("class/infiniband")) {
-            Ok(mut entries) => Some(entries.next().is_some()),
-            Err(error) => {
-                let is_mounted = self.root.join("class").exists();
-                (error.kind() == io::ErrorKind::NotFound && is_mounted).then_some(false)
-            }
-        }
+    pub(crate) fn has_devices(&self) -> bool {
+        fs::read_dir(self.root.join("class/infiniband")).is_ok_and(|mut all| all.next().is_some())
     }
 
-    pub(super) fn read(&mut self, detail: Detail) -> Result<Inventory> {
+    /// Whether it is mounted, and has no class for RDMA devices.
+    pub(crate) fn lacks_rdma(&self) -> bool {
+        let exists = |folder| self.root.join(folder).try_exists().ok();
+        exists("class/infiniband") == Some(false) && exists("class") == Some(true)
+    }
+
+    /// The devices whose names `keep` accepts. sysfs has no indices, so theirs only give an order.
+    pub(crate) fn read(
+        &self,
+        detail: Detail,
+        keep: impl FnMut(&str) -> bool,
+    ) -> Result<Inventory, Error> {
         let mut inventory = Inventory::default();
         if detail >= Detail::Devices {
             let rdma_cm = self.root.join("class/misc/rdma_cm");
-            inventory = Inventory::new(self.devices(detail)?)?
-                .with_rdma_cm(char_device(&rdma_cm, "rdma_cm", &rdma_cm))?;
+            inventory = Inventory::new(self.devices(keep)?)
+                .and_then(|all| all.with_rdma_cm(char_device(&rdma_cm, "rdma_cm", &rdma_cm)))
+                .map_err(Error::Invalid)?;
         }
         let netns_mode = text(&self.root, "module/ib_core/parameters/netns_mode");
         Ok(inventory.with_shared_netns(netns_mode.as_deref() != Some("N")))
     }
 
-    fn devices(&mut self, detail: Detail) -> Result<Vec<Device>> {
+    fn devices(&self, mut keep: impl FnMut(&str) -> bool) -> Result<Vec<Device>, Error> {
         let class = self.root.join("class/infiniband");
-        let names = list(&class).with_context(|| format!("cannot list {}", class.display()))?;
-        let mut nodes = self.nodes("infiniband_verbs");
-        nodes.extend(self.nodes("infiniband_mad"));
+        let mut names = list(&class).map_err(|error| Error::Sysfs(class.clone(), error))?;
+        names.retain(|name| keep(name));
+        let mut nodes = self.nodes("infiniband_verbs", &["uverbs"]);
+        nodes.extend(self.nodes("infiniband_mad", &["umad", "issm"]));
         let mut devices = Vec::new();
-        for name in names {
-            let next = u32::try_from(self.indices.len())?;
-            let index = *self.indices.entry(name.clone()).or_insert(next);
-            let node = |kind: &str, port| {
-                let is_it = |node: &&Node| node.device == name && node.port == port;
-                let mut nodes = nodes.iter().filter(is_it).map(|node| &node.node);
-                nodes.find(|node| node.name().starts_with(kind)).cloned()
-            };
+        for (index, name) in (0..).zip(names) {
+            let node = |kind, port| nodes.get(&(kind, name.clone(), port)).cloned();
             let folder = class.join(&name);
             let numbers = port_numbers(&folder);
             let device = device(&folder, index, &name, *numbers.start());
             let ports = numbers.map(|number| {
-                let mut port = self.port(&folder.join(format!("ports/{number}")), number, detail);
+                let mut port = self.port(&folder.join(format!("ports/{number}")), number);
                 if let Some(umad) = node("umad", Some(number)) {
                     port = port.with_umad(umad);
                 }
@@ -86,32 +78,23 @@ impl Sysfs {
         Ok(devices)
     }
 
-    fn nodes(&self, class: &str) -> Vec<Node> {
+    fn nodes(&self, class: &str, kinds: &[&'static str]) -> Nodes {
         let class = self.root.join("class").join(class);
         let node = |name: String| {
+            let kind = *kinds.iter().find(|kind| name.starts_with(**kind))?;
             let folder = class.join(&name);
             // Each uverbs node has its driver's ABI. The others share that of their class.
-            let abi_folder = if name.starts_with("uverbs") {
-                &folder
-            } else {
-                &class
-            };
-            Some(Node {
-                device: text(&folder, "ibdev")?,
-                port: number(&folder, "port"),
-                node: char_device(&folder, &name, abi_folder)?,
-            })
+            let abi_folder = if kind == "uverbs" { &folder } else { &class };
+            let owner = (kind, text(&folder, "ibdev")?, number(&folder, "port"));
+            Some((owner, char_device(&folder, &name, abi_folder)?))
         };
-        list(&class)
-            .unwrap_or_default()
-            .into_iter()
-            .filter_map(node)
-            .collect()
+        let names = list(&class).unwrap_or_default();
+        names.into_iter().filter_map(node).collect()
     }
 
-    fn port(&self, folder: &Path, port: u32, detail: Detail) -> Port {
-        let state = number(folder, "state").map_or(PortState::DOWN, PortState::new);
-        let phys_state = number(folder, "phys_state").map_or(PhysState::DISABLED, PhysState::new);
+    fn port(&self, folder: &Path, port: u32) -> Port {
+        let state = number(folder, "state").map_or(PortState::NOP, PortState::new);
+        let phys_state = number(folder, "phys_state").map_or(PhysState::NOP, PhysState::new);
         let mut port = Port::new(port).with_state(state, phys_state);
         if is_infiniband(folder) {
             let gid = text(folder, "gids/0").unwrap_or_default();
@@ -129,14 +112,6 @@ impl Sysfs {
             && let Some(index) = number(&self.root.join("class/net").join(&name), "ifindex")
         {
             port = port.with_netdev(index, name);
-        }
-        if detail >= Detail::Resources {
-            let counters = folder.join("hw_counters");
-            for name in list(&counters).unwrap_or_default() {
-                if let Some(value) = number(&counters, &name).filter(|_| name != "lifespan") {
-                    port = port.with_counter(name, value);
-                }
-            }
         }
         port
     }
@@ -165,7 +140,7 @@ fn port_numbers(device: &Path) -> std::ops::RangeInclusive<u32> {
     let names = list(&device.join("ports")).unwrap_or_default();
     let last = names
         .iter()
-        .filter_map(|name| name.parse::<u8>().ok())
+        .filter_map(|name| name.parse::<u16>().ok())
         .max()
         .map_or(1, u32::from);
     last.min(1)..=last
@@ -268,22 +243,25 @@ mod tests {
         root
     }
 
-    fn read(sysfs: &mut Sysfs) -> Value {
-        serde_json::from_str(&sysfs.read(Detail::Resources).unwrap().to_json()).unwrap()
+    fn read(root: &TempDir) -> Value {
+        let inventory = Sysfs::new(root.path()).read(Detail::Devices, |_| true);
+        serde_json::from_str(&inventory.unwrap().to_json()).unwrap()
     }
 
     #[test]
     fn sysfs_tells_what_netlink_told_of_the_same_kernel() {
         let tree = recorded_tree();
-        let (got, want) = (
-            read(&mut Sysfs::new(tree.path())),
-            recording("devices.json"),
-        );
+        let (got, want) = (read(&tree), recording("devices.json"));
         assert_eq!(got["rdma_cm"], want["rdma_cm"]);
         assert_eq!(got["devices"].as_array().unwrap().len(), 2);
         for at in 0..2 {
             let (got, mut want) = (&got["devices"][at], want["devices"][at].clone());
             want["uverbs"]["driver_id"] = Value::Null;
+            want["ports"][0]["counters"] = json!({});
+            want["ports"][0]
+                .as_object_mut()
+                .unwrap()
+                .remove("optional_counters");
             for field in
                 "index name node_guid sys_image_guid node_type protocol uverbs ports".split(' ')
             {
@@ -293,12 +271,17 @@ mod tests {
     }
 
     #[test]
-    fn a_device_keeps_its_index_when_another_leaves() {
-        let tree = recorded_tree();
-        let mut sysfs = Sysfs::new(tree.path());
-        read(&mut sysfs);
-        fs::remove_file(tree.path().join("class/infiniband/rxe0")).unwrap();
-        assert_eq!(read(&mut sysfs)["devices"][0]["index"], 1);
+    fn every_port_of_a_switch_is_read() {
+        let tree = scratch();
+        for port in 1..=300 {
+            let path = format!("class/infiniband/mlx5_0/ports/{port}/state");
+            write(tree.path(), &path, "4: ACTIVE\n");
+        }
+        let ports = read(&tree)["devices"][0]["ports"].take();
+        assert_eq!(
+            json!([ports[299]["port"], ports[299]["state"]]),
+            json!([300, 4])
+        );
     }
 
     #[test]
@@ -317,7 +300,7 @@ mod tests {
                 text,
             );
         }
-        let device = read(&mut Sysfs::new(tree.path()))["devices"][0].clone();
+        let device = read(&tree)["devices"][0].clone();
         let port = &device["ports"][0];
         assert_eq!(
             json!([
@@ -334,19 +317,16 @@ mod tests {
     #[test]
     fn a_card_of_which_only_the_name_shows_is_still_listed() {
         let tree = scratch();
-        let mut sysfs = Sysfs::new(tree.path());
-        assert_eq!(
-            sysfs.has_devices(),
-            None,
-            "without sysfs, only netlink can tell"
-        );
+        let sysfs = Sysfs::new(tree.path());
+        assert!(!sysfs.lacks_rdma(), "without sysfs, only netlink can tell");
         fs::create_dir_all(tree.path().join("class/net")).unwrap();
-        assert_eq!(sysfs.has_devices(), Some(false));
+        assert!(sysfs.lacks_rdma() && !sysfs.has_devices());
         for name in ["mlx5_10", "mlx5_2"] {
             fs::create_dir_all(tree.path().join("class/infiniband").join(name)).unwrap();
         }
-        assert_eq!(sysfs.has_devices(), Some(true));
-        let inventory = sysfs.read(Detail::Devices).unwrap();
+        assert!(!sysfs.lacks_rdma() && sysfs.has_devices());
+        let inventory = sysfs.read(Detail::Devices, |_| true).unwrap();
+        assert_eq!(inventory.devices()[0].ports()[0].state(), PortState::NOP);
         let names: Vec<&str> = inventory.devices().iter().map(Device::name).collect();
         assert_eq!(names, ["mlx5_2", "mlx5_10"]);
     }
