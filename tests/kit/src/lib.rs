@@ -9,11 +9,13 @@
 //! ```
 
 mod deny;
+mod gpu;
 mod need;
 mod output;
 mod tools;
 
 pub use deny::{Deny, deny_in};
+pub use gpu::{cuda_toolkit, stand_in_for_cuda, stand_in_for_gdrcopy};
 pub use need::{Need, available, cannot_run};
 pub use output::{Ran, run};
 pub use tempfile::TempDir;
