@@ -18,7 +18,10 @@ fn use_gpu() -> Result<(), PinError> {
     assert_eq!((&found, buffer.size()), (b"ready", 4096));
     let (address, provenance): (u64, &Provenance) = (buffer.device_address()?, buffer.provenance());
     assert!(address != 0 && !gpu.name().is_empty());
-    assert_eq!(provenance.is_degraded(), provenance.lost().contains(&Property::DeviceMemory));
+    assert_eq!(
+        provenance.is_degraded(),
+        provenance.lost().contains(&Property::DeviceMemory)
+    );
     for &kind in MemoryKind::ALL {
         println!("{kind}: {:?}", gpu.examine_fork(kind).map(describe));
     }
@@ -32,8 +35,18 @@ fn a_gpu_is_used_or_the_reason_is_given() {
     if let Err(error) = use_gpu() {
         assert!([PinErrorKind::Unavailable, PinErrorKind::Refused].contains(&error.kind()));
     }
-    let kinds = [MemoryKind::Registered, MemoryKind::Allocated, MemoryKind::Gdrcopy];
-    assert_eq!(kinds.map(MemoryKind::name), ["registered", "allocated", "gdrcopy"]);
+    let kinds = [
+        MemoryKind::Registered,
+        MemoryKind::Allocated,
+        MemoryKind::Gdrcopy,
+    ];
+    assert_eq!(
+        kinds.map(MemoryKind::name),
+        ["registered", "allocated", "gdrcopy"]
+    );
     let outcomes = [ChildGets::Snapshot, ChildGets::Shared, ChildGets::Nothing];
-    assert_eq!(outcomes.map(ChildGets::name), ["snapshot", "shared", "none"]);
+    assert_eq!(
+        outcomes.map(ChildGets::name),
+        ["snapshot", "shared", "none"]
+    );
 }

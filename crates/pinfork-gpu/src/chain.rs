@@ -119,4 +119,3 @@ impl Gpu {
         self.gdr.get_or_init(|| Gdr::open(&self.context)).clone()
     }
 }
-

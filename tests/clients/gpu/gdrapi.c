@@ -4,6 +4,7 @@
  * GDR_FORCE_PCIE=1 has the driver support that flag; otherwise the library drops it in silence.
  * GDR_INHERITED=1 lets a child keep the mapping. Each pin is reported on standard error.
  */
+#include <dlfcn.h>
 #include <errno.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -16,9 +17,15 @@ typedef struct { unsigned long address; } gdr_mh_t;
 typedef enum { GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE = 2 } gdr_attr_t;
 enum { GDR_PIN_FLAG_DEFAULT, GDR_PIN_FLAG_FORCE_PCIE };
 
-void stand_in_check_owner(void);
-void stand_in_hold(int change);
-int stand_in_file(unsigned long long address, off_t *offset);
+static void (*stand_in_check_owner)(void), (*stand_in_hold)(int change);
+static int (*stand_in_file)(unsigned long long address, off_t *offset);
+
+__attribute__((constructor)) static void find_cuda(void) {
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    stand_in_check_owner = dlsym(cuda, "stand_in_check_owner");
+    stand_in_hold = dlsym(cuda, "stand_in_hold");
+    stand_in_file = dlsym(cuda, "stand_in_file");
+}
 
 static int setting(const char *name) { return stand_in_check_owner(), atoi(getenv(name) ?: "0"); }
 static int let_go(void) { return stand_in_check_owner(), stand_in_hold(-1), 0; }

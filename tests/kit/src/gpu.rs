@@ -13,14 +13,23 @@ pub fn cuda_toolkit() -> PathBuf {
 #[track_caller]
 pub fn stand_in_for_cuda(folder: &Path) {
     let headers = format!("-I{}/include", cuda_toolkit().display());
-    let flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", &headers, "-luring"];
+    let flags = [
+        "-shared",
+        "-fPIC",
+        "-Wl,-soname,libcuda.so.1",
+        &headers,
+        "-luring",
+    ];
     compile("clients/gpu/cuda.c", folder.join("libcuda.so.1"), &flags);
 }
 
-/// Builds the stand-in for libgdrapi beside that for libcuda, with these compiler flags.
+/// Builds the stand-in for libgdrapi in `folder`, with these compiler flags.
 #[track_caller]
 pub fn stand_in_for_gdrcopy(folder: &Path, flags: &[&str]) {
-    let cuda = folder.join("libcuda.so.1").display().to_string();
-    let flags = [&["-shared", "-fPIC", &cuda], flags].concat();
-    compile("clients/gpu/gdrapi.c", folder.join("libgdrapi.so.2"), &flags);
+    let flags = [&["-shared", "-fPIC"], flags].concat();
+    compile(
+        "clients/gpu/gdrapi.c",
+        folder.join("libgdrapi.so.2"),
+        &flags,
+    );
 }

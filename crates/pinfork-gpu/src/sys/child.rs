@@ -18,7 +18,8 @@ impl Child {
     /// Forks a child that waits to be asked for its view of `memory`.
     pub(crate) fn fork(memory: &Memory) -> Result<Self> {
         let start = memory.locate(0, memory.size())?;
-        let (socket, theirs) = UnixStream::pair().map_err(|e| PinError::failed("socketpair", &e))?;
+        let (socket, theirs) =
+            UnixStream::pair().map_err(|e| PinError::failed("socketpair", &e))?;
         // SAFETY: the child makes only system calls, and ends in `_exit`.
         match unsafe { libc::fork() } {
             -1 => Err(PinError::failed("fork", &io::Error::last_os_error())),

@@ -199,7 +199,10 @@ impl DeviceMemory {
         // SAFETY: only this memory and `bytes` are written, and CUDA checks `source`.
         self.context.enter(|cuda| unsafe {
             cuda!(cuda, cuMemcpyDtoD_v2(here, source, self.len))?;
-            cuda!(cuda, cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), here, self.len))
+            cuda!(
+                cuda,
+                cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), here, self.len)
+            )
         })?;
         Ok(bytes)
     }
@@ -275,7 +278,10 @@ impl HostMemory {
         let mut address = 0;
         // SAFETY: `address` is valid for writing.
         self.context.enter(|cuda| unsafe {
-            cuda!(cuda, cuMemHostGetDevicePointer_v2(&mut address, self.pointer, 0))
+            cuda!(
+                cuda,
+                cuMemHostGetDevicePointer_v2(&mut address, self.pointer, 0)
+            )
         })?;
         Ok(address)
     }

@@ -90,7 +90,8 @@ impl Gdr {
         }
         let (attribute, mut supported) = (GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE, 0);
         // SAFETY: the handle is open, and `supported` is valid for writing.
-        let asked = (functions.gdr_get_attribute).map(|ask| unsafe { ask(handle, attribute, &mut supported) });
+        let asked = (functions.gdr_get_attribute)
+            .map(|ask| unsafe { ask(handle, attribute, &mut supported) });
         Ok(Arc::new(Self {
             context: context.clone(),
             functions,

@@ -33,10 +33,22 @@ fn every_source_behaves_the_same_and_says_what_it_lacks() {
             let (passed_over, lost) = match source {
                 NEWER => (&[][..], &[][..]),
                 OLDER => (&[NEWER][..], &[Property::ForcePcie][..]),
-                _ => (&[NEWER, OLDER][..], &[Property::DeviceMemory, Property::ForcePcie][..]),
+                _ => (
+                    &[NEWER, OLDER][..],
+                    &[Property::DeviceMemory, Property::ForcePcie][..],
+                ),
             };
-            assert_eq!((provenance.source(), provenance.lost()), (Some(source), lost));
-            assert!(provenance.passed_over().iter().map(|p| p.source()).eq(passed_over.to_vec()));
+            assert_eq!(
+                (provenance.source(), provenance.lost()),
+                (Some(source), lost)
+            );
+            assert!(
+                provenance
+                    .passed_over()
+                    .iter()
+                    .map(|p| p.source())
+                    .eq(passed_over.to_vec())
+            );
             assert_eq!(provenance.is_degraded(), source == HOST);
 
             buffer.write(3, b"cpu").unwrap();
@@ -52,7 +64,10 @@ fn every_source_behaves_the_same_and_says_what_it_lacks() {
                 assert!(buffer.read(offset, &mut [0; 3]).is_err());
             }
             for size in [0, 1 << 30, isize::MAX as usize, usize::MAX] {
-                assert_eq!(lenient().buffer(size).unwrap_err().kind(), PinErrorKind::Failed);
+                assert_eq!(
+                    lenient().buffer(size).unwrap_err().kind(),
+                    PinErrorKind::Failed
+                );
             }
         });
     }
@@ -67,16 +82,24 @@ fn no_other_error_leads_to_the_older_call_or_to_host_memory() {
     for (settings, errno, pins) in [&newer[..], &mapping, &older].concat() {
         let log = on("cuda gdrcopy", &settings, || {
             let error = lenient().buffer(1).unwrap_err();
-            assert_eq!((error.kind(), error.raw_os_error()), (PinErrorKind::Failed, Some(errno)));
+            assert_eq!(
+                (error.kind(), error.raw_os_error()),
+                (PinErrorKind::Failed, Some(errno))
+            );
         });
-        assert!(log.is_none_or(|log| log.lines().count() == pins), "{settings}");
+        assert!(
+            log.is_none_or(|log| log.lines().count() == pins),
+            "{settings}"
+        );
     }
 }
 
 #[test]
 fn a_required_flag_is_passed_on_or_refused() {
     let forcing = || lenient().require(Property::ForcePcie).buffer(1);
-    let log = on("cuda gdrcopy", "GDR_FORCE_PCIE=1", || drop(forcing().unwrap()));
+    let log = on("cuda gdrcopy", "GDR_FORCE_PCIE=1", || {
+        drop(forcing().unwrap())
+    });
     assert!(log.is_none_or(|log| log == "GDR_PIN_V2 flags=1\n"));
     for (libraries, settings) in [
         ("cuda gdrcopy", "GDR_FORCE_PCIE=0"),
@@ -94,7 +117,9 @@ fn a_required_flag_is_passed_on_or_refused() {
 #[test]
 fn host_memory_needs_an_opt_in_and_warns_once() {
     let log = on("cuda gdrcopy", "GDR_OPEN=2", || {
-        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+        tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .init();
         let error = Gpu::open(0).unwrap().buffer(1).unwrap_err();
         assert_eq!(error.kind(), PinErrorKind::Unavailable);
         assert!(error.to_string().contains("gdrdrv module"), "{error}");
@@ -138,8 +163,18 @@ fn a_forked_child_is_told_and_releases_nothing() {
 fn without_a_gpu_it_says_why() {
     for (libraries, settings, ordinal, why) in [
         ("stub", "", 0, "no GPU: cuInit: this libcuda is the stub"),
-        ("cuda", "CUDA_VISIBLE_DEVICES=", 0, "no GPU: cuInit: the driver sees none"),
-        ("cuda", "", u32::MAX, "no GPU: cuDeviceGet: none has that ordinal"),
+        (
+            "cuda",
+            "CUDA_VISIBLE_DEVICES=",
+            0,
+            "no GPU: cuInit: the driver sees none",
+        ),
+        (
+            "cuda",
+            "",
+            u32::MAX,
+            "no GPU: cuDeviceGet: none has that ordinal",
+        ),
     ] {
         on(libraries, settings, || {
             let error = Gpu::open(ordinal).unwrap_err();

@@ -1,8 +1,8 @@
 //! Each outcome of a real fork, for the parent and for the child.
 
 use pinfork_gpu::ChildGets::{Nothing, Shared, Snapshot};
-use pinfork_gpu::MemoryKind::{Allocated, Gdrcopy, Registered};
 use pinfork_gpu::Gpu;
+use pinfork_gpu::MemoryKind::{Allocated, Gdrcopy, Registered};
 
 use crate::on;
 
@@ -27,7 +27,10 @@ fn every_outcome_is_told_apart() {
     for (kind, settings, agree, child) in cases {
         on("cuda gdrcopy", &settings, || {
             let found = Gpu::open(0).unwrap().examine_fork(kind).unwrap();
-            assert_eq!((found.parent_and_gpu_agree(), found.child_gets()), (agree, child));
+            assert_eq!(
+                (found.parent_and_gpu_agree(), found.child_gets()),
+                (agree, child)
+            );
         });
     }
 }
@@ -36,8 +39,16 @@ fn every_outcome_is_told_apart() {
 fn what_cannot_be_tried_has_a_reason_and_no_outcome() {
     for (kind, settings, why) in [
         (Registered, "GPU_REGISTERED=blind", "even before the fork"),
-        (Registered, "GPU_REGISTERED=fails", "cuMemHostRegister_v2: CUDA_ERROR_OUT_OF_MEMORY"),
-        (Allocated, "GPU_ALLOCATED=fails", "cuMemHostAlloc: CUDA_ERROR_OUT_OF_MEMORY"),
+        (
+            Registered,
+            "GPU_REGISTERED=fails",
+            "cuMemHostRegister_v2: CUDA_ERROR_OUT_OF_MEMORY",
+        ),
+        (
+            Allocated,
+            "GPU_ALLOCATED=fails",
+            "cuMemHostAlloc: CUDA_ERROR_OUT_OF_MEMORY",
+        ),
         (Gdrcopy, "", "libgdrapi.so.2: cannot open"),
     ] {
         on("cuda", settings, || {
