@@ -30,13 +30,15 @@
 //!
 //! With the default feature `netlink-packet-core`, [`Message`] implements that crate's traits;
 //! `examples/devices.rs` uses it with `netlink-sys` to list a real kernel's devices. Without the
-//! feature, this crate is `no_std` + `alloc` and has no dependencies.
+//! feature, this crate is `no_std` + `alloc`. With the default feature `bytes`, [`Writer`] also
+//! fills a `BytesMut`.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
 extern crate alloc;
 
+mod buffer;
 mod command;
 mod header;
 mod id;

@@ -1,7 +1,5 @@
 //! What an attribute holds, and Linux's check of a request's attributes (`lib/nlattr.c`).
 
-use core::fmt;
-
 /// The type of an attribute's value. Integers are in the host's byte order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -35,12 +33,14 @@ pub struct Policy {
 }
 
 /// How an attribute breaks its [`Policy`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Violation {
     /// It is too short or too long, which Linux reports as `ERANGE`.
+    #[error("the attribute has the wrong length for its type")]
     Length,
     /// A string has no NUL within its limit, which Linux reports as `EINVAL`.
+    #[error("the string attribute has no NUL within its limit")]
     Unterminated,
 }
 
@@ -103,14 +103,3 @@ impl Policy {
         if fits { Ok(()) } else { Err(Violation::Length) }
     }
 }
-
-impl fmt::Display for Violation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Length => "the attribute has the wrong length for its type",
-            Self::Unterminated => "the string attribute has no NUL within its limit",
-        })
-    }
-}
-
-impl core::error::Error for Violation {}

@@ -1,8 +1,8 @@
 //! Writing messages and attributes into the caller's buffer.
 
 use alloc::vec::Vec;
-use core::fmt;
 
+use crate::buffer::Buffer;
 use crate::view::ATTRIBUTE_HEADER_LEN;
 use crate::{AttributeId, AttributeView, Header};
 
@@ -14,13 +14,14 @@ pub(crate) const NLA_F_NESTED: u16 = 1 << 15;
 /// [`message`](Self::message) or [`attributes`](Self::attributes), and the buffer is left as it was.
 #[derive(Debug)]
 pub struct Writer<'a> {
-    buffer: &'a mut Vec<u8>,
+    buffer: Buffer<'a>,
     start: usize,
     too_long: bool,
 }
 
 /// An attribute's payload is longer than 65,531 bytes, or a message than 4 GiB.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a netlink attribute cannot hold more than 65,531 bytes")]
 #[non_exhaustive]
 pub struct TooLong;
 
@@ -32,14 +33,20 @@ impl Writer<'_> {
         header: Header,
         fill: impl FnOnce(&mut Writer<'_>),
     ) -> Result<usize, TooLong> {
-        let start = buffer.len();
-        Writer::attributes(buffer, |writer| {
-            writer.buffer.extend_from_slice(&header.encode());
-            fill(writer);
-            match u32::try_from(writer.written()) {
-                Ok(len) => writer.buffer[start..start + 4].copy_from_slice(&len.to_ne_bytes()),
-                Err(_) => writer.too_long = true,
-            }
+        Writer::fill(Buffer::Vec(buffer), |writer| {
+            writer.put_message(header, fill)
+        })
+    }
+
+    /// As [`message`](Self::message), into a `BytesMut`.
+    #[cfg(feature = "bytes")]
+    pub fn message_into(
+        buffer: &mut bytes::BytesMut,
+        header: Header,
+        fill: impl FnOnce(&mut Writer<'_>),
+    ) -> Result<usize, TooLong> {
+        Writer::fill(Buffer::Bytes(buffer), |writer| {
+            writer.put_message(header, fill)
         })
     }
 
@@ -49,18 +56,41 @@ impl Writer<'_> {
         buffer: &mut Vec<u8>,
         fill: impl FnOnce(&mut Writer<'_>),
     ) -> Result<usize, TooLong> {
-        let start = buffer.len();
+        Writer::fill(Buffer::Vec(buffer), fill)
+    }
+
+    /// As [`attributes`](Self::attributes), into a `BytesMut`.
+    #[cfg(feature = "bytes")]
+    pub fn attributes_into(
+        buffer: &mut bytes::BytesMut,
+        fill: impl FnOnce(&mut Writer<'_>),
+    ) -> Result<usize, TooLong> {
+        Writer::fill(Buffer::Bytes(buffer), fill)
+    }
+
+    #[inline]
+    fn fill(buffer: Buffer<'_>, fill: impl FnOnce(&mut Writer<'_>)) -> Result<usize, TooLong> {
         let mut writer = Writer {
+            start: buffer.len(),
             buffer,
-            start,
             too_long: false,
         };
         fill(&mut writer);
         if writer.too_long {
-            buffer.truncate(start);
+            writer.buffer.resize(writer.start);
             return Err(TooLong);
         }
-        Ok(buffer.len() - start)
+        Ok(writer.written())
+    }
+
+    #[inline]
+    fn put_message(&mut self, header: Header, fill: impl FnOnce(&mut Self)) {
+        self.buffer.extend_from_slice(&header.encode());
+        fill(self);
+        match u32::try_from(self.written()) {
+            Ok(len) => self.buffer.overwrite(self.start, &len.to_ne_bytes()),
+            Err(_) => self.too_long = true,
+        }
     }
 
     /// How many bytes it has written, a header included.
@@ -133,7 +163,7 @@ impl Writer<'_> {
     pub(crate) fn put_string(&mut self, raw_type: u16, text: &str) {
         self.put(raw_type, |writer| {
             writer.buffer.extend_from_slice(text.as_bytes());
-            writer.buffer.push(0);
+            writer.buffer.extend_from_slice(&[0]);
         });
     }
 
@@ -151,17 +181,9 @@ impl Writer<'_> {
         fill(self);
         let len = self.buffer.len() - start;
         match u16::try_from(len) {
-            Ok(len) => self.buffer[start..start + 2].copy_from_slice(&len.to_ne_bytes()),
+            Ok(len) => self.buffer.overwrite(start, &len.to_ne_bytes()),
             Err(_) => self.too_long = true,
         }
-        self.buffer.resize(start + len.next_multiple_of(4), 0);
+        self.buffer.resize(start + len.next_multiple_of(4));
     }
 }
-
-impl fmt::Display for TooLong {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a netlink attribute cannot hold more than 65,531 bytes")
-    }
-}
-
-impl core::error::Error for TooLong {}

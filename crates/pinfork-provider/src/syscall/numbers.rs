@@ -20,6 +20,15 @@ macro_rules! calls {
         }
 
         impl Arch {
+            /// The numbers of all calls that [`Call::decode`](super::Call::decode) may take, for a
+            /// sandbox that traps only some.
+            pub fn numbers(self) -> &'static [u64] {
+                match self {
+                    Self::X86_64 => &[$($x86_64),+],
+                    Self::Aarch64 => &[$($aarch64),+],
+                }
+            }
+
             #[inline]
             pub(super) fn name(self, number: u64) -> Option<Name> {
                 match (self, number) {
