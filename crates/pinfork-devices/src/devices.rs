@@ -150,7 +150,7 @@ impl Devices {
         }
         if !self.is_published || !heard.is_empty() {
             // Only the host's own events, so that guests hear no more than they would on it.
-            let published = provider.set_inventory(self.inventory());
+            let published = provider.set_inventory_with_events(self.inventory(), &heard);
             self.is_published = published.is_ok();
         }
     }

@@ -16,7 +16,6 @@ pub(crate) struct Facts {
     /// Whatever forks the guests. No evidence is about more than one.
     pub(crate) subjects: Vec<Identity>,
     pub(crate) requires_complete: bool,
-    pub(crate) monitor_mode: bool,
 }
 
 /// What a provider's guests hear when they ask about `COPY_ON_FORK`: 1, or else why 0.
@@ -42,7 +41,6 @@ impl Facts {
     pub(crate) fn new(inventory: Inventory) -> Self {
         Self {
             generation: 0,
-            monitor_mode: inventory.system().monitor_mode,
             inventory,
             evidence: None,
             subjects: Vec::new(),

@@ -8,6 +8,8 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::task::Waker;
 
+use crate::Event;
+
 /// No receive buffer holds more events than this.
 pub(crate) const MAX_EVENTS: usize = 512;
 
@@ -49,15 +51,16 @@ impl Listeners {
     }
 
     /// Gives every listener these events, and returns whom to wake.
-    pub(crate) fn post(&mut self, events: &[Arc<[u8]>]) -> Vec<Arc<Waker>> {
+    pub(crate) fn post(&mut self, events: &[Event]) -> Vec<Arc<Waker>> {
         if events.is_empty() {
             return Vec::new();
         }
+        let shared = events.iter().take(MAX_EVENTS);
+        let shared: Vec<_> = shared.map(|event| Arc::from(event.datagram())).collect();
         let post = |Listener { mailbox, waker }: &mut Listener| {
-            let room = MAX_EVENTS - mailbox.events.len();
-            let (kept, lost) = events.split_at(room.min(events.len()));
-            mailbox.events.extend_from_slice(kept);
-            let lost = lost.len().try_into().unwrap_or(u32::MAX);
+            let kept = shared.len().min(MAX_EVENTS - mailbox.events.len());
+            mailbox.events.extend_from_slice(&shared[..kept]);
+            let lost = (events.len() - kept).try_into().unwrap_or(u32::MAX);
             mailbox.lost = mailbox.lost.saturating_add(lost);
             waker.clone()
         };

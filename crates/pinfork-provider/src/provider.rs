@@ -1,5 +1,6 @@
 //! What the sockets of one network namespace share: the answers and the ports.
 
+use alloc::borrow::Cow;
 use alloc::collections::BTreeSet;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -7,10 +8,10 @@ use core::sync::atomic::{AtomicUsize, Ordering};
 
 use pinfork_mm::{Evidence, Identity};
 
-pub(crate) use crate::facts::Facts;
+use crate::facts::Facts;
 use crate::listeners::Listeners;
 use crate::lock::Lock;
-use crate::{Answer, Errno, Inventory, Socket};
+use crate::{Answer, Errno, Event, Inventory, Socket};
 
 /// Where Linux looks for a port when the process id is taken: downwards from -4097.
 const FIRST_SPARE_PORT: u32 = (-4097i32).cast_unsigned();
@@ -121,15 +122,24 @@ impl Provider {
         Ok(self.facts()?.evidence.clone())
     }
 
-    /// Replaces the devices, for open sockets too.
+    /// Replaces the devices, for open sockets too, and sends the monitor events that the
+    /// [difference](Event::between) calls for.
     ///
-    /// As in Linux, a dump in progress goes on from its position in the new list. No monitor
-    /// event is sent, so from now on `SYS_GET` says that there are none.
+    /// As in Linux, a dump in progress goes on from its position in the new list.
     pub fn set_inventory(&self, inventory: Inventory) -> Result<(), ProviderError> {
-        self.change(|facts| {
-            facts.inventory = inventory;
-            facts.monitor_mode = false;
-        })
+        self.change_and_tell(
+            |facts| facts.inventory = inventory,
+            |old, new| Event::between(old, new).into(),
+        )
+    }
+
+    /// As [`set_inventory`](Self::set_inventory), but sends exactly `events`, such as a kernel's own.
+    pub fn set_inventory_with_events(
+        &self,
+        inventory: Inventory,
+        events: &[Event],
+    ) -> Result<(), ProviderError> {
+        self.change_and_tell(|facts| facts.inventory = inventory, |_, _| events.into())
     }
 
     /// Whether any socket [hears monitor events](Socket::hears_events).
@@ -162,24 +172,26 @@ impl Provider {
     }
 
     fn change(&self, change: impl FnOnce(&mut Facts)) -> Result<(), ProviderError> {
-        self.change_and_tell(|facts| {
-            change(facts);
-            Vec::new()
-        })
+        self.change_and_tell(change, |_, _| Cow::default())
     }
 
-    /// `change` returns the monitor events to send.
-    fn change_and_tell(
+    /// `events` is given the old inventory and the new, if anyone listens.
+    fn change_and_tell<'a>(
         &self,
-        change: impl FnOnce(&mut Facts) -> Vec<Arc<[u8]>>,
+        change: impl FnOnce(&mut Facts),
+        events: impl FnOnce(&Inventory, &Inventory) -> Cow<'a, [Event]>,
     ) -> Result<(), ProviderError> {
         let mut state = self.0.state.lock()?;
         let mut facts = Facts::clone(&state.facts);
-        let events = change(&mut facts);
+        change(&mut facts);
+        let mut wakers = Vec::new();
+        if !state.listeners.is_empty() {
+            let events = events(&state.facts.inventory, &facts.inventory);
+            wakers = state.listeners.post(&events);
+        }
         facts.generation = facts.generation.wrapping_add(1);
         (self.0.generation.0).store(facts.generation, Ordering::Release);
         let old = core::mem::replace(&mut state.facts, Arc::new(facts));
-        let wakers = state.listeners.post(&events);
         // Freeing thousands of devices is no work for under the lock, nor is the embedder's code.
         drop(state);
         drop(old);

@@ -63,7 +63,7 @@ fn system(facts: &Facts, reply: &mut ReplyWriter<'_>) -> Result<(), Errno> {
     reply.put(Command::SYS_GET, |writer| {
         writer.u8(Id::SYS_NETNS_MODE, system.shared_netns.into());
         writer.u8(Id::SYS_PRIVILEGED_QKEY_MODE, system.privileged_qkey.into());
-        writer.u8(Id::SYS_MONITOR_MODE, facts.monitor_mode.into());
+        writer.u8(Id::SYS_MONITOR_MODE, system.monitor_mode.into());
         writer.u8(Id::SYS_COPY_ON_FORK, copy_on_fork.into());
     })
 }
