@@ -1,9 +1,9 @@
 //! What a device's name says about its driver.
 
-use super::Protocol;
+use super::Protocol::{self, InfiniBand, Iwarp, OmniPath, Roce, Usnic};
 
 /// What libibverbs needs in order to pick a provider, and what kind of device the driver makes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Driver {
     /// From Linux's `enum rdma_driver_id`.
     pub(super) id: u32,
@@ -11,44 +11,71 @@ pub(super) struct Driver {
     pub(super) protocol: Option<Protocol>,
 }
 
-const fn driver(id: u32, abi: u64, protocol: Option<Protocol>) -> Driver {
-    Driver { id, abi, protocol }
+const fn driver(id: u32, abi: u64, protocol: Protocol) -> Driver {
+    Driver {
+        id,
+        abi,
+        protocol: Some(protocol),
+    }
 }
 
-const MLX5: Driver = driver(1, 1, Some(Protocol::Roce));
-const EFA: Driver = driver(17, 1, None);
+const EFA: Driver = Driver {
+    id: 17,
+    abi: 1,
+    protocol: None,
+};
 
-/// The names that drivers give, and those that rdma-core's udev rules give by protocol.
-const BY_PREFIX: [(&str, Driver); 15] = [
-    ("mlx4", driver(2, 4, Some(Protocol::InfiniBand))),
-    ("cxgb4", driver(4, 3, Some(Protocol::Iwarp))),
-    ("bnxt_re", driver(6, 1, Some(Protocol::Roce))),
-    ("irdma", driver(9, 5, Some(Protocol::Roce))),
-    ("vmw_pvrdma", driver(10, 3, Some(Protocol::Roce))),
-    ("qedr", driver(11, 8, Some(Protocol::Roce))),
-    ("hns", driver(12, 1, Some(Protocol::Roce))),
-    ("rxe", driver(14, 2, Some(Protocol::Roce))),
-    ("hfi1", driver(15, 2, Some(Protocol::OmniPath))),
+const BY_PREFIX: [(&str, Driver); 24] = [
+    // The names that drivers give.
+    ("mlx4", driver(2, 4, InfiniBand)),
+    ("cxgb3", driver(3, 1, Iwarp)),
+    ("cxgb4", driver(4, 3, Iwarp)),
+    ("mthca", driver(5, 1, InfiniBand)),
+    ("bnxt_re", driver(6, 1, Roce)),
+    ("ocrdma", driver(7, 2, Roce)),
+    ("i40iw", driver(9, 5, Iwarp)),
+    ("irdma", driver(9, 5, Roce)),
+    ("vmw_pvrdma", driver(10, 3, Roce)),
+    ("qedr", driver(11, 8, Roce)),
+    ("hns", driver(12, 1, Roce)),
+    ("usnic", driver(13, 4, Usnic)),
+    ("rxe", driver(14, 2, Roce)),
+    ("hfi1", driver(15, 2, OmniPath)),
+    ("qib", driver(16, 2, InfiniBand)),
     ("efa", EFA),
+    ("siw", driver(18, 1, Iwarp)),
+    ("erdma", driver(19, 1, Iwarp)),
+    ("mana", driver(20, 1, Roce)),
+    ("ionic", driver(21, 1, Roce)),
+    // udev's `rdma_rename` begins a name with the protocol. Each gets its most common driver.
+    ("ib", driver(1, 1, InfiniBand)),
+    ("opa", driver(15, 2, OmniPath)),
+    ("iw", driver(9, 5, Iwarp)),
     ("rdmap", EFA),
-    ("siw", driver(18, 1, Some(Protocol::Iwarp))),
-    ("erdma", driver(19, 1, Some(Protocol::Iwarp))),
-    ("mana", driver(20, 1, Some(Protocol::Roce))),
-    (
-        "ib",
-        Driver {
-            protocol: Some(Protocol::InfiniBand),
-            ..MLX5
-        },
-    ),
 ];
 
+const NES: Driver = driver(8, 2, Iwarp);
+
 impl Driver {
-    /// Any other name is taken for the most common card.
+    /// For a name that suggests nothing else: the most common card.
+    pub(super) const USUAL: Self = driver(1, 1, Roce);
+
     pub(super) fn suggested_by(name: &str) -> Self {
-        let found = BY_PREFIX
-            .iter()
-            .find(|(prefix, _)| name.starts_with(prefix));
-        found.map_or(MLX5, |(_, driver)| *driver)
+        let is_numbered = |prefix| {
+            let rest = name.strip_prefix(prefix).unwrap_or_default();
+            rest.starts_with(|c: char| c.is_ascii_hexdigit())
+        };
+        match BY_PREFIX.iter().find(|entry| name.starts_with(entry.0)) {
+            Some((_, driver)) => *driver,
+            // udev's other names for a device with no protocol: by board, domain, slot and GUID.
+            None if ["rdmao", "rdmaP", "rdmas", "rdmax"]
+                .into_iter()
+                .any(is_numbered) =>
+            {
+                EFA
+            }
+            None if is_numbered("nes") => NES,
+            None => Self::USUAL,
+        }
     }
 }

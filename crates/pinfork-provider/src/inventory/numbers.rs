@@ -2,8 +2,12 @@
 
 use core::fmt;
 
+/// What `rdma` prints for a number that it has no word for.
+#[cfg(feature = "json")]
+pub(super) const UNKNOWN: &str = "UNKNOWN";
+
 /// Whether two names are the same but for case and for the marks between words.
-fn same_name(a: &str, b: &str) -> bool {
+pub(super) fn same_name(a: &str, b: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {
         (name.bytes().filter(|byte| !b" _-".contains(byte))).map(|byte| byte.to_ascii_lowercase())
     }

@@ -209,3 +209,23 @@ fn no_command_tells_a_hidden_device_from_one_that_does_not_exist() {
         assert!(!format!("{hidden:?}").contains("mlx5_0"), "{command:?}");
     }
 }
+
+#[test]
+fn an_unlisted_inventory_refuses_the_list_with_an_error_and_still_answers_about_fork() {
+    let mut socket = open(cluster().into_unlisted());
+    let list = encode(&Message::new(Command::GET), Header::NLM_F_DUMP);
+    socket.send(PID, &list, None, 0).unwrap();
+    let mut buffer = [0; 4096];
+    let len = socket.receive(&mut buffer, 0).unwrap().copied();
+    let reply = Messages::new(&buffer[..len]).next().unwrap();
+    assert_eq!(
+        (reply.header().message_type(), reply.status()),
+        (Header::NLMSG_ERROR, Some(EOPNOTSUPP))
+    );
+    assert_eq!(
+        ask(&mut socket, &about(Command::PORT_GET, 0, 1)),
+        Err(EINVAL)
+    );
+    let system = ask(&mut socket, &Message::new(Command::SYS_GET)).unwrap();
+    assert_eq!(number(&system, Id::SYS_COPY_ON_FORK), 0);
+}

@@ -67,6 +67,103 @@ fn a_name_is_enough() {
 }
 
 #[test]
+fn a_name_suggests_the_driver_and_the_protocol_that_linux_and_udev_give_it() {
+    for (names, driver_id, protocol) in [
+        (
+            "mlx5_0 rocep193s0f0S88 roceo1 rdma0 rdmasrv nest a/b",
+            1,
+            Some("roce"),
+        ),
+        (
+            "ibp0s12 ibo1 ibs3 ibP2p1s0 ibx525400c0fe123455",
+            1,
+            Some("ib"),
+        ),
+        ("hfi1_0 opap129s0 opas1 opao2", 15, Some("opa")),
+        ("iwp3s0f0 iws2 iwo1 i40iw0", 9, Some("iw")),
+        (
+            "efa_0 rdmap16s27 rdmao1 rdmas3 rdmaP1p0s0 rdmaxfe00",
+            17,
+            None,
+        ),
+        ("usnic_0 usnicp1s0", 13, Some("usnic")),
+        ("ionic_0", 21, Some("roce")),
+        ("mthca0", 5, Some("ib")),
+        ("ocrdma0", 7, Some("roce")),
+        ("qib0", 16, Some("ib")),
+        ("nes0", 8, Some("iw")),
+    ] {
+        for name in names.split(' ') {
+            let file = spelled_out(json!({"devices": [{"name": name}]}).to_string());
+            let device = &file["devices"][0];
+            assert_eq!(
+                json!([device["uverbs"]["driver_id"], device["protocol"]]),
+                json!([driver_id, protocol]),
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn only_what_no_other_port_shows_makes_a_port_infiniband() {
+    let zeros = json!({"sm_lid": 0, "lid": "0x0", "lmc": "0x01", "cap_flags": "0x04010000"});
+    for (mut entry, ports, protocol) in [
+        (json!({"name": "rdmap16s27"}), json!([zeros]), None),
+        (
+            json!({"name": "mlx5_6"}),
+            json!([zeros, zeros]),
+            Some("roce"),
+        ),
+        (json!({"name": "siw0"}), json!([{"lmc": 0}]), Some("iw")),
+        (
+            json!({"name": "a", "protocol": "roce"}),
+            json!([zeros]),
+            Some("roce"),
+        ),
+        (
+            json!({"name": "rxe0"}),
+            json!([{"lid": 0, "phys_state": 2}]),
+            Some("roce"),
+        ),
+        (json!({"name": "ibp1s0"}), json!([zeros]), Some("ib")),
+        (
+            json!({"name": "mlx5_0"}),
+            json!([zeros, {"lid": 17}]),
+            Some("ib"),
+        ),
+        (
+            json!({"name": "mlx5_0"}),
+            json!([{"lid": 0, "state": "init"}]),
+            Some("ib"),
+        ),
+        (
+            json!({"name": "mlx5_0"}),
+            json!([{"lid": 0, "phys_state": 2}]),
+            Some("ib"),
+        ),
+        (
+            json!({"name": "mlx5_0"}),
+            json!([{"lid": 0, "subnet_prefix": 1}]),
+            Some("ib"),
+        ),
+        (
+            json!({"name": "mlx5_0"}),
+            json!([{"cap_flags": 2}]),
+            Some("ib"),
+        ),
+    ] {
+        entry["ports"] = ports;
+        let device = spelled_out(json!({"devices": [entry]}).to_string())["devices"][0].take();
+        assert_eq!(
+            (&device["protocol"], device["ports"][0]["lid"].is_number()),
+            (&json!(protocol), protocol == Some("ib")),
+            "{entry}"
+        );
+    }
+}
+
+#[test]
 fn windows_encodings_mean_the_same() {
     let text = format!("\u{feff}{}", recorded().replace('\n', "\r\n"));
     let utf16 = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<u8>>();
@@ -99,6 +196,33 @@ fn every_spelling_of_a_value_means_the_same() {
         ),
         (r#""protocol": @"#, r#""ib"|"IB"|"InfiniBand""#),
         (r#""node_type": @"#, r#"4|"rnic"|"4: RNIC""#),
+        (r#""ports": [{"phys_state": @}]"#, r#"9|"OPA_OFFLINE""#),
+        (r#""ports": [{"phys_state": @}]"#, r#"11|"OPA_TEST""#),
+        (r#""ports": [{"phys_state": @}]"#, r#"4|"ARMED"|"training""#),
+        (r#""ports": [{"phys_state": @}]"#, r#"0|"NOP""#),
+        (r#""ports": [{"phys_state": @}]"#, r#"8|"UNKNOWN""#),
+        (r#""node_type": @"#, r#"0|"unknown""#),
+        (r#""sub_type": @"#, r#"1|"1"|"smi"|"SMI""#),
+        (
+            r#""cap_flags": @"#,
+            r#""0x1000110002"|"<BAD_PKEY_CNTR, UNKNOWN, XRC, PCI_WRITE_END_PADDING>"|["bad_pkey_cntr", "UNKNOWN", "XRC", "PCI_WRITE_END_PADDING"]"#,
+        ),
+        (
+            r#""ports": [{"cap_flags": @}]"#,
+            r#""0x2080010002"|"<SM, CM, HIERARCHY_INFO, LINK_SPEED_HDR>""#,
+        ),
+        (
+            r#""kernel_objects": {"qp": [@]}"#,
+            r#"{"type": 1, "state": 3, "path_mig_state": 2}|{"type": "GSI", "state": "RTS", "path_mig_state": "ARMED", "kernel_name": "[ib_core]"}"#,
+        ),
+        (
+            r#""kernel_objects": {"qp": [{"type": @}]}"#,
+            r#"255|"DRIVER""#,
+        ),
+        (
+            r#""kernel_objects": {"cq": [{"poll_ctx": @}]}"#,
+            r#"3|"UNBOUND_WORKQUEUE""#,
+        ),
         (r#""dim": @"#, r#"1|true|"on"|"TRUE""#),
     ] {
         let mut meanings = spellings
@@ -156,7 +280,32 @@ fn a_mistake_is_told_with_its_place_and_its_cause() {
             "devices[1].name",
             "64 bytes, and Linux allows 63",
         ),
-        (names("a", "../b"), "devices[1].name", "is no name"),
+        (names("a", " "), "devices[1].name", "is no name"),
+        (
+            device(r#""uverbs": {"name": "../b"}"#),
+            "uverbs.name",
+            "is no name",
+        ),
+        (
+            device(r#""sub_type": "smj""#),
+            "sub_type",
+            "expected one of smi",
+        ),
+        (
+            device(r#""cap_flags": "<XRC, SM>""#),
+            "cap_flags",
+            "\"SM\" is unknown",
+        ),
+        (
+            r#"[{"ifindex": 0, "ifname": "mlx5_0"}]"#.into(),
+            "`rdma -j`",
+            "query --json",
+        ),
+        (
+            r#"{"devices": [{"ifindex": 0}]}"#.into(),
+            "`rdma -j`",
+            "query --json",
+        ),
         (names("a", "b\0"), "devices[1].name", "NUL"),
         (
             device(r#""name": "b""#),
@@ -196,7 +345,7 @@ fn a_mistake_is_told_with_its_place_and_its_cause() {
         (
             device(r#""ports": []"#),
             "devices[0].ports",
-            "1 to 255 ports",
+            "1 to 65536 ports",
         ),
         (
             device(r#""ports": [{"port": 1}, {"port": 1}]"#),

@@ -5,10 +5,11 @@ use std::collections::VecDeque;
 use pinfork_nldev::{
     Attribute, AttributeId as Id, Command, Header, Message, Messages, Value, Writer,
 };
-use pinfork_provider::{Detail, Inventory, MirrorError, Transport};
+use pinfork_provider::{Detail, Device, Errno, Inventory, MirrorError, Transport};
+use serde_json::json;
 
-use crate::loopback::as_served;
-use crate::{ask, cluster, dump, open, request};
+use crate::loopback::{Loopback, as_served};
+use crate::{ask, cluster, dump, number, open, request};
 
 /// A kernel that gives one reply to each command that it knows, and `EINVAL` to the rest.
 struct Scripted {
@@ -117,7 +118,13 @@ fn a_kernel_that_only_lists_devices_still_yields_them() {
     };
     assert_eq!(
         (card.name(), card.ports().len(), card.uverbs()),
-        ("card?", 2, None)
+        ("card\u{fffd}", 2, None)
+    );
+    let mut socket = open(inventory.clone());
+    let about = [(Id::DEV_INDEX, 3), (Id::PORT_INDEX, 1)];
+    assert_eq!(
+        ask(&mut socket, &request(Command::PORT_GET, &about)),
+        Err(libc::EINVAL)
     );
 }
 
@@ -131,4 +138,171 @@ fn a_refused_list_is_an_error_and_never_an_empty_inventory() {
         mirror(&[device(b"")], Detail::Devices),
         Err(MirrorError::Invalid(_))
     ));
+}
+
+#[test]
+fn guests_get_the_very_bytes_of_any_name_that_linux_allows() {
+    for name in [&b"a/b"[..], b"..", b" ", &[0xff; 63]] {
+        let mut socket = open(mirror(&[device(name)], Detail::Devices).unwrap());
+        let get = crate::encode(&request(Command::GET, &[(Id::DEV_INDEX, 3)]), 0);
+        socket.send(1, &get, None, 0).unwrap();
+        let reply = Messages::new(socket.queued().next().unwrap())
+            .next()
+            .unwrap();
+        let served = reply.attributes().get(Id::DEV_NAME).unwrap();
+        assert_eq!(served.payload(), [name, b"\0"].concat());
+    }
+}
+
+#[test]
+fn two_counters_of_one_name_keep_their_places_and_can_still_be_recorded() {
+    let entry = |value| {
+        let name = Attribute::new(Id::STAT_HWCOUNTER_ENTRY_NAME, Value::String("rx/tx".into()));
+        let value = Attribute::new(Id::STAT_HWCOUNTER_ENTRY_VALUE, Value::U64(value));
+        Attribute::new(Id::STAT_HWCOUNTER_ENTRY, Value::Nest(vec![name, value]))
+    };
+    let table = Value::Nest(vec![entry(1), entry(2)]);
+    let counters = Message::new(Command::STAT_GET).with(Id::STAT_HWCOUNTERS, table.clone());
+    let inventory = mirror(&[device(b"a"), counters], Detail::Resources).unwrap();
+    Inventory::from_json(inventory.to_json().as_bytes()).unwrap();
+    let about = [(Id::DEV_INDEX, 3), (Id::PORT_INDEX, 1)];
+    let reply = ask(&mut open(inventory), &request(Command::STAT_GET, &about)).unwrap();
+    assert_eq!(reply.get(Id::STAT_HWCOUNTERS), Some(&table));
+}
+
+fn described(devices: serde_json::Value) -> Inventory {
+    Inventory::from_json(json!({"devices": devices}).to_string().as_bytes()).unwrap()
+}
+
+#[test]
+fn every_port_of_a_switch_and_the_nodes_of_a_sub_device_are_mirrored() {
+    let inventory = described(json!([
+        {"name": "mlx5_0", "ports": vec![json!({}); 300]},
+        {"name": "smi0", "sub_type": "smi", "parent": "mlx5_0", "protocol": null, "node_type": "ca",
+         "uverbs": null, "ports": vec![json!({"umad": {}, "issm": {}}); 4]},
+    ]));
+    assert_eq!(inventory.devices()[0].ports().len(), 300);
+    assert_eq!(as_served(&inventory), inventory);
+}
+
+#[test]
+fn a_port_whose_query_fails_ends_the_dump_and_fails_alone() {
+    let inventory = described(json!([{"name": "ib0", "ports": [{}, {"query_error": 110}, {}]}]));
+    let mirrored = as_served(&inventory);
+    assert_eq!(
+        Inventory::from_json(mirrored.to_json().as_bytes()),
+        Ok(inventory)
+    );
+    let mut socket = open(mirrored);
+    let dumped = dump(
+        &mut socket,
+        &request(Command::PORT_GET, &[(Id::DEV_INDEX, 0)]),
+    );
+    assert_eq!(dumped.unwrap().len(), 1);
+    let states = [1, 2, 3].map(|port| {
+        let one = request(
+            Command::PORT_GET,
+            &[(Id::DEV_INDEX, 0), (Id::PORT_INDEX, port)],
+        );
+        ask(&mut socket, &one).map(|reply| number(&reply, Id::PORT_STATE))
+    });
+    assert_eq!(states, [Ok(4), Err(libc::ETIMEDOUT), Ok(4)]);
+}
+
+/// A provider, with the command and the device of each request that names one.
+struct Watched(Loopback, Vec<(Command, u32)>);
+
+impl Transport for Watched {
+    type Error = Errno;
+
+    fn send(&mut self, datagram: &[u8]) -> Result<(), Errno> {
+        let message = Messages::new(datagram).next().unwrap();
+        let index = message.attributes().get(Id::DEV_INDEX);
+        (self.1).extend(
+            message
+                .header()
+                .command()
+                .zip(index.and_then(|i| i.as_u32())),
+        );
+        self.0.send(datagram)
+    }
+
+    fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, Errno> {
+        self.0.receive(buffer)
+    }
+}
+
+#[test]
+fn nothing_is_asked_about_a_device_once_it_is_rejected() {
+    let functions = (0..512).map(|index| Device::new(index, format!("mlx5_{index}")));
+    let all = Inventory::new(functions).unwrap();
+    let mut kernel = Watched(Loopback(open(all.clone())), Vec::new());
+    let by_name = |device: &Device| ["mlx5_7", "mlx5_8"].contains(&device.name());
+    let by_node = |device: &Device| device.uverbs().unwrap().name() == "uverbs7";
+    let some = Inventory::mirror_some(&mut kernel, Detail::Owners, by_name, by_node);
+    assert_eq!(some, Ok(all.filter(|device| device.index() == 7)));
+    kernel.1.retain(|(_, index)| *index != 7);
+    assert_eq!(kernel.1, [(Command::GET_CHARDEV, 8)]);
+}
+
+/// A provider that gives the datagram numbered `at` for ever, cut to `len` bytes.
+struct Stuck {
+    kernel: Loopback,
+    at: usize,
+    len: usize,
+    last: Vec<u8>,
+}
+
+impl Transport for Stuck {
+    type Error = Errno;
+
+    fn send(&mut self, datagram: &[u8]) -> Result<(), Errno> {
+        // Once it is stuck, the provider's queue is no longer read.
+        let _ = self.kernel.send(datagram);
+        Ok(())
+    }
+
+    fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, Errno> {
+        if let Some(left) = self.at.checked_sub(1) {
+            let len = self.kernel.receive(buffer)?;
+            (self.at, self.last) = (left, buffer[..len].into());
+            return Ok(len);
+        }
+        let len = self.last.len().min(self.len);
+        buffer[..len].copy_from_slice(&self.last[..len]);
+        Ok(len)
+    }
+}
+
+#[test]
+fn a_kernel_that_repeats_itself_or_says_nothing_is_given_up_on() {
+    let json = json!([{"name": "a", "kernel_objects": {"pd": [{"pdn": 1}]}}]);
+    for len in [0, usize::MAX] {
+        let stuck_at = |at| {
+            let (kernel, last) = (Loopback(open(described(json.clone()))), Vec::new());
+            Inventory::mirror(
+                &mut Stuck {
+                    kernel,
+                    at,
+                    len,
+                    last,
+                },
+                Detail::Owners,
+            )
+        };
+        let errors: Vec<_> = (0..).map_while(|at| stuck_at(at).err()).collect();
+        assert!(errors.len() > 15, "{errors:?}");
+        assert!(errors.iter().all(|error| *error == MirrorError::Unfinished));
+    }
+}
+
+#[test]
+fn a_count_of_ports_that_no_device_has_is_an_error_and_not_cut() {
+    let huge = request(Command::GET, &[(Id::PORT_INDEX, u32::MAX)]);
+    let huge = huge.with(Id::DEV_NAME, Value::String("a".into()));
+    let error = mirror(&[huge], Detail::Devices).unwrap_err().to_string();
+    assert!(
+        error.ends_with("1 to 65536 ports, not 4294967295"),
+        "{error}"
+    );
 }

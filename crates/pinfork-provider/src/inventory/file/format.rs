@@ -5,10 +5,11 @@ use alloc::format;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::scalars::{Bits, Guid, NetnsMode, Number, ProtocolName, Scalar, Switch, Text, Word};
-use super::shapes::{List, Nullable, Object, Table};
+use super::scalars::{Guid, NetnsMode, Number, ProtocolName, Scalar, Switch, Text, Word};
+use super::shapes::{Item, List, Nullable, Object, Table};
+use super::words::{Capabilities, SubType};
 use crate::inventory::check::MAX_PORTS;
-use crate::{Inventory, NodeType, PhysState, PortState};
+use crate::{Device, Inventory, NodeType, PhysState, Port, PortState};
 
 pub(super) const VERSION: u32 = 1;
 /// Of each kind on one device.
@@ -62,7 +63,7 @@ pub(super) struct NodeEntry {
 pub(super) struct DeviceEntry {
     pub(super) index: Option<Number<u32>>,
     pub(super) name: Text,
-    pub(super) cap_flags: Option<Bits>,
+    pub(super) cap_flags: Option<Capabilities<Device>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) fw_version: Option<Text>,
     pub(super) node_guid: Option<Guid>,
@@ -70,7 +71,7 @@ pub(super) struct DeviceEntry {
     pub(super) node_type: Option<Word<NodeType>>,
     pub(super) dim: Option<Switch>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) sub_type: Option<Number<u8>>,
+    pub(super) sub_type: Option<SubType>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) parent: Option<Text>,
     pub(super) name_assign_type: Option<Number<u8>>,
@@ -83,15 +84,25 @@ pub(super) struct DeviceEntry {
     pub(super) kernel_objects: Option<Table<List<Table<Scalar>, MAX_OBJECTS>>>,
 }
 
+impl Item for DeviceEntry {
+    fn ports(&self) -> usize {
+        self.ports.as_ref().map_or(1, |ports| ports.0.len())
+    }
+}
+
+impl Item for PortEntry {}
+
 #[derive(Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct PortEntry {
     pub(super) port: Option<Number<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) query_error: Option<Number<u16>>,
     /// Only for a port that is not like its device, as on a dual-protocol mlx4.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) protocol: Option<ProtocolName>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) cap_flags: Option<Bits>,
+    pub(super) cap_flags: Option<Capabilities<Port>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) subnet_prefix: Option<Guid>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -113,14 +124,4 @@ pub(super) struct PortEntry {
     /// The counters that can be switched, and whether each is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) optional_counters: Option<Table<Switch>>,
-}
-
-impl PortEntry {
-    pub(super) fn has_subnet_fields(&self) -> bool {
-        self.cap_flags.is_some()
-            || self.subnet_prefix.is_some()
-            || self.lid.is_some()
-            || self.sm_lid.is_some()
-            || self.lmc.is_some()
-    }
 }

@@ -2,15 +2,16 @@
 
 mod format;
 mod objects;
+mod protocol;
 mod read;
 mod scalars;
 mod shapes;
+mod words;
 mod write;
 
 use alloc::borrow::Cow;
 use alloc::format;
 use alloc::string::{String, ToString};
-use alloc::vec::Vec;
 
 use self::format::File;
 use self::shapes::Object;
@@ -18,6 +19,8 @@ use super::{Inventory, InventoryError};
 
 /// A cause quotes the file, which may hold anything.
 const MAX_QUOTED: usize = 500;
+const NOT_RDMA_OUTPUT: &str = "the output of `rdma -j` is not an inventory file; \
+    `pinfork query --json` writes one, and the least is {\"devices\": [{\"name\": \"mlx5_0\"}]}";
 
 impl Inventory {
     /// The longest inventory file, in bytes.
@@ -40,11 +43,17 @@ impl Inventory {
             return Err(InventoryError::new("", cause));
         }
         let text = decode(json)?;
+        // A tool that adds a mark to text that has one leaves a second.
+        let text = text.trim_start_matches('\u{feff}');
         if text.trim().is_empty() {
             let cause = r#"the file is empty; the least that it needs is {"devices": []}"#;
             return Err(InventoryError::new("", cause));
         }
-        let mut parser = serde_json::Deserializer::from_str(&text);
+        if text.trim_start().starts_with('[') {
+            let cause = format!("the file is a list: {NOT_RDMA_OUTPUT}");
+            return Err(InventoryError::new("", cause));
+        }
+        let mut parser = serde_json::Deserializer::from_str(text);
         let Object::<File>(file) = serde_path_to_error::deserialize(&mut parser)
             .map_err(|error| explain(&error.path().to_string(), error.inner()))?;
         parser.end().map_err(|error| explain("", &error))?;
@@ -63,28 +72,14 @@ impl Inventory {
 
 /// The text without its byte order mark. Windows PowerShell redirects output as UTF-16.
 fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, InventoryError> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        let text = String::from_utf16(&units).ok().filter(|_| odd.is_empty());
-        let cause = "the file starts as UTF-16 but is not; save it as UTF-8";
-        text.map(Cow::Owned)
-            .ok_or_else(|| InventoryError::new("", cause))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => match str::from_utf8(bytes) {
-            Ok(text) => Ok(text.trim_start_matches('\u{feff}').into()),
-            Err(error) => {
-                let line = bytes[..error.valid_up_to()]
-                    .split(|&byte| byte == b'\n')
-                    .count();
-                let cause = "this is not UTF-8; save the file as UTF-8";
-                Err(InventoryError::new(format!("line {line}"), cause))
-            }
-        },
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        let before = text.split(char::REPLACEMENT_CHARACTER).next();
+        let line = before.unwrap_or_default().split('\n').count();
+        let cause = format!("this is not {}; save the file as UTF-8", encoding.name());
+        return Err(InventoryError::new(format!("line {line}"), cause));
     }
+    Ok(text)
 }
 
 fn explain(path: &str, error: &serde_json::Error) -> InventoryError {
@@ -94,8 +89,14 @@ fn explain(path: &str, error: &serde_json::Error) -> InventoryError {
     let mut cause = printable(message.strip_suffix(&position).unwrap_or(&message));
     let mut place = format!("line {line}, column {column}");
     if error.is_data() {
-        if path.ends_with("copy_on_fork") && cause.starts_with("unknown field") {
-            cause = "no file can set copy-on-fork, which takes evidence; remove it".into();
+        if cause.starts_with("unknown field") {
+            match path.rsplit('.').next() {
+                Some("copy_on_fork" | "copy-on-fork") => {
+                    cause = "no file can set copy-on-fork, which takes evidence; remove it".into();
+                }
+                Some("ifindex" | "ifname") => cause = format!("unknown field: {NOT_RDMA_OUTPUT}"),
+                _ => {}
+            }
         }
         if !matches!(path, "" | ".") {
             place = format!("{place}, {}", printable(path));

@@ -9,6 +9,7 @@ use pinfork_nldev::{AttributeId as Id, Attributes, Type, Writer};
 use super::format::MAX_OBJECTS;
 use super::scalars::{Number, Scalar};
 use super::shapes::{List, Table};
+use super::words;
 use crate::inventory::{Resource, ResourceKind};
 use crate::{Device, InventoryError};
 
@@ -138,12 +139,19 @@ fn put(attributes: &mut Vec<u8>, id: Id, given: Option<&Scalar>) -> Result<(), S
     let number = given.unwrap_or(&Scalar::Number(0));
     let payload = match (id.policy().value_type(), given) {
         (Type::U8, _) if id == Id::DEV_DIM => [number.switch()?.into()].into(),
-        (Type::U8, _) => number.number::<u8>()?.to_ne_bytes().into(),
+        (Type::U8, _) if id == Id::RES_TYPE => [words::QP_TYPES.number(number)?].into(),
+        (Type::U8, _) if id == Id::RES_STATE => [words::QP_STATES.number(number)?].into(),
+        (Type::U8, _) if id == Id::RES_POLL_CTX => [words::POLL_CONTEXTS.number(number)?].into(),
+        (Type::U8, _) => [words::MIGRATION_STATES.number(number)?].into(),
         (Type::U32, _) => number.number::<u32>()?.to_ne_bytes().into(),
         (Type::U64, _) => number.number::<u64>()?.to_ne_bytes().into(),
         (_, None) => format!("{USUAL_OWNER}\0").into_bytes(),
         (_, Some(Scalar::Text(name))) if (1..64).contains(&name.len()) && !name.contains('\0') => {
-            format!("{name}\0").into_bytes()
+            // `rdma` puts the name of a module in brackets.
+            let bare = name
+                .strip_prefix('[')
+                .and_then(|name| name.strip_suffix(']'));
+            format!("{}\0", bare.filter(|bare| !bare.is_empty()).unwrap_or(name)).into_bytes()
         }
         (_, Some(other)) => return Err(format!("{other} is not a name of 1 to 63 bytes")),
     };

@@ -6,13 +6,14 @@ use alloc::vec::Vec;
 use alloc::{format, vec};
 
 use super::format::{DeviceEntry, File, NodeEntry, PortEntry};
-use super::objects;
 use super::scalars::{Bits, Guid, Number, ProtocolName, Switch, Word};
 use super::shapes::{List, Nullable, Object, Table};
+use super::{objects, protocol};
 use crate::inventory::port::Subnet;
 use crate::inventory::{Counter, System};
 use crate::{
-    CharDevice, Device, Inventory, InventoryError, NodeType, PhysState, Port, PortState, Protocol,
+    CharDevice, Device, Errno, Inventory, InventoryError, NodeType, PhysState, Port, PortState,
+    Protocol,
 };
 
 const INFINIBAND_MAJOR: u32 = 231;
@@ -67,7 +68,7 @@ fn device(
         .ports
         .map_or_else(|| vec![PortEntry::default()], |ports| ports.0);
     let node_type = entry.node_type.map(|Word(node_type)| node_type);
-    let implied = implied_protocol(usual.protocol, node_type, port_entries.first());
+    let implied = protocol::implied(usual.name(), node_type, &port_entries);
     let protocol = entry
         .protocol
         .or(implied.map(ProtocolName))
@@ -94,7 +95,7 @@ fn device(
         .node_guid
         .map_or(usual.node_guid, |Guid(Bits(guid))| guid);
     let mut device = Device {
-        cap_flags: entry.cap_flags.map_or(0, |flags| flags.0),
+        cap_flags: entry.cap_flags.map_or(0, |flags| flags.bits.0),
         fw_version: entry.fw_version.map(|text| text.0).unwrap_or_default(),
         node_guid,
         sys_image_guid: entry
@@ -119,32 +120,6 @@ fn device(
     Ok(device)
 }
 
-/// What the other fields say of the protocol counts for more than what the name suggests.
-fn implied_protocol(
-    by_name: Option<Protocol>,
-    node_type: Option<NodeType>,
-    first_port: Option<&PortEntry>,
-) -> Option<Protocol> {
-    let infiniband = by_name
-        .filter(|name| name.has_subnet())
-        .or(Some(Protocol::InfiniBand));
-    match (node_type, first_port) {
-        (
-            _,
-            Some(PortEntry {
-                protocol: Some(name),
-                ..
-            }),
-        ) => Some(name.0),
-        (_, Some(port)) if port.has_subnet_fields() => infiniband,
-        (Some(NodeType::SWITCH | NodeType::ROUTER), _) => infiniband,
-        (Some(NodeType::RNIC), _) => Some(Protocol::Iwarp),
-        (Some(NodeType::USNIC | NodeType::USNIC_UDP), _) => Some(Protocol::Usnic),
-        (Some(NodeType::UNSPECIFIED), _) => None,
-        _ => by_name,
-    }
-}
-
 /// `ordinal` counts the ports of all devices, and numbers what each port has one of.
 fn port(
     number: u32,
@@ -154,13 +129,13 @@ fn port(
 ) -> Result<Port, InventoryError> {
     let protocol = entry.protocol.map(|name| name.0).or(protocol);
     let has_subnet = protocol.is_some_and(Protocol::has_subnet);
-    if !has_subnet && entry.has_subnet_fields() {
+    if !has_subnet && entry.needs_subnet() {
         let cause = "only an InfiniBand port has lid, sm_lid, lmc, subnet_prefix and cap_flags: \
                      remove them, or set \"protocol\": \"ib\"";
         return Err(InventoryError::new("", cause));
     }
     let subnet = has_subnet.then(|| Subnet {
-        cap_flags: entry.cap_flags.map_or(0, |flags| flags.0),
+        cap_flags: entry.cap_flags.map_or(0, |flags| flags.bits.0),
         prefix: entry
             .subnet_prefix
             .map_or(Subnet::default().prefix, |Guid(Bits(prefix))| prefix),
@@ -198,16 +173,20 @@ fn port(
         let usual = CharDevice::new(name, INFINIBAND_MAJOR, first_minor + ordinal, UMAD_ABI);
         without_driver_id(kind, entry.map(|Object(entry)| node(entry, usual)))
     };
+    let number = entry.port.map_or(number, |number| number.0);
+    let queried = match entry.query_error {
+        Some(Number(errno @ 1..)) => Port::failing(number, Errno::from_raw(errno.into())),
+        _ => Port {
+            subnet,
+            netdev,
+            ..Port::new(number).with_state(state, phys_state)
+        },
+    };
     Ok(Port {
-        number: entry.port.map_or(number, |number| number.0),
-        query_error: None,
-        state,
-        phys_state,
-        subnet,
-        netdev,
         umad: mad_node("umad", entry.umad, 0)?,
         issm: mad_node("issm", entry.issm, FIRST_ISSM_MINOR)?,
         counters: counters(entry.counters, entry.optional_counters),
+        ..queried
     })
 }
 

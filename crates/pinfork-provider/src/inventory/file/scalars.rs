@@ -9,7 +9,7 @@ use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::Protocol;
-use crate::inventory::numbers::Named;
+use crate::inventory::numbers::{Named, UNKNOWN, same_name};
 
 /// Any JSON value that is no container.
 #[derive(Serialize)]
@@ -181,25 +181,6 @@ impl<'de> Deserialize<'de> for NetnsMode {
 #[derive(Clone, Copy)]
 pub(super) struct Bits(pub(super) u64);
 
-impl<'de> Deserialize<'de> for Bits {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        convert(
-            deserializer,
-            "bits, as in \"0x1223c76\"",
-            |scalar| match &scalar {
-                Scalar::Text(text)
-                    if text.len() > 1 && text.starts_with('0') && text.parse::<u64>().is_ok() =>
-                {
-                    Err(format!(
-                        "{scalar} may be hexadecimal or decimal: write 0x before it, or drop the zeros"
-                    ))
-                }
-                _ => scalar.number().map(Self),
-            },
-        )
-    }
-}
-
 impl Serialize for Bits {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&format_args!("{:#018x}", self.0))
@@ -253,6 +234,15 @@ impl<'de, T: Named + From<u8> + PartialEq> Deserialize<'de> for Word<T> {
                 Scalar::Text(text) if text.parse::<u64>().is_err() => text,
                 _ => return scalar.number::<u8>().map(|number| Self(number.into())),
             };
+            if same_name(text, UNKNOWN) {
+                let is_unnamed = |value: &T| T::NAMES.iter().all(|named| named.0 != *value);
+                return Ok(Self(
+                    (0..u8::MAX)
+                        .map(T::from)
+                        .find(is_unnamed)
+                        .unwrap_or(u8::MAX.into()),
+                ));
+            }
             let numbered = text.split_once(':').or_else(|| {
                 let (name, number) = text.strip_suffix(')')?.split_once('(')?;
                 Some((number, name))

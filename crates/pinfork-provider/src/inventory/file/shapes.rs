@@ -29,21 +29,39 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
     }
 }
 
+/// Of all devices together. A port takes three bytes of a file, and hundreds of memory.
+const MAX_ALL_PORTS: usize = 1 << 20;
+
+/// What a [`List`] holds.
+pub(super) trait Item {
+    fn ports(&self) -> usize {
+        0
+    }
+}
+
+impl<T> Item for Table<T> {}
+
 /// An array of objects, which is refused as soon as it has more than `MAX`.
 #[derive(Serialize)]
 pub(super) struct List<T, const MAX: usize>(pub(super) Vec<T>);
 
-impl<'de, T: Deserialize<'de>, const MAX: usize> Deserialize<'de> for List<T, MAX> {
+impl<'de, T: Deserialize<'de> + Item, const MAX: usize> Deserialize<'de> for List<T, MAX> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Expect<T>(usize, PhantomData<T>);
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for Expect<T> {
+        impl<'de, T: Deserialize<'de> + Item> Visitor<'de> for Expect<T> {
             type Value = Vec<T>;
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str("a list of objects, as in [{...}, {...}]")
             }
             fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Vec<T>, A::Error> {
-                let mut items = Vec::new();
-                while let Some(Object(item)) = seq.next_element()? {
+                let (mut items, mut ports) = (Vec::new(), 0);
+                while let Some(Object::<T>(item)) = seq.next_element()? {
+                    ports += item.ports();
+                    if ports > MAX_ALL_PORTS {
+                        return Err(Error::custom(format_args!(
+                            "too many ports: the limit is {MAX_ALL_PORTS} in all"
+                        )));
+                    }
                     if items.len() == self.0 {
                         let max = self.0;
                         return Err(Error::custom(format_args!("too many: the limit is {max}")));

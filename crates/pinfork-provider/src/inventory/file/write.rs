@@ -1,11 +1,13 @@
 //! From an inventory to the file's fields.
 
+use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 
 use super::format::{DeviceEntry, File, NodeEntry, PortEntry, SystemEntry, VERSION};
 use super::objects;
 use super::scalars::{Bits, Guid, NetnsMode, Number, ProtocolName, Switch, Text, Word};
 use super::shapes::{List, Nullable, Object, Table};
+use super::words::{Capabilities, SubType};
 use crate::{CharDevice, Device, Inventory, Port, Protocol};
 
 pub(super) fn file(inventory: &Inventory) -> File {
@@ -33,13 +35,13 @@ fn device(device: &Device) -> DeviceEntry {
     DeviceEntry {
         index: Some(Number(device.index)),
         name: Text(device.name().into()),
-        cap_flags: Some(Bits(device.cap_flags)),
+        cap_flags: Some(Capabilities::new(device.cap_flags)),
         fw_version: (!device.fw_version.is_empty()).then(|| Text(device.fw_version.clone())),
         node_guid: Some(Guid(Bits(device.node_guid))),
         sys_image_guid: Some(Guid(Bits(device.sys_image_guid))),
         node_type: Some(Word(device.node_type)),
         dim: Some(Switch(device.dim)),
-        sub_type: (device.sub_type != 0).then_some(Number(device.sub_type)),
+        sub_type: (device.sub_type != 0).then_some(SubType(device.sub_type)),
         parent: device.parent.as_deref().map(|name| Text(name.into())),
         name_assign_type: Some(Number(device.name_assign_type)),
         protocol: Nullable::Given(device.protocol.map(ProtocolName)),
@@ -55,25 +57,26 @@ fn device(device: &Device) -> DeviceEntry {
 fn port(device: &Device, port: &Port) -> PortEntry {
     let subnet = port.subnet.as_ref();
     let protocol = match (device.protocol.is_some_and(Protocol::has_subnet), subnet) {
-        (true, None) => Some(Protocol::Roce),
+        (true, None) if port.query_error.is_none() => Some(Protocol::Roce),
         (false, Some(_)) => Some(Protocol::InfiniBand),
         _ => None,
     };
-    let values = port.counters.as_ref().map(|counters| {
-        Table(
-            counters
-                .iter()
-                .map(|each| (each.name.clone(), Number(each.value)))
-                .collect(),
-        )
-    });
-    let optional: Vec<_> = (port.counters.iter().flatten())
+    // A driver can give two counters one name, and an object cannot. The first is kept.
+    let mut names = BTreeSet::new();
+    let counters = port.counters.iter().flatten();
+    let counters: Vec<_> = counters.filter(|each| names.insert(&each.name)).collect();
+    let values = counters
+        .iter()
+        .map(|each| (each.name.clone(), Number(each.value)));
+    let values = port.counters.is_some().then(|| Table(values.collect()));
+    let optional: Vec<_> = (counters.iter())
         .filter_map(|each| Some((each.name.clone(), Switch(each.enabled?))))
         .collect();
     PortEntry {
         port: Some(Number(port.number)),
+        query_error: (port.query_error).and_then(|errno| errno.raw().try_into().ok().map(Number)),
         protocol: protocol.map(ProtocolName),
-        cap_flags: subnet.map(|subnet| Bits(subnet.cap_flags)),
+        cap_flags: subnet.map(|subnet| Capabilities::new(subnet.cap_flags)),
         subnet_prefix: subnet.map(|subnet| Guid(Bits(subnet.prefix))),
         lid: subnet.map(|subnet| Number(subnet.lid)),
         sm_lid: subnet.map(|subnet| Number(subnet.sm_lid)),
