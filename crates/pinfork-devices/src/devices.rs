@@ -10,7 +10,7 @@ use crate::Error;
 use crate::cache::{Cache, detail_for};
 use crate::filter::Filter;
 use crate::host::Host;
-use crate::monitor::Shown;
+use crate::shown::Shown;
 
 /// The devices that the guests of one [`Provider`] may see.
 ///

@@ -5,8 +5,8 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
+use nix::errno::Errno;
 use pinfork_provider::{Detail, Inventory, MirrorError};
-use rustix::io::Errno;
 
 use crate::Error;
 use crate::filter::Filter;
@@ -145,7 +145,7 @@ impl Host {
 /// Whether an error is about our own resources, and says nothing of the kernel's RDMA.
 fn is_shortage(error: &io::Error) -> bool {
     matches!(
-        Errno::from_io_error(error),
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)
+        error.raw_os_error().map(Errno::from_raw),
+        Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM)
     )
 }

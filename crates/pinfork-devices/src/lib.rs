@@ -34,6 +34,10 @@ mod filter;
 mod host;
 mod monitor;
 mod netlink;
+#[cfg(test)]
+#[path = "../tests/events/recording.rs"]
+mod recording;
+mod shown;
 mod sysfs;
 
 pub use devices::Devices;

@@ -1,19 +1,21 @@
 //! A client's `NETLINK_RDMA` socket.
+//!
+//! Its calls go through libc, so that a preloaded library sees them as it sees those of libibverbs.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{io, panic, thread};
 
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, setns};
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, sockopt,
+};
+use nix::sys::time::TimeVal;
 use pinfork_nldev::{AttributeId, Command, Header, Messages, Writer};
 use pinfork_provider::Transport;
-use rustix::io::retry_on_intr;
-use rustix::net::netlink::{RDMA, SocketAddrNetlink};
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 /// A kernel has answered by the time a send returns. This is for a responder that has died.
-const TIMEOUT: Duration = Duration::from_secs(30);
+const TIMEOUT: TimeVal = TimeVal::new(30, 0);
 const RDMA_NL_GROUP_NOTIFY: u32 = 4;
 
 /// A socket to whatever answers `NETLINK_RDMA` for this process.
@@ -25,11 +27,11 @@ pub struct Netlink(OwnedFd);
 impl Netlink {
     /// Opens one. On a kernel that has not loaded `ib_core`, this makes it try to.
     pub fn open() -> io::Result<Self> {
-        let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
-        let socket =
-            retry_on_intr(|| net::socket_with(family, SocketType::RAW, flags, Some(RDMA)))?;
+        let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkRDMA);
+        let open = || socket::socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol);
+        let socket = restart(open)?;
         // Not every sandbox has the option, and it is only a safeguard.
-        let _ = set_socket_timeout(&socket, Timeout::Recv, Some(TIMEOUT));
+        let _ = socket::setsockopt(&socket, sockopt::ReceiveTimeout, &TIMEOUT);
         Ok(Self(socket))
     }
 
@@ -42,7 +44,7 @@ impl Netlink {
     pub(crate) fn enter_and_open(namespace: BorrowedFd<'_>) -> io::Result<io::Result<Self>> {
         // A socket stays in the namespace where it was made, and only a thread need go there.
         let enter = || {
-            move_into_link_name_space(namespace, Some(LinkNameSpaceType::Network))?;
+            setns(namespace, CloneFlags::CLONE_NEWNET)?;
             Ok(Self::open())
         };
         thread::scope(|scope| {
@@ -66,12 +68,12 @@ impl Netlink {
     }
 
     pub(crate) fn join_events(&self) -> io::Result<()> {
-        let address = SocketAddrNetlink::new(0, 1 << (RDMA_NL_GROUP_NOTIFY - 1));
-        Ok(retry_on_intr(|| net::bind(&self.0, &address))?)
+        let address = NetlinkAddr::new(0, 1 << (RDMA_NL_GROUP_NOTIFY - 1));
+        restart(|| socket::bind(self.0.as_raw_fd(), &address))
     }
 
-    pub(crate) fn try_receive(&self, buffer: &mut [u8]) -> rustix::io::Result<usize> {
-        Ok(net::recv(&self.0, buffer, RecvFlags::DONTWAIT)?.0)
+    pub(crate) fn try_receive(&self, buffer: &mut [u8]) -> nix::Result<usize> {
+        socket::recv(self.0.as_raw_fd(), buffer, MsgFlags::MSG_DONTWAIT)
     }
 
     pub(crate) fn fd(&self) -> BorrowedFd<'_> {
@@ -83,15 +85,23 @@ impl Transport for Netlink {
     type Error = io::Error;
 
     fn send(&mut self, datagram: &[u8]) -> io::Result<()> {
-        let kernel = SocketAddrNetlink::new(0, 0);
-        retry_on_intr(|| net::sendto(&self.0, datagram, SendFlags::NOSIGNAL, &kernel))?;
-        Ok(())
+        let (socket, kernel) = (self.0.as_raw_fd(), NetlinkAddr::new(0, 0));
+        restart(|| socket::sendto(socket, datagram, &kernel, MsgFlags::MSG_NOSIGNAL)).map(drop)
     }
 
     fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match retry_on_intr(|| net::recv(&self.0, &mut *buffer, RecvFlags::empty()))? {
-            (0, _) => Err(io::ErrorKind::UnexpectedEof.into()),
-            (len, _) => Ok(len),
+        match restart(|| socket::recv(self.0.as_raw_fd(), buffer, MsgFlags::empty()))? {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            len => Ok(len),
+        }
+    }
+}
+
+fn restart<T>(mut call: impl FnMut() -> nix::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(Errno::EINTR) => {}
+            result => return Ok(result?),
         }
     }
 }

@@ -1,0 +1,37 @@
+//! The monitor events that were recorded from Linux.
+
+use pinfork_provider::{Device, Inventory, Port};
+use serde_json::Value;
+
+/// One change to the devices: what Linux sent, and what it had afterwards.
+pub(crate) struct Step {
+    pub(crate) datagrams: Vec<Vec<u8>>,
+    pub(crate) inventory: Inventory,
+}
+
+pub(crate) fn steps(version: &str) -> Vec<Step> {
+    let path = format!("recordings/linux-nldev-events/linux-{version}.jsonl");
+    let lines = std::fs::read_to_string(pinfork_testkit::fixture(&path)).unwrap();
+    let step = |line| {
+        let step: Value = serde_json::from_str(line).unwrap();
+        let list = |key: &str| step[key].as_array().unwrap().iter();
+        Step {
+            datagrams: list("events").map(datagram).collect(),
+            inventory: Inventory::new(list("links").map(device)).unwrap(),
+        }
+    };
+    lines.lines().map(step).collect()
+}
+
+fn datagram(event: &Value) -> Vec<u8> {
+    let hex = event["datagram"].as_str().unwrap();
+    let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+    (0..hex.len()).step_by(2).map(byte).collect()
+}
+
+fn device(link: &Value) -> Device {
+    let number = |key: &str| u32::try_from(link[key].as_u64().unwrap()).unwrap();
+    let text = |key: &str| link[key].as_str().unwrap();
+    let port = Port::new(1).with_netdev(number("netdev_index"), text("netdev"));
+    Device::new(number("ifindex"), text("ifname")).with_ports([port])
+}
