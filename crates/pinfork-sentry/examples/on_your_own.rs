@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::convert::Infallible;
 use std::rc::Rc;
 
-use pinfork_mm::{Access, Backing, Subject};
+use pinfork_mm::{Access, Backing, Feature, Identity, Subject};
 use pinfork_provider::{Inventory, Provider};
 
 const PAGE: usize = 64;
@@ -19,6 +19,14 @@ struct Page {
 }
 
 impl Page {
+    fn zeros() -> Self {
+        Self {
+            frame: Rc::new([0; PAGE].map(Cell::new)),
+            copy_on_write: false,
+            pinned: false,
+        }
+    }
+
     fn unshare(&mut self) -> &mut Self {
         if std::mem::take(&mut self.copy_on_write) {
             self.frame = Rc::new((*self.frame).clone());
@@ -32,6 +40,7 @@ type Space = Vec<Page>;
 type Pin = (Vec<Frame>, usize);
 
 struct Toy {
+    identity: Identity,
     copies_pinned_pages: bool,
 }
 
@@ -44,6 +53,19 @@ impl Subject for Toy {
     type Pin = Pin;
     type Error = Infallible;
 
+    fn identity(&self) -> Option<Identity> {
+        Some(self.identity.clone())
+    }
+
+    /// Its guests have no `mprotect`, `mremap` or files, and running out of memory ends them.
+    fn lacks(&self, feature: Feature) -> bool {
+        use Feature::{MemoryLimit, PrivateFiles, Protect, Remap, SharedFiles};
+        matches!(
+            feature,
+            Protect | Remap | SharedFiles | PrivateFiles | MemoryLimit
+        )
+    }
+
     fn page_size(&self, backing: Backing) -> Option<usize> {
         (backing == Backing::Base).then_some(PAGE)
     }
@@ -54,12 +76,13 @@ impl Subject for Toy {
 
     fn map(&mut self, space: &mut Space, len: usize, _: Backing) -> Result<u64> {
         let start = space.len() * PAGE;
-        space.resize_with((start + len) / PAGE, || Page {
-            frame: Rc::new([0; PAGE].map(Cell::new)),
-            copy_on_write: false,
-            pinned: false,
-        });
+        space.resize_with((start + len) / PAGE, Page::zeros);
         Ok(start as u64)
+    }
+
+    fn replace(&mut self, space: &mut Space, address: u64, len: usize) -> Result<Option<()>> {
+        space[index(address) / PAGE..][..len / PAGE].fill_with(Page::zeros);
+        Ok(Some(()))
     }
 
     fn read(&mut self, space: &mut Space, address: u64, bytes: &mut [u8]) -> Result<()> {
@@ -120,15 +143,20 @@ impl Subject for Toy {
 
 fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     for copies_pinned_pages in [false, true] {
-        let provider = Provider::new(Inventory::default());
-        let report = pinfork_mm::confirm(&mut Toy {
+        let mut toy = Toy {
+            identity: Identity::unique(),
             copies_pinned_pages,
-        });
+        };
+        // With no list of its own, the provider sends libibverbs to sysfs for the devices.
+        let provider = Provider::new(Inventory::unlisted());
+        provider.tie_to(&toy.identity)?;
+        provider.require_complete_evidence()?;
+        let report = pinfork_mm::confirm(&mut toy);
         if let Some(evidence) = report.verdict().evidence() {
             provider.set_evidence(evidence.clone())?;
         }
         println!("{}", report.verdict());
-        assert_eq!(provider.evidence()?.is_some(), copies_pinned_pages);
+        assert_eq!(provider.copy_on_fork()?.is_on(), copies_pinned_pages);
     }
     Ok(())
 }

@@ -1,110 +1,98 @@
-//! The table of system calls. Any other gets `ENOSYS`, and none is passed to the host.
+//! The table of system calls. Any other gets `ENOSYS`, unless the host is shared.
 
-use std::io::{self, Read, Write};
+use std::time::Duration;
 
-use crate::dma;
 use crate::kernel::Kernel;
 use crate::stub::GUEST_ADDRESSES;
-use crate::sys::Registers;
-use crate::task::{Descriptor, Reply, Stop, Task, capped, int};
+use crate::task::{CallError, CallResult, NOT_SERVED, Task, int};
+use crate::tracee::Registers;
 
 const ARCH_SET_FS: u64 = 0x1002;
 
 impl Kernel {
-    pub(crate) fn system_call(&mut self, task: &mut Task) -> Reply {
-        let Registers {
-            orig_rax: number,
-            rdi: a,
-            rsi: b,
-            rdx: c,
-            r10: d,
-            r8: e,
-            r9: f,
-            ..
-        } = task.registers;
-        let fd = u64::from(int(a).cast_unsigned());
-        match number.cast_signed() {
+    pub(crate) fn system_call(&mut self, task: &mut Task) -> CallResult {
+        #[rustfmt::skip]
+        let Registers { orig_rax, rdi: a, rsi: b, rdx: c, r10: d, r8: e, r9: f, .. } = task.registers;
+        let (number, arguments) = (orig_rax.cast_signed(), [a, b, c, d, e, f]);
+        let embedded = self.netlink_call(task, orig_rax, arguments);
+        if let Some(result) = embedded.or_else(|| task.uverbs_call(number, arguments)) {
+            return result;
+        }
+        let (fd, here) = (int(a), libc::AT_FDCWD);
+        match number {
             libc::SYS_brk => Ok(task.brk(a)),
-            libc::SYS_mmap => task.mmap(a, b, int(c), int(d)),
+            libc::SYS_mmap => task.mmap(&self.manager, arguments),
             libc::SYS_munmap => task.munmap(a, b),
             libc::SYS_mprotect => task.mprotect(a, b, int(c)),
             libc::SYS_mremap => task.mremap(a, b, c, int(d), e),
             libc::SYS_madvise => task.madvise(a, b, int(c)),
+            libc::SYS_msync => task.msync(a, b),
+            libc::SYS_memfd_create => task.memfd_create(&self.manager, int(b)),
+            libc::SYS_ftruncate => task.ftruncate(fd, b),
 
-            libc::SYS_fork => self.fork(task, libc::SIGCHLD as u64, 0, 0),
-            libc::SYS_clone => self.fork(task, a, b, d),
-            libc::SYS_wait4 => self.wait(task, int(a), b, int(c)),
-            libc::SYS_exit | libc::SYS_exit_group => Err(Stop::Exit((int(a) & 0xff) << 8)),
-            libc::SYS_tgkill if a == u64::from(task.pid) && int(c) == libc::SIGABRT => {
-                Err(Stop::Exit(libc::SIGABRT))
-            }
+            libc::SYS_fork => self.fork(task, libc::SIGCHLD, 0, 0),
+            libc::SYS_clone => self.fork(task, int(a), b, d),
+            libc::SYS_wait4 => self.processes.wait(task, int(a), b, int(c)),
+            libc::SYS_exit | libc::SYS_exit_group => Err(CallError::Exit((int(a) & 0xff) << 8)),
+            libc::SYS_kill | libc::SYS_tkill => self.kill(task, int(a), int(b)),
+            libc::SYS_tgkill => self.kill(task, int(b), int(c)),
+            libc::SYS_rt_sigaction => task.sigaction(a, b, c),
+            // No signal is ever blocked.
+            libc::SYS_rt_sigprocmask => task.write_words_if_asked(c, [0]),
             libc::SYS_getpid | libc::SYS_gettid | libc::SYS_set_tid_address => Ok(task.pid.into()),
-            libc::SYS_getppid => Ok(self.parent_of(task).into()),
-            libc::SYS_sched_yield => Ok(0),
+            libc::SYS_getppid => Ok(self.processes.parent_of(task.pid).into()),
             libc::SYS_arch_prctl if a == ARCH_SET_FS => task.set_thread_pointer(b),
 
-            libc::SYS_read => task.read_descriptor(fd, b, c),
-            libc::SYS_write => task.write_descriptor(fd, &[[b, c]]),
-            libc::SYS_writev => task.write_descriptor(fd, &task.read_vectors(b, c)?),
-            libc::SYS_close => task
-                .descriptors
-                .remove(&fd)
-                .map(|_| 0)
-                .ok_or(Stop::Errno(libc::EBADF)),
-            libc::SYS_open => dma::open(task, a),
-            libc::SYS_openat => dma::open(task, b),
-            libc::SYS_ioctl => dma::ioctl(task, &self.pin_sources, fd, int(b), c),
+            libc::SYS_open => self.open(task, here, a, int(b)),
+            libc::SYS_openat => self.open(task, fd, b, int(c)),
+            libc::SYS_stat => self.stat(task, here, a, b, 0),
+            libc::SYS_lstat => self.stat(task, here, a, b, libc::AT_SYMLINK_NOFOLLOW),
+            libc::SYS_newfstatat => self.stat(task, fd, b, c, int(d)),
+            libc::SYS_fstat => task.fstat(fd, b),
+            libc::SYS_pipe => task.pipe(a, 0),
+            libc::SYS_pipe2 => task.pipe(a, int(b)),
+            libc::SYS_close => task.descriptors.close(fd),
+            libc::SYS_dup => task.descriptors.fcntl(fd, libc::F_DUPFD, 0),
+            libc::SYS_dup2 => task.descriptors.duplicate(fd, int(b), None),
+            libc::SYS_dup3 => task.descriptors.duplicate(fd, int(b), Some(int(c))),
+            libc::SYS_fcntl => task.descriptors.fcntl(fd, int(b), c),
+            libc::SYS_ioctl => task.ioctl(fd, int(b).cast_unsigned(), c),
+            libc::SYS_read => task.read_file(fd, &[[b, c]], 0),
+            libc::SYS_readv => task.read_file(fd, &task.read_vectors(b, c)?, 0),
+            libc::SYS_write => task.write_file(fd, &[[b, c]], 0),
+            libc::SYS_writev => task.write_file(fd, &task.read_vectors(b, c)?, 0),
 
-            libc::SYS_socket => task.socket(&self.provider, int(a), int(b), int(c)),
-            libc::SYS_bind => task.bind(fd, b, c),
-            libc::SYS_connect => task.connect(fd, b, c),
-            libc::SYS_getsockname => task.getsockname(fd, b, c),
-            libc::SYS_setsockopt => task.setsockopt(fd, int(b), int(c), d, e),
-            libc::SYS_getsockopt => task.getsockopt(fd, int(b), int(c), d, e),
-            libc::SYS_sendto => task.send(fd, &[[b, c]], int(d), e, f),
-            libc::SYS_sendmsg => task.sendmsg(fd, b, int(c)),
-            libc::SYS_recvfrom => task.recvfrom(fd, [b, c], int(d), e, f),
-            libc::SYS_recvmsg => task.recvmsg(fd, b, int(c)),
-            _ => Err(Stop::Errno(libc::ENOSYS)),
+            libc::SYS_poll => task.poll(a, b, int(c).try_into().ok().map(Duration::from_millis)),
+            libc::SYS_ppoll => task.poll(a, b, task.read_timeout(c)?),
+            libc::SYS_futex => task.futex(a, int(b), c, d),
+            libc::SYS_pause => task.sleep(None),
+            libc::SYS_nanosleep => task.sleep(Some(task.read_duration(a)?)),
+            libc::SYS_clock_nanosleep if int(b) & libc::TIMER_ABSTIME == 0 => {
+                task.sleep(Some(task.read_duration(c)?))
+            }
+
+            libc::SYS_socket if int(a) == libc::AF_NETLINK => {
+                Err(CallError::Errno(libc::EPROTONOSUPPORT))
+            }
+            _ if let Some(share) = &self.share => share.system_call(task, number, arguments),
+            libc::SYS_socket => Err(CallError::Errno(libc::EAFNOSUPPORT)),
+            libc::SYS_connect..=libc::SYS_getpeername
+            | libc::SYS_setsockopt
+            | libc::SYS_getsockopt => task
+                .descriptors
+                .get(fd)
+                .and(Err(CallError::Errno(libc::ENOTSOCK))),
+            _ => Err(NOT_SERVED),
         }
     }
 }
 
 impl Task {
-    fn set_thread_pointer(&mut self, address: u64) -> Reply {
+    fn set_thread_pointer(&mut self, address: u64) -> CallResult {
         if address >= GUEST_ADDRESSES.end.get() {
-            return Err(Stop::Errno(libc::EPERM));
+            return Err(CallError::Errno(libc::EPERM));
         }
         self.registers.fs_base = address;
         Ok(0)
-    }
-
-    fn read_descriptor(&self, fd: u64, address: u64, len: u64) -> Reply {
-        match self.descriptor(fd)? {
-            Descriptor::Netlink { .. } if len == 0 => Ok(0),
-            Descriptor::Netlink { .. } => self.recvfrom(fd, [address, len], 0, 0, 0),
-            Descriptor::Input => {
-                let mut bytes = vec![0; capped(len)];
-                let len = io::stdin().read(&mut bytes)?;
-                self.write(address, &bytes[..len]).map(|()| len as u64)
-            }
-            _ => Err(Stop::Errno(libc::EBADF)),
-        }
-    }
-
-    fn write_descriptor(&self, fd: u64, vectors: &[[u64; 2]]) -> Reply {
-        let stream: &mut dyn Write = match self.descriptor(fd)? {
-            Descriptor::Netlink { .. } => return self.send(fd, vectors, 0, 0, 0),
-            Descriptor::Output => &mut io::stdout(),
-            Descriptor::Errors => &mut io::stderr(),
-            _ => return Err(Stop::Errno(libc::EBADF)),
-        };
-        let bytes = self.gather(vectors)?;
-        match stream.write_all(&bytes).and_then(|()| stream.flush()) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                Err(Stop::Exit(libc::SIGPIPE))
-            }
-            written => Ok(written.map(|()| bytes.len() as u64)?),
-        }
     }
 }

@@ -1,213 +1,209 @@
-//! Processes: taking turns, fork, exit and wait.
+//! The sandbox's state, and its scheduler.
+//!
+//! One process runs at a time, on the sentry's one thread, until it blocks or its time is up. A
+//! blocked call is simply tried again at its process's next turn. Once a whole round has changed
+//! nothing, the sentry sleeps until the host has news for one of them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 use pinfork_mm::host::PinSources;
 use pinfork_mm::manager::Manager;
 use pinfork_provider::Provider;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::stub::Stub;
-use crate::task::{Reply, Stop, Task, int};
-
-/// Counting those that have not been waited for.
-const MAX_PROCESSES: usize = 128;
-/// The parent of the first process and of orphans, which is the sentry.
-const INIT: u32 = 1;
-const FIRST: u32 = 2;
-const SYSTEM_CALL: i32 = libc::SIGTRAP | 0x80;
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+use crate::file::Descriptors;
+use crate::processes::{FIRST, Processes};
+use crate::share::Share;
+use crate::stub::{Stub, TIME_SLICE_MICROSECONDS};
+use crate::task::{NOT_SERVED, Task};
+use crate::tracee::Event;
+use crate::uverbs::HostDevices;
 
 pub(crate) struct Kernel {
     pub(crate) manager: Manager,
     pub(crate) provider: Provider,
-    pub(crate) pin_sources: PinSources,
-    /// Every task but the one whose turn it is.
-    queue: VecDeque<Task>,
-    /// Each process's parent, and its status once it has ended.
-    family: BTreeMap<u32, (u32, Option<i32>)>,
-    last_pid: u32,
+    pub(crate) pin_sources: Rc<PinSources>,
+    /// With `--devices host`.
+    pub(crate) host_devices: Option<HostDevices>,
+    /// With `--share-host`.
+    pub(crate) share: Option<Share>,
+    pub(crate) verbose: bool,
+    pub(crate) processes: Processes,
+    /// Every task but the one whose turn it is, in the order of their turns.
+    pub(crate) tasks: VecDeque<Task>,
+    /// How many turns in a row have changed nothing.
+    idle_turns: usize,
+    /// The first process's status for `wait4`.
+    first_status: i32,
 }
 
 impl Kernel {
     pub(crate) fn new(manager: Manager, provider: Provider) -> Self {
-        let family = BTreeMap::from([(FIRST, (INIT, None))]);
         Self {
             manager,
             provider,
-            pin_sources: PinSources::default(),
-            queue: VecDeque::new(),
-            family,
-            last_pid: FIRST,
+            pin_sources: Rc::default(),
+            host_devices: None,
+            share: None,
+            verbose: false,
+            processes: Processes::new(),
+            tasks: VecDeque::new(),
+            idle_turns: 0,
+            first_status: 0,
         }
     }
 
-    pub(crate) fn first_task(&self) -> Result<Task> {
+    pub(crate) fn first_task(&self, descriptors: Descriptors) -> Result<Task> {
         let stub = Stub::new(&self.manager).context(
             "cannot start a host process under ptrace and seccomp; both must be allowed here",
         )?;
-        Ok(Task::new(
-            FIRST,
-            self.manager.address_space(stub.clone())?,
-            stub,
-        ))
+        let space = self.manager.address_space(stub.clone())?;
+        Ok(Task::new(FIRST, space, stub, descriptors))
     }
 
     /// Runs until every process has ended, and returns the first one's status as a shell would.
-    pub(crate) fn run(mut self, first: Task) -> Result<u8> {
-        let mut outcome = 0;
-        self.queue.push_back(first);
-        while let Some(mut task) = self.queue.pop_front() {
-            // The host may kill a stub, or refuse to restore registers that the guest has set.
-            let ended = self.turn(&mut task).unwrap_or_else(|error| {
-                eprintln!("pinfork-sentry: process {} is lost: {error}", task.pid);
-                Some(libc::SIGKILL)
-            });
-            let Some(status) = ended else {
-                // Trying again is all that a blocked call does, so only others can unblock it.
-                let stuck = task.blocked && self.queue.iter().all(|other| other.blocked);
-                self.queue.push_back(task);
-                ensure!(
-                    !stuck || self.unblock_any(),
-                    "every process of the guest is waiting for ever"
-                );
-                continue;
-            };
-            if task.pid == FIRST {
-                let signalled = libc::WIFSIGNALED(status);
-                outcome = if signalled {
-                    128 + libc::WTERMSIG(status)
-                } else {
-                    libc::WEXITSTATUS(status)
-                };
-            }
-            self.bury(task.pid, status);
+    pub(crate) fn run(mut self) -> Result<u8> {
+        while !self.tasks.is_empty() {
+            self.next_turn()?;
         }
-        Ok(u8::try_from(outcome)?)
+        Ok(u8::try_from(match self.first_status {
+            status if libc::WIFSIGNALED(status) => 128 + libc::WTERMSIG(status),
+            status => libc::WEXITSTATUS(status),
+        })?)
     }
 
-    /// Runs `task` up to its next stop and deals with that. Returns its status if it has ended.
-    fn turn(&mut self, task: &mut Task) -> io::Result<Option<i32>> {
-        if task.blocked {
-            return Ok(self.answer(task));
+    /// Gives the next process its turn.
+    pub(crate) fn next_turn(&mut self) -> Result<()> {
+        if self.idle_turns >= self.tasks.len() {
+            self.sleep()?;
+            self.idle_turns = 0;
         }
-        let signal = task.stub.tracee.resume(&mut task.registers, false)?;
-        let repeated = task.last_violation.take();
-        let fatal = match signal {
-            SYSTEM_CALL if task.stub.tracee.call_architecture()? == AUDIT_ARCH_X86_64 => {
-                return Ok(self.answer(task));
-            }
-            SYSTEM_CALL => return Ok(finish(task, Err(Stop::Errno(libc::ENOSYS)))),
-            libc::SIGPROF => None,
-            libc::SIGSEGV => task.page_fault(repeated)?,
-            other => Some(other),
-        };
-        if let Some(signal) = fatal {
+        if let Some(host) = &mut self.host_devices {
+            host.forward_events(&self.provider);
+        }
+        let mut task = self.tasks.pop_front().context("the guest has ended")?;
+        // The host may kill a stub, or refuse to restore registers that the guest has set.
+        let status = self.turn(&mut task).unwrap_or_else(|error| {
+            eprintln!("pinfork-sentry: process {} is lost: {error}", task.pid);
+            Some(libc::SIGKILL)
+        });
+        match status {
+            Some(status) => self.end(task, status),
+            None => self.tasks.push_back(task),
+        }
+        Ok(())
+    }
+
+    /// Makes the next round a whole one, after a change from outside that may unblock a call.
+    pub(crate) fn wake(&mut self) {
+        self.idle_turns = 0;
+    }
+
+    /// Ends a process that is not in `tasks`.
+    pub(crate) fn end(&mut self, task: Task, status: i32) {
+        let pid = task.pid;
+        drop(task);
+        self.processes.record_exit(pid, status);
+        self.wake();
+        if pid == FIRST {
+            self.first_status = status;
+        }
+        if self.verbose
+            && let Ok(counters) = self.manager.counters()
+        {
             eprintln!(
-                "pinfork-sentry: process {} died of signal {signal} at {:#x}",
-                task.pid, task.registers.rip
+                "pinfork-sentry: process {pid} ended; {} bytes of frames are in use, {} pinned",
+                counters.allocated_bytes(),
+                counters.pinned_bytes()
             );
         }
-        Ok(fatal)
     }
 
-    fn answer(&mut self, task: &mut Task) -> Option<i32> {
-        let reply = self.system_call(task);
-        finish(task, reply)
-    }
-
-    /// Tries every blocked call once more, and says whether any has returned.
-    fn unblock_any(&mut self) -> bool {
-        (0..self.queue.len()).any(|_| {
-            self.queue.pop_front().is_some_and(|mut task| {
-                self.answer(&mut task);
-                !self.queue.push_back_mut(task).blocked
-            })
-        })
-    }
-
-    /// `clone`, as `fork` calls it.
-    pub(crate) fn fork(&mut self, parent: &Task, flags: u64, stack: u64, child_tid: u64) -> Reply {
-        let optional = libc::CLONE_CHILD_SETTID | libc::CLONE_CHILD_CLEARTID;
-        if int(flags) & !optional != libc::SIGCHLD || stack != 0 {
-            return Err(Stop::Errno(libc::ENOSYS));
+    /// Returns the task's status if it has ended.
+    fn turn(&mut self, task: &mut Task) -> io::Result<Option<i32>> {
+        let mut status = None;
+        if task.blocked {
+            let moved = task.wait.moved;
+            status = self.answer(task);
+            if task.blocked && task.wait.moved == moved {
+                self.idle_turns += 1;
+                return Ok(None);
+            }
         }
-        let pid = self
-            .last_pid
-            .checked_add(1)
-            .filter(|_| self.family.len() < MAX_PROCESSES);
-        let pid = pid.ok_or(Stop::Errno(libc::EAGAIN))?;
-        let stub = Stub::new(&self.manager).map_err(|_| Stop::Errno(libc::EAGAIN))?;
-        parent.stub.tracee.copy_xstate_to(&stub.tracee)?;
-        let mut child = Task::new(pid, parent.space.fork(stub.clone())?, stub);
-        (child.registers, child.heap) = (parent.registers, parent.heap.clone());
-        child.descriptors.clone_from(&parent.descriptors);
-        finish(&mut child, Ok(0));
-        if int(flags) & libc::CLONE_CHILD_SETTID != 0 {
-            // Linux too ignores a bad address here.
-            let _ = child.write(child_tid, &pid.to_ne_bytes());
-        }
-        self.last_pid = pid;
-        self.family.insert(pid, (parent.pid, None));
-        self.queue.push_back(child);
-        Ok(pid.into())
-    }
-
-    /// `wait4`. All processes are in one group.
-    pub(crate) fn wait(&mut self, task: &Task, wanted: i32, status_at: u64, options: i32) -> Reply {
-        let matches =
-            |pid: u32, parent| parent == task.pid && (wanted <= 0 || wanted.cast_unsigned() == pid);
-        let mut children = self
-            .family
-            .iter()
-            .filter(|&(&pid, &(parent, _))| matches(pid, parent))
-            .peekable();
-        children.peek().ok_or(Stop::Errno(libc::ECHILD))?;
-        let Some((pid, status)) = children.find_map(|(&pid, &(_, status))| Some((pid, status?)))
-        else {
-            return if options & libc::WNOHANG == 0 {
-                Err(Stop::Blocked)
-            } else {
-                Ok(0)
+        self.wake();
+        let end = Instant::now() + Duration::from_micros(TIME_SLICE_MICROSECONDS);
+        while status.is_none() && !task.blocked && Instant::now() < end {
+            let last_violation = task.last_violation.take();
+            status = match task.stub.tracee.run_guest(&mut task.registers)? {
+                Event::Call if task.registers.orig_rax == libc::SYS_sched_yield as u64 => {
+                    return Ok(task.finish_call(Ok(0)));
+                }
+                Event::Call => self.answer(task),
+                Event::ForeignCall => task.finish_call(Err(NOT_SERVED)),
+                Event::Signal(Signal::SIGPROF) => break,
+                Event::Signal(Signal::SIGSEGV) => {
+                    let fatal = task.page_fault(last_violation)?;
+                    fatal.inspect(|&signal| report_death(task, signal))
+                }
+                Event::Signal(signal) => {
+                    report_death(task, signal as i32);
+                    Some(signal as i32)
+                }
             };
-        };
-        self.family.remove(&pid);
-        if status_at != 0 {
-            task.write(status_at, &status.to_ne_bytes())?;
         }
-        Ok(pid.into())
+        Ok(status)
     }
 
-    pub(crate) fn parent_of(&self, task: &Task) -> u32 {
-        self.family
-            .get(&task.pid)
-            .map_or(INIT, |&(parent, _)| parent)
+    /// Tries the task's system call. Returns its status if that has ended it.
+    fn answer(&mut self, task: &mut Task) -> Option<i32> {
+        task.wait.files.clear();
+        let result = self.system_call(task);
+        if self.verbose && result == Err(NOT_SERVED) {
+            let (pid, number) = (task.pid, task.registers.orig_rax);
+            eprintln!("pinfork-sentry: process {pid}: system call {number} is not served");
+        }
+        task.finish_call(result)
     }
 
-    fn bury(&mut self, ended: u32, how: i32) {
-        self.family.retain(|&pid, (parent, status)| {
-            if pid == ended {
-                *status = Some(how);
-            }
-            if *parent == ended {
-                *parent = INIT;
-            }
-            *parent != INIT || status.is_none()
-        });
+    /// Waits for a host descriptor or a deadline. All tasks are blocked.
+    fn sleep(&self) -> Result<()> {
+        let awaited = self.tasks.iter().flat_map(|task| &task.wait.files);
+        let hosts = awaited.filter_map(|(open, events)| Some((open.file.host()?, *events)));
+        let devices = self.host_devices.as_ref().and_then(HostDevices::events);
+        // Each descriptor once, since `poll` takes no more than a process may open.
+        let mut merged = BTreeMap::new();
+        for (fd, events) in hosts.chain(devices.map(|fd| (fd, PollFlags::IN))) {
+            merged.entry(fd.as_raw_fd()).or_insert((fd, events)).1 |= events;
+        }
+        let merged = merged.into_values();
+        let mut descriptors: Vec<_> = merged
+            .map(|(fd, events)| PollFd::from_borrowed_fd(fd, events))
+            .collect();
+        let deadline = self
+            .tasks
+            .iter()
+            .filter_map(|task| task.wait.deadline)
+            .min();
+        ensure!(
+            deadline.is_some() || !descriptors.is_empty(),
+            "every process of the guest is waiting for ever"
+        );
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = left.map(Timespec::try_from).transpose()?;
+        match poll(&mut descriptors, timeout.as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+            Err(error) => Err(error).context("cannot wait for the host"),
+        }
     }
 }
 
-/// Gives a system call its result. Returns the process's status if that has ended it.
-fn finish(task: &mut Task, reply: Reply) -> Option<i32> {
-    task.blocked = matches!(reply, Err(Stop::Blocked));
-    task.registers.rax = match reply {
-        Ok(value) => value,
-        Err(Stop::Errno(errno)) => i64::from(-errno).cast_unsigned(),
-        Err(Stop::Blocked) => return None,
-        Err(Stop::Exit(status)) => return Some(status),
-    };
-    // It is in no system call now, so the host has none to make or to restart.
-    task.registers.orig_rax = u64::MAX;
-    None
+fn report_death(task: &Task, signal: i32) {
+    let (pid, address) = (task.pid, task.registers.rip);
+    eprintln!("pinfork-sentry: process {pid} died of signal {signal} at {address:#x}");
 }

@@ -1,72 +1,97 @@
 //! A reference sandbox kernel: the worked example of embedding pinfork.
 //!
-//! It runs a static x86-64 Linux program, whose memory and fork are the manager's and whose
-//! `NETLINK_RDMA` sockets are the provider's. **It is not a general sandbox.** It has no files,
-//! threads, clocks or signal handlers, and has not been hardened against its guest.
+//! It runs an x86-64 Linux program, whose memory and fork are the manager's, whose `NETLINK_RDMA`
+//! sockets are the provider's, and whose RDMA devices are the proxy's. **It is not a general
+//! sandbox.** It has no threads, `exec` or signal handlers, and has not been hardened.
 //!
-//! Read [`start`] first, then `stub` (the platform), `memory`, `netlink` and `dma`.
+//! Read [`start`] first. The embedding is in `evidence`, `stub` (the platform), `memory`, `netlink`
+//! and `uverbs`. The rest is what any kernel has, and `share` lends stock programs the host.
 
 mod calls;
 mod dma;
+mod evidence;
+mod file;
 mod kernel;
 mod loader;
+mod memfd;
 mod memory;
 mod netlink;
+mod paths;
+mod processes;
+mod share;
+mod streams;
 mod stub;
 mod sys;
 mod task;
+mod tracee;
+mod transfer;
+mod uverbs;
+mod waiting;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Parser;
+use pinfork_devices::Devices;
 use pinfork_mm::manager::{Limit, Manager, Options};
-use pinfork_provider::{Inventory, Provider};
+use pinfork_provider::{Device, Inventory, Provider};
 
 use kernel::Kernel;
+use loader::{MAX_PROGRAM_LEN, read_file};
+use share::Share;
+use streams::Standard;
+use uverbs::HostDevices;
 
-/// All guest processes' memory together.
+/// For all guest processes together.
 const MAX_MEMORY: u64 = 4 << 30;
-const MAX_PINS: u64 = 1024;
-const MAX_PROGRAM_LEN: usize = 256 << 20;
+const MAX_PINS: u64 = 16_384;
 
 const SENTRY_FAILED: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-/// Runs a static x86-64 Linux program on pinfork's memory manager and NETLINK_RDMA provider.
+/// Runs an x86-64 Linux program on pinfork's memory manager, NETLINK_RDMA provider and device proxy.
 ///
 /// This is an example of embedding, not a general sandbox: most system calls get ENOSYS.
 #[derive(Debug, Parser)]
 #[command(
     version,
-    after_help = "Example: cc -static job.c && pinfork-sentry -- ./a.out"
+    after_help = "Example: pinfork-sentry --devices host --share-host -- ibv_devinfo"
 )]
 struct Arguments {
     /// Share pinned pages at fork, to show the bug: the guest hears 0, and its DMA goes stale
     #[arg(long)]
     plain_cow: bool,
-    /// The RDMA devices that the guest sees, as an inventory file [default: none]
-    #[arg(long, value_name = "FILE")]
-    devices: Option<PathBuf>,
-    /// The program's path, and its arguments
+    /// The guest's RDMA devices: the host's, which it can use, or an inventory file's, which it can
+    /// only list
+    #[arg(long, value_name = "host|none|FILE", default_value = "none")]
+    devices: PathBuf,
+    /// Hide every device but these
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Give the guest what stock programs need: dynamic linking, the host's files to read, the
+    /// environment, clocks and TCP
+    #[arg(long)]
+    share_host: bool,
+    /// Report the verdict, each call that is not served, and the memory in use after each exit
+    #[arg(short, long)]
+    verbose: bool,
+    /// The program's path, and its arguments. With --share-host, PATH is searched
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
 
-/// Makes the manager, and a provider that says 1 only if that manager passes the experiment.
+/// Makes the manager, and a provider that says 1 only on complete evidence about that manager.
 fn start(arguments: &Arguments) -> Result<Kernel> {
-    let mut inventory = Inventory::default();
-    if let Some(path) = &arguments.devices {
-        let load =
-            || Ok::<_, anyhow::Error>(Inventory::from_json(&read(path, Inventory::MAX_JSON_LEN)?)?);
-        inventory = load().with_context(|| format!("cannot load the devices in {path:?}"))?;
-    }
-    let provider = Provider::new(inventory);
+    let mut devices = match arguments.devices.to_str() {
+        Some("host") => Devices::host().context("cannot list the host's RDMA devices")?,
+        Some("none") => Devices::fixed(Inventory::default()),
+        _ => Devices::fixed(load_inventory(&arguments.devices)?),
+    };
+    let provider = Provider::new(read_only_these(&mut devices, &arguments.only)?);
 
     let mut options = Options::default()
         .addresses(stub::GUEST_ADDRESSES)
@@ -76,39 +101,65 @@ fn start(arguments: &Arguments) -> Result<Kernel> {
         options = options.plain_copy_on_write();
     }
     let manager = Manager::new(options)?;
-    let report = manager.confirm();
-    match report.verdict().evidence() {
-        Some(evidence) => provider.set_evidence(evidence.clone())?,
-        None => eprintln!(
-            "pinfork-sentry: answering COPY_ON_FORK=0; {}",
-            report.verdict()
-        ),
+    provider.tie_to(manager.identity())?;
+    let report = evidence::experiment(&manager)?;
+    if let Some(evidence) = report.verdict().evidence() {
+        provider.set_evidence(evidence.clone())?;
     }
-    Ok(Kernel::new(manager, provider))
+    let is_on = provider.copy_on_fork()?.is_on();
+    if arguments.verbose || !is_on {
+        let (answer, verdict) = (u8::from(is_on), report.verdict());
+        eprintln!("pinfork-sentry: answering COPY_ON_FORK={answer}; {verdict}");
+    }
+
+    let mut kernel = Kernel::new(manager, provider);
+    kernel.verbose = arguments.verbose;
+    kernel.host_devices =
+        (arguments.devices == Path::new("host")).then(|| HostDevices::new(devices));
+    Ok(kernel)
 }
 
-fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?
-        .take(limit as u64 + 1)
-        .read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() <= limit,
-        "it is larger than {} MiB",
-        limit >> 20
-    );
-    Ok(bytes)
+fn load_inventory(path: &Path) -> Result<Inventory> {
+    read_file(path, Inventory::MAX_JSON_LEN)
+        .and_then(|json| Ok(Inventory::from_json(&json)?))
+        .with_context(|| format!("cannot load the devices in {path:?}"))
+}
+
+/// Reads the devices that `names` has, all of which must exist. With no names, it reads them all.
+fn read_only_these(devices: &mut Devices, names: &[String]) -> Result<Inventory> {
+    let names: Vec<_> = names.iter().map(|name| name.trim()).collect();
+    if !names.is_empty() {
+        devices.only(names.iter().copied());
+    }
+    let inventory = devices.read().context("cannot list the RDMA devices")?;
+    let exists = |name| {
+        inventory
+            .devices()
+            .iter()
+            .map(Device::name)
+            .any(|found| found == name)
+    };
+    if let Some(name) = names.into_iter().find(|&name| !exists(name)) {
+        bail!("--only: --devices has no device {name:?}; `rdma dev` lists those of --devices host");
+    }
+    Ok(inventory)
 }
 
 /// Returns the guest's status, or ours with its cause.
 fn run(arguments: &Arguments) -> Result<u8, (u8, anyhow::Error)> {
     let ours = |error| (SENTRY_FAILED, error);
-    let kernel = start(arguments).map_err(ours)?;
-    let mut first = kernel.first_task().map_err(ours)?;
-    let path = Path::new(&arguments.command[0]);
-    let loaded = read(path, MAX_PROGRAM_LEN).and_then(|program| {
-        loader::load(&kernel.manager, &mut first, &program, &arguments.command)
-    });
+    let mut kernel = start(arguments).map_err(ours)?;
+    let mut path = PathBuf::from(&arguments.command[0]);
+    if arguments.share_host {
+        path = share::find_program(path.as_os_str());
+        kernel.share = Some(Share::new(path.clone()));
+    }
+    let streams = Standard::descriptors().map_err(anyhow::Error::from);
+    let mut first = streams
+        .and_then(|streams| kernel.first_task(streams))
+        .map_err(ours)?;
+    let loaded = read_file(&path, MAX_PROGRAM_LEN)
+        .and_then(|program| kernel.load(&mut first, &program, &arguments.command));
     loaded.map_err(|error| {
         let missing = error
             .downcast_ref::<io::Error>()
@@ -118,7 +169,8 @@ fn run(arguments: &Arguments) -> Result<u8, (u8, anyhow::Error)> {
             error.context(format!("cannot run {path:?}")),
         )
     })?;
-    kernel.run(first).map_err(ours)
+    kernel.tasks.push_back(first);
+    kernel.run().map_err(ours)
 }
 
 fn main() -> ExitCode {

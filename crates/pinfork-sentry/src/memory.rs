@@ -3,16 +3,35 @@
 use std::io;
 
 use pinfork_mm::manager::{
-    Address, Advice, Fault, Mapping, PAGE_SIZE, Placement, Protection, Remap,
+    Address, Advice, Error, Fault, Manager, Mapping, PAGE_SIZE, Placement, Protection, Remap,
 };
 
-use crate::task::{Reply, Stop, Task};
+use crate::task::{CallError, CallResult, INVALID, Task, capped, int};
 
 const SEGV_MAPERR: i32 = 1;
 const SEGV_ACCERR: i32 = 2;
-const INVALID: Stop = Stop::Errno(libc::EINVAL);
+/// Advice that changes nothing that a guest can observe.
+const HINTS: [i32; 7] = [
+    libc::MADV_NORMAL,
+    libc::MADV_RANDOM,
+    libc::MADV_SEQUENTIAL,
+    libc::MADV_WILLNEED,
+    libc::MADV_NOHUGEPAGE,
+    libc::MADV_DONTDUMP,
+    libc::MADV_DODUMP,
+];
 
-fn protection(bits: i32) -> Reply<Protection> {
+/// The arguments of `mmap`, checked.
+#[derive(Clone, Copy)]
+pub(crate) struct MapRequest {
+    pub(crate) placement: Placement,
+    pub(crate) len: u64,
+    pub(crate) protection: Protection,
+    pub(crate) shared: bool,
+    pub(crate) offset: u64,
+}
+
+fn protection(bits: i32) -> CallResult<Protection> {
     Protection::from_bits(bits.cast_unsigned()).ok_or(INVALID)
 }
 
@@ -75,29 +94,49 @@ impl Task {
         self.heap.end
     }
 
-    pub(crate) fn mmap(&self, address: u64, len: u64, bits: i32, flags: i32) -> Reply {
-        let mapping = match flags & (libc::MAP_TYPE | libc::MAP_HUGETLB) {
-            _ if flags & libc::MAP_ANONYMOUS == 0 => return Err(Stop::Errno(libc::ENODEV)),
-            libc::MAP_PRIVATE => Mapping::Private,
-            libc::MAP_SHARED => Mapping::Shared,
-            _ => return Err(INVALID),
+    pub(crate) fn mmap(&self, manager: &Manager, arguments: [u64; 6]) -> CallResult {
+        let [address, len, bits, flags, fd, offset] = arguments;
+        let flags = int(flags);
+        let request = MapRequest {
+            placement: match Address::new(address) {
+                address if flags & libc::MAP_FIXED_NOREPLACE != 0 => {
+                    Placement::FixedIfFree(address)
+                }
+                address if flags & libc::MAP_FIXED != 0 => Placement::Fixed(address),
+                address => Placement::Hint(address),
+            },
+            len,
+            protection: protection(int(bits))?,
+            shared: match flags & (libc::MAP_TYPE | libc::MAP_HUGETLB) {
+                libc::MAP_PRIVATE => false,
+                libc::MAP_SHARED => true,
+                _ => return Err(INVALID),
+            },
+            offset,
         };
-        let placement = match Address::new(address) {
-            address if flags & libc::MAP_FIXED_NOREPLACE != 0 => Placement::FixedIfFree(address),
-            address if flags & libc::MAP_FIXED != 0 => Placement::Fixed(address),
-            address => Placement::Hint(address),
+        let address = match (flags & libc::MAP_ANONYMOUS, request.shared) {
+            (0, _) => self
+                .descriptors
+                .get(int(fd))?
+                .file
+                .map(manager, self, request),
+            (_, true) => self.map(request, Mapping::Shared),
+            (_, false) => self.map(request, Mapping::Private),
         };
-        Ok(self
-            .space
-            .map(placement, len, protection(bits)?, mapping)?
-            .get())
+        Ok(address?.get())
     }
 
-    pub(crate) fn munmap(&self, address: u64, len: u64) -> Reply {
+    pub(crate) fn map(&self, request: MapRequest, mapping: Mapping<'_>) -> CallResult<Address> {
+        Ok(self
+            .space
+            .map(request.placement, request.len, request.protection, mapping)?)
+    }
+
+    pub(crate) fn munmap(&self, address: u64, len: u64) -> CallResult {
         Ok(self.space.unmap(Address::new(address), len).map(|()| 0)?)
     }
 
-    pub(crate) fn mprotect(&self, address: u64, len: u64, bits: i32) -> Reply {
+    pub(crate) fn mprotect(&self, address: u64, len: u64, bits: i32) -> CallResult {
         Ok(self
             .space
             .protect(Address::new(address), len, protection(bits)?)
@@ -111,7 +150,7 @@ impl Task {
         new_len: u64,
         flags: i32,
         to: u64,
-    ) -> Reply {
+    ) -> CallResult {
         let to = (flags & libc::MREMAP_FIXED != 0).then_some(Address::new(to));
         let how = match flags & !libc::MREMAP_FIXED {
             0 if to.is_none() => Remap::InPlace,
@@ -125,14 +164,31 @@ impl Task {
             .get())
     }
 
-    pub(crate) fn madvise(&self, address: u64, len: u64, number: i32) -> Reply {
+    pub(crate) fn madvise(&self, address: u64, len: u64, number: i32) -> CallResult {
         match Advice::from_number(number) {
             Some(advice) => Ok(self
                 .space
                 .advise(Address::new(address), len, advice)
                 .map(|()| 0)?),
-            None if (libc::MADV_NORMAL..=libc::MADV_WILLNEED).contains(&number) => Ok(0),
+            None if HINTS.contains(&number) => Ok(0),
             None => Err(INVALID),
         }
+    }
+
+    /// There is no disk to write back to, so this only looks for a hole.
+    pub(crate) fn msync(&self, address: u64, len: u64) -> CallResult {
+        if !address.is_multiple_of(PAGE_SIZE) {
+            return Err(INVALID);
+        }
+        let is_hole = |page: u64| {
+            let read = self
+                .space
+                .read(Address::new(address) + page * PAGE_SIZE, &mut [0]);
+            matches!(read, Err(Error::Unmapped(_)))
+        };
+        if (0..(capped(len) as u64).div_ceil(PAGE_SIZE)).any(is_hole) {
+            return Err(CallError::Errno(libc::ENOMEM));
+        }
+        Ok(0)
     }
 }

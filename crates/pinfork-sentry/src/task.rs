@@ -1,18 +1,17 @@
 //! A guest process, and what its system calls have in common.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::time::Instant;
 
-use pinfork_mm::manager::{self, Address, AddressSpace};
-use pinfork_provider::Socket;
+use pinfork_mm::manager::{self, Address, AddressSpace, PAGE_SIZE};
+use pinfork_provider::syscall::Call;
+use rustix::event::PollFlags;
 
-use crate::dma::Device;
+use crate::file::{Descriptors, OpenFile};
 use crate::stub::Stub;
-use crate::sys::Registers;
+use crate::tracee::Registers;
 
-const MAX_DESCRIPTORS: u64 = 64;
 /// The most bytes that one system call moves.
 pub(crate) const MAX_TRANSFER: usize = 16 << 20;
 
@@ -21,55 +20,77 @@ pub(crate) struct Task {
     pub(crate) space: AddressSpace,
     pub(crate) stub: Stub,
     pub(crate) registers: Registers,
-    pub(crate) descriptors: BTreeMap<u64, Descriptor>,
+    pub(crate) descriptors: Descriptors,
     /// From the end of the program to the break.
     pub(crate) heap: Range<u64>,
+    /// Bit `n - 1` is set if signal `n` is ignored.
+    pub(crate) ignored_signals: u64,
     /// Whether its system call has to be tried again.
     pub(crate) blocked: bool,
+    pub(crate) wait: Wait,
     /// The instruction and the address, if its last stop was a protection fault.
     pub(crate) last_violation: Option<(u64, u64)>,
 }
 
-/// An open file. A child shares its parent's.
-#[derive(Clone)]
-pub(crate) enum Descriptor {
-    Input,
-    Output,
-    Errors,
-    Netlink {
-        socket: Rc<RefCell<Socket>>,
-        blocks: bool,
-    },
-    Dma(Rc<RefCell<Device>>),
+/// What a blocked system call keeps from one try to the next.
+#[derive(Default)]
+pub(crate) struct Wait {
+    /// The events that could end it. Each try names them anew.
+    pub(crate) files: Vec<(Rc<OpenFile>, PollFlags)>,
+    pub(crate) deadline: Option<Instant>,
+    /// The bytes that it has moved so far.
+    pub(crate) moved: u64,
+    /// A call on a netlink socket, and when it was last tried.
+    pub(crate) netlink: Option<(Call, Instant)>,
 }
 
 /// Why a system call does not return a value.
-#[derive(Debug)]
-pub(crate) enum Stop {
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum CallError {
     Errno(i32),
-    /// Not until another process has run.
+    /// It has to wait, and will be tried again.
     Blocked,
     /// The process ends, with this status for `wait4`.
     Exit(i32),
 }
 
-pub(crate) type Reply<T = u64> = Result<T, Stop>;
+pub(crate) type CallResult<T = u64> = Result<T, CallError>;
 
-impl From<manager::Error> for Stop {
+pub(crate) const INVALID: CallError = CallError::Errno(libc::EINVAL);
+pub(crate) const NOT_READY: CallError = CallError::Errno(libc::EAGAIN);
+pub(crate) const NOT_SERVED: CallError = CallError::Errno(libc::ENOSYS);
+
+/// For the calls that the sentry makes on its own behalf.
+impl From<CallError> for anyhow::Error {
+    fn from(error: CallError) -> Self {
+        match error {
+            CallError::Errno(errno) => std::io::Error::from_raw_os_error(errno).into(),
+            other => anyhow::anyhow!("{other:?}"),
+        }
+    }
+}
+
+impl From<manager::Error> for CallError {
     fn from(error: manager::Error) -> Self {
         Self::Errno(error.errno())
     }
 }
 
-impl From<pinfork_provider::Errno> for Stop {
+impl From<pinfork_provider::Errno> for CallError {
     fn from(errno: pinfork_provider::Errno) -> Self {
         Self::Errno(errno.raw())
     }
 }
 
-impl From<std::io::Error> for Stop {
+impl From<rustix::io::Errno> for CallError {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Errno(errno.raw_os_error())
+    }
+}
+
+impl From<std::io::Error> for CallError {
     fn from(error: std::io::Error) -> Self {
-        Self::Errno(error.raw_os_error().unwrap_or(libc::EIO))
+        pinfork_provider::Errno::from(error).into()
     }
 }
 
@@ -85,10 +106,7 @@ pub(crate) fn capped(len: u64) -> usize {
 }
 
 impl Task {
-    pub(crate) fn new(pid: u32, space: AddressSpace, stub: Stub) -> Self {
-        let descriptors = (0..)
-            .zip([Descriptor::Input, Descriptor::Output, Descriptor::Errors])
-            .collect();
+    pub(crate) fn new(pid: u32, space: AddressSpace, stub: Stub, descriptors: Descriptors) -> Self {
         Self {
             pid,
             space,
@@ -96,59 +114,84 @@ impl Task {
             stub,
             descriptors,
             heap: 0..0,
+            ignored_signals: 0,
             blocked: false,
+            wait: Wait::default(),
             last_violation: None,
         }
     }
 
-    pub(crate) fn open(&mut self, descriptor: Descriptor) -> Reply {
-        let free = (0..MAX_DESCRIPTORS).find(|number| !self.descriptors.contains_key(number));
-        let number = free.ok_or(Stop::Errno(libc::EMFILE))?;
-        self.descriptors.insert(number, descriptor);
-        Ok(number)
-    }
-
-    pub(crate) fn descriptor(&self, number: u64) -> Reply<&Descriptor> {
-        self.descriptors
-            .get(&number)
-            .ok_or(Stop::Errno(libc::EBADF))
+    /// Gives its system call a result. Returns its status if that has ended it.
+    pub(crate) fn finish_call(&mut self, result: CallResult) -> Option<i32> {
+        self.blocked = result == Err(CallError::Blocked);
+        self.registers.rax = match result {
+            Ok(value) => value,
+            Err(CallError::Errno(errno)) => i64::from(-errno).cast_unsigned(),
+            Err(CallError::Blocked) => return None,
+            Err(CallError::Exit(status)) => return Some(status),
+        };
+        self.wait = Wait::default();
+        // It is in no system call now, so the host has none to make or to restart.
+        self.registers.orig_rax = u64::MAX;
+        None
     }
 
     /// Reads `len` bytes, or [`MAX_TRANSFER`] if that is less.
-    pub(crate) fn read(&self, address: u64, len: u64) -> Reply<Vec<u8>> {
+    pub(crate) fn read(&self, address: u64, len: u64) -> CallResult<Vec<u8>> {
         let mut bytes = vec![0; capped(len)];
         self.space.read(Address::new(address), &mut bytes)?;
         Ok(bytes)
     }
 
     /// Reads a structure of `N` 64-bit fields.
-    pub(crate) fn read_words<const N: usize>(&self, address: u64) -> Reply<[u64; N]> {
+    pub(crate) fn read_words<const N: usize>(&self, address: u64) -> CallResult<[u64; N]> {
         let mut words = [[0; 8]; N];
         self.space
             .read(Address::new(address), words.as_flattened_mut())?;
         Ok(words.map(u64::from_ne_bytes))
     }
 
-    pub(crate) fn write(&self, address: u64, bytes: &[u8]) -> Reply<()> {
-        Ok(self.space.write(Address::new(address), bytes)?)
+    pub(crate) fn read_int(&self, address: u64) -> CallResult<i32> {
+        let mut bytes = [0; 4];
+        self.space.read(Address::new(address), &mut bytes)?;
+        Ok(i32::from_ne_bytes(bytes))
     }
 
-    /// Reads an array of `iovec`, each an address and a length.
-    pub(crate) fn read_vectors(&self, address: u64, count: u64) -> Reply<Vec<[u64; 2]>> {
-        if count > libc::UIO_MAXIOV as u64 {
-            return Err(Stop::Errno(libc::EINVAL));
+    /// Reads a C string, without its terminator.
+    pub(crate) fn read_path(&self, mut address: u64) -> CallResult<Vec<u8>> {
+        let mut path = Vec::new();
+        while path.len() < libc::PATH_MAX as usize {
+            // A page at a time, since the string may end just before an unmapped one.
+            let part = self.read(address, PAGE_SIZE - address % PAGE_SIZE)?;
+            if let Some(end) = part.iter().position(|&byte| byte == 0) {
+                path.extend(&part[..end]);
+                return Ok(path);
+            }
+            address += part.len() as u64;
+            path.extend(part);
         }
-        (0..count)
-            .map(|index| self.read_words(address.wrapping_add(16 * index)))
-            .collect()
+        Err(CallError::Errno(libc::ENAMETOOLONG))
     }
 
-    /// Reads what `vectors` point to, up to [`MAX_TRANSFER`].
-    pub(crate) fn gather(&self, vectors: &[[u64; 2]]) -> Reply<Vec<u8>> {
-        let mut bytes = Vec::new();
-        for &[address, len] in vectors {
-            bytes.extend(self.read(address, len.min((MAX_TRANSFER - bytes.len()) as u64))?);
+    /// Returns 0, as most calls do once they have filled in their answer.
+    pub(crate) fn write(&self, address: u64, bytes: &[u8]) -> CallResult {
+        self.space.write(Address::new(address), bytes)?;
+        Ok(0)
+    }
+
+    pub(crate) fn write_words<const N: usize>(&self, address: u64, words: [u64; N]) -> CallResult {
+        self.write(address, words.map(u64::to_ne_bytes).as_flattened())
+    }
+
+    /// For an answer that the guest declines with a null pointer.
+    pub(crate) fn write_words_if_asked<const N: usize>(
+        &self,
+        address: u64,
+        words: [u64; N],
+    ) -> CallResult {
+        match address {
+            0 => Ok(0),
+            _ => self.write_words(address, words),
         }
-        Ok(bytes)
     }
 }

@@ -3,7 +3,9 @@
 #include <assert.h>
 #include <cpuid.h>
 #include <errno.h>
+#include <linux/futex.h>
 #include <linux/netlink.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +14,9 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 #include <xmmintrin.h>
 
@@ -58,11 +62,58 @@ static void memory(void) {
     DIES(assert(_MM_GET_ROUNDING_MODE() == _MM_ROUND_UP), 0);
 }
 
+/* Each child waits in a way of its own, or spins, while the parent goes on. Passes on Linux too. */
+static void waits(void) {
+    static char bytes[300000], seen[sizeof bytes];
+    volatile int *word = (int *)map(PAGE, MAP_SHARED);
+    int ends[2], status;
+    pid_t children[6];
+    assert(!pipe(ends));
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = i % 251;
+    struct iovec parts[] = {{bytes, 70001}, {bytes + 70001, sizeof bytes - 70001}};
+    for (int i = 0; i < 6; i++) {
+        if ((children[i] = fork())) continue;
+        if (i == 0) _exit(read(0, seen, 1) + 100);
+        if (i == 1) _exit(sleep(1000) + 100);
+        if (i == 2) for (;;) {}
+        if (i == 3) for (;;) assert(write(1, bytes, sizeof bytes) == sizeof bytes);
+        if (i == 4) _exit(writev(ends[1], parts, 2) != sizeof bytes);
+        while (!*word) syscall(SYS_futex, word, FUTEX_WAIT, 0, NULL);
+        _exit(0);
+    }
+    struct pollfd readable = {ends[0], POLLIN, 0};
+    assert(!close(ends[1]) && !usleep(50000) && poll(&readable, 1, -1) == 1 && readable.revents == POLLIN);
+    for (ssize_t done = 0, len; done < (ssize_t)sizeof seen; done += len)
+        assert((len = read(ends[0], seen + done, sizeof seen - done)) > 0);
+    assert(!memcmp(bytes, seen, sizeof bytes) && poll(&readable, 1, 20) == 0);
+    assert(!fcntl(ends[0], F_SETFL, O_NONBLOCK));
+    FAILS(read(ends[0], seen, 1), EAGAIN);
+    *word = 1;
+    syscall(SYS_futex, word, FUTEX_WAKE, 1);
+    for (int i = 0; i < 6; i++) {
+        if (i < 4) assert(!kill(children[i], SIGTERM));
+        assert(waitpid(children[i], &status, 0) == children[i] && status == (i < 4 ? SIGTERM : 0));
+    }
+    assert(read(ends[0], seen, 1) == 0);
+
+    assert(!pipe(ends) && !close(ends[0]));
+    DIES((void)!write(ends[1], bytes, 1), SIGPIPE);
+    signal(SIGPIPE, SIG_IGN);
+    FAILS(write(ends[1], bytes, 1), EPIPE);
+}
+
 static void refusals(const char *path) {
     FAILS(mkdir(path, 0700), ENOSYS);
     FAILS(open(path, O_CREAT | O_WRONLY, 0600), ENOENT);
     FAILS(execl("/bin/true", "true", NULL), ENOSYS);
     FAILS(socket(AF_UNIX, SOCK_STREAM, 0), EAFNOSUPPORT);
+    FAILS(socket(AF_INET, SOCK_STREAM, 0), EAFNOSUPPORT);
+    FAILS(open("/etc/passwd", O_RDONLY), ENOENT);
+    FAILS(stat("/", &(struct stat){0}), ENOENT);
+    FAILS(open("/dev/infiniband/uverbs0", O_RDWR), ENOENT);
+    FAILS(clock_gettime(CLOCK_REALTIME, &(struct timespec){0}), ENOSYS);
+    FAILS(syscall(SYS_getuid), ENOSYS);
+    assert(!environ[0]);
     FAILS(syscall(SYS_write, 1, -1L, 10), EFAULT);
     FAILS(syscall(SYS_munmap, 0, -1L), EINVAL);
     FAILS(mmap((void *)0x100000000000, PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0), ENOMEM);
@@ -82,13 +133,18 @@ static void wild(void) {
         SYS_brk, SYS_mmap, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_madvise, SYS_wait4, SYS_arch_prctl,
         SYS_read, SYS_write, SYS_writev, SYS_open, SYS_ioctl, SYS_socket, SYS_bind, SYS_connect,
         SYS_getsockname, SYS_setsockopt, SYS_getsockopt, SYS_sendto, SYS_sendmsg, SYS_recvfrom, SYS_recvmsg,
+        SYS_readv, SYS_msync, SYS_memfd_create, SYS_ftruncate, SYS_rt_sigaction, SYS_newfstatat, SYS_pipe2,
+        SYS_dup3, SYS_fcntl, SYS_faccessat, SYS_readlinkat, SYS_getcwd, SYS_getdents64, SYS_lseek, SYS_pread64,
+        SYS_clock_gettime, SYS_prlimit64, SYS_sched_getaffinity, SYS_uname,
     };
     enum { WORDS = PAGE / sizeof(long), ROUNDS = 4 };
     long *words = (long *)map(PAGE, MAP_PRIVATE), at = (long)words;
     long netlink = socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK, NETLINK_RDMA), dma = dma_open();
+    long folder = open("/", O_RDONLY), file = open("/etc/passwd", O_RDONLY);
     long values[] = {
         0, 1, 2, 12, 0x22, 0x32, PAGE, SOL_NETLINK, 0xd001, 0xd003, netlink, netlink, dma, at, at, at + 64,
         at + PAGE - 1, 0x7fffffff, 1L << 31, 1L << 44, 1L << 47, (long)(1UL << 63), -PAGE, -8, -1,
+        folder, file,
     };
 #define ANY values[random() % (sizeof values / sizeof *values)]
     struct nlmsghdr request = {sizeof request, NLDEV_GET, NLM_F_REQUEST | NLM_F_DUMP, 1, 0};
@@ -125,6 +181,10 @@ static void devices(void) {
     int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
     struct nlmsghdr request = {sizeof request, NLDEV_GET, NLM_F_REQUEST | NLM_F_DUMP, 1, 0};
     FAILS(recv(fd, reply, sizeof reply, MSG_DONTWAIT), EAGAIN);
+    FAILS(sendmsg(fd, &(struct msghdr){.msg_iov = (void *)reply, .msg_iovlen = 1025}, 0), EMSGSIZE);
+    assert(!setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0, 20000}, sizeof(struct timeval)));
+    FAILS(recv(fd, reply, sizeof reply, 0), EAGAIN);
+    assert(!setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0}, sizeof(struct timeval)));
     if (fork() == 0) _exit(send(fd, &request, sizeof request, 0) < 0);
     ssize_t len = recv(fd, reply, sizeof reply, 0);
     puts(memmem(reply, len, "mlx5_7", 7) ? "mlx5_7" : "none");
@@ -133,6 +193,7 @@ static void devices(void) {
 int main(int argc, char **argv) {
     assert(argc > 1);
     if (!strcmp(argv[1], "memory")) memory();
+    else if (!strcmp(argv[1], "waits")) waits();
     else if (!strcmp(argv[1], "refusals")) refusals(argv[2]);
     else if (!strcmp(argv[1], "wild")) wild();
     else if (!strcmp(argv[1], "unrestorable")) unrestorable();

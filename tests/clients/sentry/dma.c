@@ -1,6 +1,5 @@
 /* Pins a buffer, forks and does DMA. Exits with 1 if the device and the parent have come apart. */
 #include <err.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -8,15 +7,9 @@
 #include <unistd.h>
 
 #include "dma.h"
+#include "report.h"
 
 enum { SIZE = 64 };
-
-static int report(const char *who, const char *seen, const char *expected) {
-    int stale = strcmp(seen, expected) != 0;
-    printf("%s sees \"%s\": %s\n", who, seen, stale ? "STALE" : "correct");
-    fflush(stdout);
-    return stale;
-}
 
 int main(void) {
     volatile int *done = mmap(NULL, sizeof *done, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

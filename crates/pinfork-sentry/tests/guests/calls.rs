@@ -1,38 +1,12 @@
-//! Real static programs in the sentry.
+//! Static programs, with nothing of the host's.
 
 use std::fs;
-use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use pinfork_mm::host::{self, PinSources};
-use pinfork_testkit::{Need, Ran, TempDir, cannot_run, compile, require, run, scratch};
+use pinfork_testkit::{Need, Ran, cannot_run, require, run};
 
-struct Guest {
-    program: PathBuf,
-    folder: TempDir,
-}
-
-impl Guest {
-    fn new(name: &str, flags: &[&str]) -> Self {
-        let folder = scratch();
-        let program = compile(
-            &format!("clients/sentry/{name}.c"),
-            folder.path().join(name),
-            flags,
-        );
-        Self { program, folder }
-    }
-
-    fn run(&self, options: &[&str], arguments: &[&str]) -> Ran {
-        let mut sentry = Command::new(env!("CARGO_BIN_EXE_pinfork-sentry"));
-        run(sentry
-            .current_dir(&self.folder)
-            .args(options)
-            .arg("--")
-            .arg(&self.program)
-            .args(arguments))
-    }
-}
+use crate::{CORRECT, Guest, STALE};
 
 #[test]
 fn libibverbs_hears_1_only_from_a_manager_that_passed() {
@@ -75,16 +49,9 @@ fn dma_after_fork_is_correct_unless_fork_is_plain_copy_on_write() {
         return cannot_run("this host has no pin source");
     }
     let guest = Guest::new("dma", &["-static"]);
-    let correct = "device sees \"from the parent\": correct\n\
-                   parent sees \"from the device\": correct\n\
-                   child sees \"before fork\": correct\n";
-    assert_eq!(guest.run(&[], &[]).success(), correct);
-
-    let stale = "device sees \"before fork\": STALE\n\
-                 parent sees \"from the parent\": STALE\n\
-                 child sees \"from the device\": STALE\n";
+    assert_eq!(guest.run(&[], &[]).success(), CORRECT);
     let ran = guest.run(&["--plain-cow"], &[]);
-    assert_eq!((ran.status, ran.stdout.as_str()), (1, stale));
+    assert_eq!((ran.status, ran.stdout.as_str()), (1, STALE));
 }
 
 #[test]
@@ -97,6 +64,34 @@ fn mapping_calls_faults_and_fork_behave_as_on_linux() {
         .success();
         guest.run(&[], &["memory"]).success();
     }
+}
+
+#[test]
+fn a_process_that_waits_or_spins_stalls_no_other() {
+    let guest = Guest::new("calls", &["-static"]);
+    let mut native = Command::new(&guest.program);
+    native.arg("waits");
+    for mut command in [native, guest.command(&[], &["waits"])] {
+        // Nothing is written to its input, and nothing is read from its output.
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let _input = child.stdin.take();
+        assert!(child.wait().unwrap().success(), "{command:?}");
+    }
+}
+
+#[test]
+fn the_evidence_is_complete_and_the_experiment_leaves_no_frame_behind() {
+    let ran = Guest::new("calls", &["-static"]).run(&["--verbose"], &["0"]);
+    assert!(ran.stderr.contains("COPY_ON_FORK=1; confirmed"), "{ran:?}");
+    assert!(
+        ran.stderr
+            .ends_with("; 0 bytes of frames are in use, 0 pinned\n"),
+        "{ran:?}"
+    );
 }
 
 #[test]
@@ -140,7 +135,7 @@ fn guest_sees_the_described_devices_on_an_inherited_socket() {
     let guest = Guest::new("calls", &["-static"]);
     fs::write(
         guest.folder.path().join("good"),
-        r#"{"devices":[{"name":"mlx5_7"}]}"#,
+        r#"{"devices":[{"name":"mlx5_7"},{"name":"efa_0"}]}"#,
     )
     .unwrap();
     fs::write(
@@ -153,6 +148,14 @@ fn guest_sees_the_described_devices_on_an_inherited_socket() {
         "mlx5_7\n"
     );
     assert_eq!(guest.run(&[], &["devices"]).success(), "none\n");
+    let only = |name| guest.run(&["--devices", "good", "--only", name], &["devices"]);
+    assert_eq!(only("efa_0").success(), "none\n");
+    assert_eq!(only("efa_0, mlx5_7").success(), "mlx5_7\n");
+    let ran = only("mlx5_8");
+    assert!(
+        ran.status == 125 && ran.stderr.contains("no device \"mlx5_8\""),
+        "{ran:?}"
+    );
     let ran = guest.run(&["--devices", "bad"], &["devices"]);
     assert!(ran.status == 125 && ran.stderr.contains("nmae"), "{ran:?}");
 }

@@ -1,0 +1,63 @@
+//! `open` and `stat`. The sentry's own devices come first, and the host's files if they are shared.
+
+use pinfork_provider::CharDevice;
+
+use crate::dma::{self, Dma};
+use crate::kernel::Kernel;
+use crate::share;
+use crate::task::{CallError, CallResult, Task};
+use crate::uverbs::{self, HostDevices};
+
+enum Target<'a> {
+    Dma,
+    Uverbs(&'a HostDevices, CharDevice),
+    Host,
+}
+
+impl Kernel {
+    fn look_up(&self, path: &[u8]) -> CallResult<Target<'_>> {
+        let target = match path.strip_prefix(uverbs::FOLDER) {
+            Some(name) => (self.host_devices.as_ref())
+                .and_then(|host| Some(Target::Uverbs(host, host.node(name)?))),
+            None if path == dma::PATH => Some(Target::Dma),
+            None => self.share.as_ref().map(|_| Target::Host),
+        };
+        target.ok_or(CallError::Errno(libc::ENOENT))
+    }
+
+    pub(crate) fn open(&self, task: &Task, folder: i32, path: u64, flags: i32) -> CallResult {
+        let path = task.read_path(path)?;
+        match self.look_up(&path)? {
+            Target::Dma => task.descriptors.open(Dma::new(&self.pin_sources), flags),
+            Target::Uverbs(host, node) => host.open(task, &node, flags),
+            Target::Host => share::open(task, folder, &path, flags),
+        }
+    }
+
+    /// `newfstatat`.
+    pub(crate) fn stat(
+        &self,
+        task: &Task,
+        folder: i32,
+        path: u64,
+        status_at: u64,
+        flags: i32,
+    ) -> CallResult {
+        let path = task.read_path(path)?;
+        if path.is_empty() && flags & libc::AT_EMPTY_PATH != 0 {
+            return task.fstat(folder, status_at);
+        }
+        let status = match self.look_up(&path)? {
+            Target::Dma => dma::STATUS,
+            Target::Uverbs(_, node) => uverbs::status(&node),
+            Target::Host => share::stat(task, folder, &path, flags)?,
+        };
+        task.write_words(status_at, status)
+    }
+}
+
+impl Task {
+    pub(crate) fn fstat(&self, fd: i32, status_at: u64) -> CallResult {
+        self.write_words(status_at, self.descriptors.get(fd)?.file.status()?)
+    }
+}

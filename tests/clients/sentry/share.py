@@ -1,0 +1,82 @@
+"""What a guest gets under --share-host. The working folder has `file`, `link` to it, and `fifo`."""
+
+import errno
+import mmap
+import os
+import socket
+import time
+import unittest
+from collections.abc import Callable
+
+
+class Share(unittest.TestCase):
+    def fails(self, number: int, call: Callable[..., object], *arguments: object) -> None:
+        with self.assertRaises(OSError) as caught:
+            call(*arguments)
+        self.assertEqual(errno.errorcode[caught.exception.errno], errno.errorcode[number])
+
+    def test_files_can_be_read(self) -> None:
+        with open("link", "rb") as file:
+            self.assertEqual(file.read(), b"0123456789")
+            self.assertEqual(os.pread(file.fileno(), 2, 4), b"45")
+            self.assertEqual(file.seek(-3, os.SEEK_END), 7)
+            view = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            view[:1] = b"x"
+            self.assertEqual(view[:], b"x123456789")
+        self.assertEqual(os.readlink("link"), "file")
+        self.assertEqual((os.stat("link").st_size, os.lstat("link").st_size), (10, 4))
+        kinds = {entry.name: (entry.is_file(), entry.is_symlink()) for entry in os.scandir(os.getcwd())}
+        self.assertEqual(kinds, {"file": (True, False), "link": (True, True), "fifo": (False, False)})
+        self.fails(errno.EINVAL, os.readlink, "file")
+
+    def test_nothing_can_be_changed(self) -> None:
+        for name, flags in ("file", os.O_WRONLY), ("file", os.O_TRUNC), ("new", os.O_CREAT):
+            self.fails(errno.EROFS, os.open, name, flags)
+        self.fails(errno.EROFS, os.unlink, "file")
+        self.fails(errno.EROFS, os.mkdir, "new")
+        self.fails(errno.ENOSYS, os.chmod, "file", 0)
+        self.assertFalse(os.access("file", os.W_OK))
+        file = os.open("file", os.O_RDONLY)
+        self.fails(errno.EBADF, os.write, file, b"x")
+        self.fails(errno.EINVAL, os.ftruncate, file, 0)
+        self.fails(errno.EACCES, mmap.mmap, file, 0)
+        self.assertEqual(os.write(os.open(os.devnull, os.O_WRONLY), b"x"), 1)
+
+    def test_special_files_and_processes_are_out_of_reach(self) -> None:
+        self.fails(errno.EACCES, os.open, "fifo", os.O_RDONLY)
+        self.fails(errno.EACCES, os.open, "/dev/full", os.O_RDONLY)
+        self.fails(errno.ENOENT, os.open, "/proc/self/status", os.O_RDONLY)
+        self.fails(errno.ELOOP, os.open, "/proc/self/fd/0", os.O_RDONLY)
+        with open("/proc/cpuinfo") as cpus:
+            self.assertIn("processor", cpus.read())
+
+    def test_environment_and_clocks(self) -> None:
+        self.assertLess(abs(time.time() - float(os.environ["STARTED"])), 600)
+        start = time.monotonic()
+        time.sleep(0.05)
+        self.assertGreaterEqual(time.monotonic() - start, 0.05)
+
+    def test_tcp_between_two_processes_that_both_block(self) -> None:
+        sent = os.urandom(12 << 20)
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            address = server.getsockname()
+            if os.fork() == 0:
+                peer, _ = server.accept()
+                peer.sendall(peer.recv(len(sent), socket.MSG_WAITALL)[::-1])
+                os._exit(0)
+            with socket.create_connection(address) as client:
+                self.assertEqual(client.getpeername(), address)
+                client.sendall(sent)
+                self.assertTrue(client.makefile("rb").read() == sent[::-1])
+            self.assertEqual(os.wait()[1], 0)
+
+    def test_other_sockets_are_refused(self) -> None:
+        with socket.socket() as unheard:
+            unheard.bind(("127.0.0.1", 0))
+            self.fails(errno.ECONNREFUSED, socket.create_connection, unheard.getsockname())
+            self.fails(errno.ECONNREFUSED, socket.create_connection, unheard.getsockname(), 60)
+        self.fails(errno.EAFNOSUPPORT, socket.socket, socket.AF_UNIX)
+        self.fails(errno.EPROTONOSUPPORT, socket.socket, socket.AF_INET, socket.SOCK_DGRAM)
+
+
+unittest.main()
