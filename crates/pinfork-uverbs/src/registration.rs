@@ -8,15 +8,17 @@ use crate::abi::{self, PAGE_SIZE};
 use crate::limits::{Budget, Charge};
 use crate::{Limit, PinMemory, Pinned};
 
-/// The bits of `enum ib_uverbs_access_flags` that Linux's `ib_access_writable` counts: local
-/// write, remote write, remote atomic, and the binding of a window, which may grant those.
-const WRITABLE: u32 = 0b1_0111;
+/// Of `enum ib_uverbs_access_flags`.
+const LOCAL_WRITE: u32 = 1 << 0;
+const REMOTE_WRITE: u32 = 1 << 1;
+const REMOTE_ATOMIC: u32 = 1 << 3;
+const MW_BIND: u32 = 1 << 4;
 const ON_DEMAND: u32 = 1 << 6;
+const RELAXED_ORDERING: u32 = 1 << 20;
 /// From local write to persistent flush.
 const KNOWN: u32 = (1 << 10) - 1;
 /// Linux ignores those of these that it does not know, and so does the proxy.
 const OPTIONAL: u32 = KNOWN << 20;
-const RELAXED_ORDERING: u32 = 1 << 20;
 
 /// Of `enum ib_mr_rereg_flags`.
 const CHANGE_PD: u32 = 2;
@@ -122,8 +124,9 @@ fn checked_flags(flags: u32) -> Result<u32, Errno> {
     Ok(flags & (KNOWN | RELAXED_ORDERING))
 }
 
+/// As Linux's `ib_access_writable`. A window may grant more than its region does.
 fn access_for(flags: u32) -> Access {
-    match flags & WRITABLE {
+    match flags & (LOCAL_WRITE | REMOTE_WRITE | REMOTE_ATOMIC | MW_BIND) {
         0 => Access::ReadOnly,
         _ => Access::ReadWrite,
     }
