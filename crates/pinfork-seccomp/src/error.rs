@@ -16,7 +16,8 @@ pub enum Error {
     /// The kernel lacks seccomp listeners, or the means to hand a guest a descriptor.
     #[error(
         "this kernel has no usable seccomp listeners, which need Linux 5.9 or later. gVisor has \
-         none at all: there the sandbox kernel itself must answer NETLINK_RDMA"
+         none at all: there the sandbox kernel itself must answer NETLINK_RDMA. Nor has qemu-user, \
+         which refuses NETLINK_RDMA by itself: use a whole virtual machine"
     )]
     Unsupported,
     /// `/proc` is missing, or shows another PID namespace.

@@ -8,8 +8,10 @@ use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, 
 use libc::{seccomp_data, sock_filter};
 use nix::errno::Errno;
 use nix::sys::prctl;
+use rustix::process::{Resource, getrlimit};
 
-use crate::trap::{TRAPS, Trap};
+use crate::trap::{Condition, IN_WINDOW, TRAPS, Trap, WRITE};
+use crate::window::Window;
 use crate::{Error, procfs, sys};
 
 /// `AUDIT_ARCH_*` for the calls that are served. Others, such as i386's, reach the real kernel.
@@ -21,17 +23,21 @@ pub(crate) const NATIVE_ARCH: u32 = 0xc000_00b7;
 /// Puts the calling thread, and all that it starts from now on, under pinfork's filter.
 ///
 /// Returns the listener, which is close-on-exec, for [`Supervisor::add_listener`]. The supervisor
-/// must run in a thread or process that is not under the filter. Until it does, the trapped calls
-/// wait, and once it is gone they fail with ENOSYS. `sendmsg` is never trapped, so it can always
-/// carry the listener to another process.
+/// must run in a thread or process that is not under the filter. Until it does, calls for
+/// NETLINK_RDMA sockets wait, and once it is gone they fail with ENOSYS. `sendmsg` on any other
+/// socket is never trapped, so it can always carry the listener to another process.
+///
+/// The filter also traps socket calls on the last 32 descriptor numbers of the hard RLIMIT_NOFILE
+/// that the process has now, unless that is below 2,048.
 ///
 /// Without CAP_SYS_ADMIN this sets `no_new_privs`, as Linux demands.
 ///
 /// [`Supervisor::add_listener`]: crate::Supervisor::add_listener
 pub fn install() -> Result<OwnedFd, Error> {
-    let program: Vec<sock_filter> = compile(TRAPS);
+    let window = Window::below(getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX));
+    let program = compile(window);
     // The filter is no security boundary, so it should not switch on speculation mitigations.
-    let basic: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    let basic = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     let attempt = || {
         // From Linux 5.19, a signal can be kept from interrupting a call that is being served.
         let flags = basic | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
@@ -40,15 +46,11 @@ pub fn install() -> Result<OwnedFd, Error> {
             result => result,
         }
     };
-    let listener: OwnedFd = match attempt() {
+    let listener = match attempt() {
         Err(Errno::EACCES) => prctl::set_no_new_privs().and_then(|()| attempt()),
         result => result,
     }
-    .map_err(|errno| match errno {
-        Errno::EBUSY => Error::ListenerInUse,
-        Errno::EINVAL | Errno::ENOSYS => Error::Unsupported,
-        _ => Error::doing("install a seccomp filter; an outer one may forbid it")(errno),
-    })?;
+    .map_err(refusal)?;
 
     // Linux 5.0 to 5.8 have listeners but no ADDFD. Later ones fault this request's descriptor.
     let impossible = libc::seccomp_notif_addfd {
@@ -58,9 +60,19 @@ pub fn install() -> Result<OwnedFd, Error> {
         newfd: 0,
         newfd_flags: 0,
     };
-    match sys::add_fd(listener.as_fd(), &impossible) {
-        Err(Errno::EINVAL | Errno::ENOTTY) => Err(Error::Unsupported),
-        _ => Ok(listener),
+    if let Err(Errno::EINVAL | Errno::ENOTTY) = sys::add_fd(listener.as_fd(), &impossible) {
+        return Err(Error::Unsupported);
+    }
+    (window.mark(listener.as_fd())).map_err(Error::doing("lock a range of the listener"))?;
+    Ok(listener)
+}
+
+/// Why the `seccomp` call failed.
+pub(crate) fn refusal(errno: Errno) -> Error {
+    match errno {
+        Errno::EBUSY => Error::ListenerInUse,
+        Errno::EINVAL | Errno::ENOSYS | Errno::EOPNOTSUPP => Error::Unsupported,
+        _ => Error::doing("install a seccomp filter; an outer one may forbid it")(errno),
     }
 }
 
@@ -79,16 +91,17 @@ pub fn probe() -> Result<(), Error> {
 
 /// Calls with no row are allowed on their number alone, so that Linux caches the verdict and
 /// never runs the program for them.
-fn compile(traps: &[Trap]) -> Vec<sock_filter> {
-    let allow: sock_filter = statement(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW);
-    let mut program: Vec<sock_filter> = vec![
+fn compile(window: Window) -> Vec<sock_filter> {
+    let traps = [&[WRITE], TRAPS].concat();
+    let allow = statement(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW);
+    let mut program = vec![
         load(offset_of!(seccomp_data, arch)),
         branch(NATIVE_ARCH, 1, 0),
         allow,
         load(offset_of!(seccomp_data, nr)),
     ];
     for rows in traps.chunk_by(|a, b| a.number == b.number) {
-        let mut block: Vec<sock_filter> = rows.iter().flat_map(compile_row).collect();
+        let mut block: Vec<_> = rows.iter().flat_map(|row| compile_row(row, window)).collect();
         block.push(allow);
         program.push(branch(narrow(rows[0].number), 0, block.len()));
         program.append(&mut block);
@@ -98,19 +111,27 @@ fn compile(traps: &[Trap]) -> Vec<sock_filter> {
 }
 
 /// Notifies if every condition holds, and otherwise falls off its end.
-fn compile_row(trap: &Trap) -> Vec<sock_filter> {
-    let mut code: Vec<sock_filter> = Vec::new();
+fn compile_row(trap: &Trap, window: Window) -> Vec<sock_filter> {
+    let mut code = Vec::new();
     for (done, condition) in trap.when.iter().enumerate() {
-        let left: usize = trap.when.len() - done - 1;
+        let left = trap.when.len() - done - 1;
         code.extend([
             // Both architectures are little-endian, so this is the argument's lower half.
             load(offset_of!(seccomp_data, args) + 8 * usize::from(condition.argument)),
             statement(BPF_ALU | BPF_AND | BPF_K, condition.mask),
-            branch(condition.value, 0, 3 * left + 1),
+            branch(value(condition, window), 0, 3 * left + 1),
         ]);
     }
     code.push(statement(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF));
     code
+}
+
+/// The table is written for a profile's window.
+fn value(condition: &Condition, window: Window) -> u32 {
+    match IN_WINDOW.contains(condition) {
+        true => window.numbers().start.cast_unsigned(),
+        false => condition.value,
+    }
 }
 
 fn load(offset: usize) -> sock_filter {
@@ -163,7 +184,10 @@ mod tests {
     }
 
     fn argument() -> impl Strategy<Value = u64> {
-        let low = proptest::sample::select(&[0, 3, 12, 16, 20, 270, 991, 992, 1023, 1024, 2016]);
+        let low = proptest::sample::select(&[
+            0, 3, 16, 20, 992, 4063, 4064, 4095, 4096, 0xf_ffff, 0x3fff_ffff, 1 << 30, 0x7fff_ffff,
+            0x8000_0000, 0xffff_ffff,
+        ]);
         (low, prop_oneof![Just(0), any::<u64>()]).prop_map(|(low, high)| high << 32 | low)
     }
 
@@ -180,13 +204,18 @@ mod tests {
             number in prop_oneof![0..450i64, proptest::sample::select(TRAPS).prop_map(|t| t.number)],
             args in proptest::array::uniform6(argument()),
         ) {
-            let trapped = native && TRAPS.iter().filter(|t| t.number == number).any(|t| {
+            let rows = TRAPS.iter().chain([&WRITE]);
+            let trapped = native && rows.filter(|t| t.number == number).any(|t| {
                 t.when.iter().all(|c| {
-                    args[usize::from(c.argument)] & u64::from(c.mask) == u64::from(c.value)
+                    let argument = args[usize::from(c.argument)];
+                    match t.when == IN_WINDOW {
+                        true => (4064..4096).contains(&(argument & 0xffff_ffff)),
+                        false => argument & u64::from(c.mask) == u64::from(c.value),
+                    }
                 })
             });
             let arch = if native { NATIVE_ARCH } else { 0x4000_0003 };
-            let action = interpret(&compile(TRAPS), arch, narrow(number), args);
+            let action = interpret(&compile(Window::below(4096)), arch, narrow(number), args);
             let expected = [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF];
             prop_assert_eq!(action, expected[usize::from(trapped)]);
         }

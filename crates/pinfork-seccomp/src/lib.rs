@@ -1,20 +1,21 @@
 #![doc = include_str!("../README.md")]
 
 mod call;
-mod channel;
-mod emulate;
 mod error;
 mod filter;
+mod memory;
 #[cfg(feature = "oci")]
 pub mod oci;
-mod pair;
+mod paired;
 mod procfs;
-mod receive;
 mod responder;
+mod served;
 mod sockets;
 mod supervisor;
 mod sys;
 mod trap;
+mod virtuals;
+mod window;
 
 pub use error::Error;
 pub use filter::{install, probe};

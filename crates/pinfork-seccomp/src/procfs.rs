@@ -1,38 +1,41 @@
-//! What `/proc` tells about a guest's descriptors, and whether guests are within reach at all.
+//! What `/proc` tells about guests, and whether they are within reach at all.
 
 use std::fs;
 use std::io::{IoSliceMut, Read};
 use std::os::fd::{OwnedFd, RawFd};
 
-use nix::dir::Dir;
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open, openat, readlinkat};
-use nix::sys::stat::{Mode, fstat};
+use nix::fcntl::{AtFlags, OFlag, open, openat, readlinkat};
+use nix::sys::stat::{FileStat, Mode, fstatat};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::Error;
-use crate::trap::WINDOW;
-
-/// ADDFD replaces whatever has the number that it is told to use. So that the guest's other threads
-/// cannot take that number between our check and its use, a guest within this many descriptors of
-/// the window gets none in it.
-const MARGIN: usize = 128;
 
 const READ: OFlag = OFlag::O_RDONLY.union(OFlag::O_CLOEXEC);
 
 #[derive(Debug)]
 pub(crate) struct Procfs {
     root: OwnedFd,
-    /// The descriptor folder of the thread that last opened a socket. Walking to it is a good part
+    /// The descriptor folder of the thread that last got a descriptor. Walking to it is a good part
     /// of a trap's cost.
-    recent: Option<(Pid, OwnedFd)>,
+    recent_folder: Option<(Pid, OwnedFd)>,
+    /// The process that was looked up last. That takes longer than a whole trap.
+    recent_process: Option<Process>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Process {
+    pub(crate) id: Pid,
+    /// What `getpid` returns in it, since it may be in a PID namespace below ours.
+    pub(crate) own_id: u32,
 }
 
 impl Procfs {
     /// Fails where no guest could be served.
     pub(crate) fn open() -> Result<Self, Error> {
-        let root: OwnedFd = open("/proc", READ, Mode::empty()).map_err(|_| Error::ForeignProc)?;
+        let root = open("/proc", READ, Mode::empty()).map_err(|_| Error::ForeignProc)?;
         if readlinkat(&root, "self") != Ok(Pid::this().to_string().into()) {
             return Err(Error::ForeignProc);
         }
@@ -45,69 +48,94 @@ impl Procfs {
         if read.is_err() || yama_restriction() > 1 {
             return Err(Error::NoMemoryAccess);
         }
-        Ok(Self { root, recent: None })
+        Ok(Self {
+            root,
+            recent_folder: None,
+            recent_process: None,
+        })
     }
 
-    /// A number in the window that is free in `thread`, and can be expected to stay so.
-    pub(crate) fn free_slot(&mut self, thread: Pid) -> Option<RawFd> {
-        let limit: usize = usize::try_from(*WINDOW.start()).ok()? - MARGIN;
-        // The folder of a thread that is gone has no entries, even if its id is in use again.
-        let count = |folder: &OwnedFd| count_entries(folder, limit).ok().filter(|&n| n > 0);
-        let open: usize = match self.folder_of(thread).and_then(count) {
-            Some(open) => open,
-            None => {
-                let path: String = format!("{thread}/fd");
-                let folder: OwnedFd =
-                    openat(&self.root, path.as_str(), READ, Mode::empty()).ok()?;
-                count_entries(&self.recent.insert((thread, folder)).1, limit).ok()?
-            }
-        };
-        let folder: &OwnedFd = self.folder_of(thread).filter(|_| open < limit)?;
-        let is_free =
-            |fd: &RawFd| readlinkat(folder, fd.to_string().as_str()) == Err(Errno::ENOENT);
-        WINDOW.into_iter().find(is_free)
+    pub(crate) fn is_only_thread(&self, thread: Pid) -> bool {
+        // A folder has two links, and one more for each folder in it.
+        (self.stat(&format!("{thread}/task"))).is_ok_and(|tasks| tasks.st_nlink == 3)
+    }
+
+    pub(crate) fn exists(&self, process: Pid) -> bool {
+        self.stat(&process.to_string()).is_ok()
+    }
+
+    /// Whether a thread that waits for us has a signal to take. A filter with WAIT_KILLABLE_RECV
+    /// then puts it into an uninterruptible sleep, and nothing else does.
+    pub(crate) fn has_signal_pending(&self, thread: Pid) -> bool {
+        let status = self.status(thread).unwrap_or_default();
+        field(&status, "State:").is_some_and(|state| state.starts_with('D'))
+    }
+
+    /// The first of `numbers` under which `thread` has no file.
+    pub(crate) fn free_number(
+        &self,
+        thread: Pid,
+        mut numbers: impl Iterator<Item = RawFd>,
+    ) -> Option<RawFd> {
+        // Not through `recent_folder`, which looks empty if it was that of an earlier thread.
+        let link = |fd| readlinkat(&self.root, format!("{thread}/fd/{fd}").as_str());
+        numbers.find(|&fd| link(fd) == Err(Errno::ENOENT))
     }
 
     /// The inode of the socket that `thread` has open as `fd`, if it is one.
-    pub(crate) fn socket_inode(&self, thread: Pid, fd: RawFd) -> Option<u64> {
+    pub(crate) fn socket_inode(&mut self, thread: Pid, fd: RawFd) -> Option<u64> {
         // Reading the link, unlike following it, never waits for the file system behind it.
-        let link = (self.folder_of(thread))
-            .and_then(|folder| readlinkat(folder, fd.to_string().as_str()).ok())
-            .or_else(|| readlinkat(&self.root, format!("{thread}/fd/{fd}").as_str()).ok())?;
-        let inode: &str = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
+        let read = |folder: &OwnedFd| readlinkat(folder, fd.to_string().as_str()).ok();
+        let recent = (self.recent_folder.as_ref()).filter(|(recent, _)| *recent == thread);
+        let link = recent.and_then(|(_, folder)| read(folder)).or_else(|| {
+            let path = format!("{thread}/fd");
+            // It may be that we have no descriptor to spare.
+            match openat(&self.root, path.as_str(), READ, Mode::empty()) {
+                Ok(folder) => read(&self.recent_folder.insert((thread, folder)).1),
+                Err(_) => readlinkat(&self.root, format!("{path}/{fd}").as_str()).ok(),
+            }
+        })?;
+        let inode = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
         inode.parse().ok()
     }
 
-    fn folder_of(&self, thread: Pid) -> Option<&OwnedFd> {
-        let (recent, folder) = self.recent.as_ref()?;
-        (*recent == thread).then_some(folder)
+    /// A copy of what `thread` has open as `fd`.
+    pub(crate) fn copy_file(&mut self, thread: Pid, fd: RawFd) -> nix::Result<OwnedFd> {
+        let process = rustix::process::Pid::from_raw(self.process(thread).id.as_raw());
+        pidfd_open(process.ok_or(Errno::ESRCH)?, PidfdFlags::empty())
+            .and_then(|process| pidfd_getfd(process, fd, PidfdGetfdFlags::empty()))
+            .map_err(|errno| Errno::from_raw(errno.raw_os_error()))
     }
 
-    /// What `getpid` returns in `thread`, which may be in a PID namespace below ours.
-    pub(crate) fn process_id(&self, thread: Pid) -> Option<u32> {
-        let path: String = format!("{thread}/status");
-        let mut file: fs::File = openat(&self.root, path.as_str(), READ, Mode::empty())
-            .ok()?
-            .into();
-        let mut status: Vec<u8> = Vec::with_capacity(4096);
-        file.read_to_end(&mut status).ok()?;
+    /// The process of `thread`. A thread that `/proc` does not show counts as a process.
+    pub(crate) fn process(&mut self, thread: Pid) -> Process {
+        let has_thread = |recent: &Process| self.stat(&format!("{}/task/{thread}", recent.id));
+        let recent = self.recent_process.filter(|p| has_thread(p).is_ok());
+        self.recent_process = recent.or_else(|| {
+            let status = self.status(thread)?;
+            let ids = field(&status, "NStgid:").or_else(|| field(&status, "Tgid:"))?;
+            Some(Process {
+                id: Pid::from_raw(ids.split_whitespace().next()?.parse().ok()?),
+                own_id: ids.split_whitespace().last()?.parse().ok()?,
+            })
+        });
+        self.recent_process.unwrap_or(Process {
+            id: thread,
+            own_id: 0,
+        })
+    }
+
+    fn status(&self, thread: Pid) -> Option<String> {
+        let path = format!("{thread}/status");
+        let file = openat(&self.root, path.as_str(), READ, Mode::empty()).ok()?;
+        let mut status = Vec::with_capacity(4096);
+        fs::File::from(file).read_to_end(&mut status).ok()?;
         // The guest chooses its name, which need not be UTF-8, but Linux escapes its line breaks.
-        let status = String::from_utf8_lossy(&status);
-        let ids: &str = field(&status, "NStgid:").or_else(|| field(&status, "Tgid:"))?;
-        ids.split_whitespace().last()?.parse().ok()
+        Some(String::from_utf8_lossy(&status).into_owned())
     }
-}
 
-/// How many descriptors a thread's folder lists. Exact below `limit`.
-fn count_entries(folder: &OwnedFd, limit: usize) -> nix::Result<usize> {
-    // From Linux 6.2 the folder's size is the count.
-    match fstat(folder)?.st_size {
-        0 => {
-            let mut entries = Dir::openat(folder, ".", READ, Mode::empty())?;
-            let count: usize = entries.iter().take(limit + 2).map_while(Result::ok).count();
-            Ok(count.saturating_sub([".", ".."].len()))
-        }
-        count => Ok(count.try_into().unwrap_or(limit)),
+    fn stat(&self, path: &str) -> nix::Result<FileStat> {
+        fstatat(&self.root, path, AtFlags::empty())
     }
 }
 
@@ -124,7 +152,7 @@ fn yama_restriction() -> u8 {
     const CAP_SYS_PTRACE: u64 = 1 << 19;
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     let capabilities = || -> Option<u64> {
-        let status: Vec<u8> = fs::read("/proc/thread-self/status").ok()?;
+        let status = fs::read("/proc/thread-self/status").ok()?;
         u64::from_str_radix(field(&String::from_utf8_lossy(&status), "CapEff:")?, 16).ok()
     };
     match scope.trim().parse().unwrap_or(0) {
@@ -134,21 +162,6 @@ fn yama_restriction() -> u8 {
 }
 
 fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
-    let value: &str = status.lines().find_map(|line| line.strip_prefix(name))?;
+    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
     Some(value.trim())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Other folders of `/proc` still have the size 0, as this one had before Linux 6.2.
-    #[test]
-    fn a_folder_with_no_size_is_counted_by_reading_it() {
-        let folder = open("/proc/self/ns", READ, Mode::empty()).unwrap();
-        assert_eq!(fstat(&folder).unwrap().st_size, 0);
-        let entries = fs::read_dir("/proc/self/ns").unwrap().count();
-        assert_eq!(count_entries(&folder, 100), Ok(entries));
-        assert_eq!(count_entries(&folder, 3), Ok(3));
-    }
 }

@@ -1,61 +1,76 @@
-//! The provider, and what else all channels need in order to answer.
+//! The provider, and what else all sockets need in order to answer.
 
-use nix::errno::Errno;
-use nix::unistd::Pid;
-use pinfork_mm::Evidence;
-use pinfork_provider::{Provider, Socket};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use pinfork_mm::Identity;
+use pinfork_provider::{Provider, syscall};
 
 use crate::Error;
-use crate::pair::Charges;
+use crate::call::errno;
 use crate::procfs::Procfs;
+use crate::served::Served;
 
-pub(crate) type Hook = Box<dyn FnMut(&Provider, &[u8])>;
+pub(crate) type RequestHook = Box<dyn FnMut(&Provider, &[u8])>;
 
 pub(crate) struct Responder {
     pub(crate) provider: Provider,
     pub(crate) procfs: Procfs,
-    pub(crate) charges: Charges,
-    pub(crate) before_request: Hook,
+    pub(crate) request_hook: RequestHook,
+    pub(crate) events: Arc<PendingEvents>,
 }
 
 impl Responder {
     pub(crate) fn new(provider: Provider) -> Result<Self, Error> {
-        if foreign_evidence(&provider).is_some() {
+        let evidence = provider.evidence().ok().flatten();
+        if evidence.is_some_and(|evidence| evidence.stands() && !evidence.is_about_host()) {
             return Err(Error::WrongSubject);
         }
+        let procfs = Procfs::open()?;
+        let events = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map_err(Error::doing("open an eventfd"))?;
+        // Whoever holds a clone of the provider can give it other evidence at any time.
+        (provider.tie_to(&Identity::HOST))
+            .map_err(|error| Error::doing("use the provider")(errno(error.into())))?;
         Ok(Self {
             provider,
-            procfs: Procfs::open()?,
-            charges: Charges::default(),
-            before_request: Box::new(|_, _| {}),
+            procfs,
+            request_hook: Box::new(|_, _| {}),
+            events: Arc::new(PendingEvents(events)),
         })
     }
 
-    pub(crate) fn send(&mut self, socket: &mut Socket, by: Pid, request: &[u8]) -> nix::Result<()> {
-        (self.before_request)(&self.provider, request);
-        // Whoever holds a clone of the provider can have given it other evidence since.
-        if let Some(evidence) = foreign_evidence(&self.provider) {
-            evidence.withdraw();
-            tracing::warn!("answering COPY_ON_FORK=0: {}", Error::WrongSubject);
-        }
-        let pid: u32 = self.pid_for_autobind(socket, by);
-        socket.send(pid, request, None, 0).map(drop).map_err(errno)
+    pub(crate) fn open(&self, call: &syscall::Call) -> nix::Result<Served> {
+        let mut socket = self.provider.open(call).map_err(errno)?;
+        (socket.set_waker(Waker::from(self.events.clone()))).map_err(|error| errno(error.into()))?;
+        Ok(Served::new(socket))
     }
 
-    /// Looking it up is slow, so a socket that has its port gets 0. So does a thread that is gone.
-    pub(crate) fn pid_for_autobind(&self, socket: &Socket, thread: Pid) -> u32 {
-        match socket.port() {
-            None => self.procfs.process_id(thread).unwrap_or(0),
-            Some(_) => 0,
-        }
+    pub(crate) fn before_request(&mut self, request: &[u8]) {
+        (self.request_hook)(&self.provider, request);
     }
 }
 
-fn foreign_evidence(provider: &Provider) -> Option<Evidence> {
-    let evidence: Evidence = provider.evidence().ok()??;
-    (evidence.stands() && !evidence.is_about_host()).then_some(evidence)
+/// Readable when monitor events have come for some socket. Any thread may bring them.
+#[derive(Debug)]
+pub(crate) struct PendingEvents(EventFd);
+
+impl PendingEvents {
+    pub(crate) fn clear(&self) {
+        let _ = self.0.read();
+    }
 }
 
-pub(crate) fn errno(errno: pinfork_provider::Errno) -> Errno {
-    Errno::from_raw(errno.raw())
+impl Wake for PendingEvents {
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.write(1);
+    }
+}
+
+impl AsFd for PendingEvents {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }

@@ -2,14 +2,16 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use pinfork_provider::Provider;
 
-use crate::call::Call;
+use crate::call::{Call, Listener};
 use crate::sockets::Sockets;
-use crate::{Error, sys};
+use crate::window::Window;
+use crate::{Error, filter, sys};
 
 /// Serves the guests of any number of seccomp listeners from one [`Provider`], on one thread.
 ///
@@ -17,7 +19,7 @@ use crate::{Error, sys};
 /// example with memory that never faults in, stalls them all. Give guests that do not trust each
 /// other a supervisor each. It is not `Send`: make it on the thread that is to serve.
 pub struct Supervisor {
-    listeners: Vec<OwnedFd>,
+    listeners: Vec<Rc<Listener>>,
     sockets: Sockets,
 }
 
@@ -35,8 +37,14 @@ impl Supervisor {
     /// A supervisor with no listener yet.
     ///
     /// The host kernel forks these guests, so the provider's evidence, if it has any, must come
-    /// from `pinfork_mm::host::confirm`. Other evidence that it is given later is withdrawn.
+    /// from `pinfork_mm::host::confirm`. The provider is tied to the host for good, so on other
+    /// evidence that it is given later it answers 0.
     pub fn new(provider: Provider) -> Result<Self, Error> {
+        // First, since what lacks listeners tends to lack the rest too, and that is not the cause.
+        // A refusal by an outer filter is no obstacle to serving the listeners of others.
+        if let Err(Error::Unsupported) = sys::check_notifications().map_err(filter::refusal) {
+            return Err(Error::Unsupported);
+        }
         Ok(Self {
             listeners: Vec::new(),
             sockets: Sockets::new(provider)?,
@@ -46,15 +54,37 @@ impl Supervisor {
     /// Calls `hook` with each datagram that a guest sends, before the provider sees it. That is
     /// the moment to bring the inventory up to date.
     pub fn before_request(&mut self, hook: impl FnMut(&Provider, &[u8]) + 'static) {
-        self.sockets.responder.before_request = Box::new(hook);
+        self.sockets.responder.request_hook = Box::new(hook);
+    }
+
+    /// Calls `hook` whenever `source` is readable, so it must read what is there. That is the way
+    /// to follow devices that come and go: the monitor events of a new inventory reach the guests
+    /// that listen.
+    pub fn watch(
+        &mut self,
+        source: OwnedFd,
+        hook: impl FnMut(&Provider) + 'static,
+    ) -> Result<(), Error> {
+        (self.sockets.watch(source, Box::new(hook))).map_err(Error::doing("watch a descriptor"))
+    }
+
+    /// Leaves the NETLINK_RDMA sockets that guests open from now on to the kernel.
+    pub fn step_aside(&mut self) {
+        self.sockets.steps_aside = true;
     }
 
     /// Takes a listener from [`install`](crate::install) or from a container runtime. Nothing else
     /// may receive from it.
+    ///
+    /// `install` and the `oci` module's handshake note on a listener what its filter traps. One that
+    /// came another way is taken to be of a profile that release 0.1.0 merged.
     pub fn add_listener(&mut self, listener: OwnedFd) {
         // Only a speed-up, which kernels before 6.6 refuse.
         let _ = sys::wake_synchronously(listener.as_fd());
-        self.listeners.push(listener);
+        self.listeners.push(Rc::new(Listener {
+            window: Window::of(listener.as_fd()),
+            fd: listener,
+        }));
     }
 
     /// Serves until the last guest of the last listener is gone.
@@ -71,13 +101,14 @@ impl Supervisor {
 
     fn run(&mut self, wake: Option<BorrowedFd<'_>>) -> Result<Stop, Error> {
         while !self.listeners.is_empty() {
-            let events: Vec<PollFlags> = self.wait(wake)?;
+            let events = self.wait(wake)?;
             let (listeners, others) = events.split_at(self.listeners.len());
             // First, so that a call finds done what its thread did before: a `write`, or a close
             // that frees a port.
             if !others[0].is_empty() {
                 self.sockets.catch_up();
             }
+            self.sockets.check_waiting_calls();
             for (index, events) in listeners.iter().enumerate().rev() {
                 if !events.is_empty() && !self.serve_listener(index, *events) {
                     self.listeners.swap_remove(index);
@@ -95,10 +126,10 @@ impl Supervisor {
     /// Listeners are polled directly, and not through epoll or an async runtime: that keeps the
     /// kernel's hand-over of the guest's CPU, and tells exactly when a receive would not block.
     fn wait(&self, wake: Option<BorrowedFd<'_>>) -> Result<Vec<PollFlags>, Error> {
-        let listeners = self.listeners.iter().map(AsFd::as_fd);
+        let listeners = self.listeners.iter().map(|listener| listener.fd.as_fd());
         let fds = listeners.chain([self.sockets.as_fd()]).chain(wake);
         let mut fds: Vec<PollFd<'_>> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        match poll(&mut fds, PollTimeout::NONE) {
+        match ppoll(&mut fds, self.sockets.time_to_check().map(Into::into), None) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(Error::doing("wait for guests")(errno)),
         }
@@ -114,7 +145,7 @@ impl Supervisor {
             // POLLERR alone means that a signal interrupted the kernel's look at the listener.
             return events == PollFlags::POLLERR;
         }
-        match Call::receive(self.listeners[index].as_fd()) {
+        match Call::receive(&self.listeners[index]) {
             Ok(call) => self.sockets.serve(call),
             Err(Errno::ENOENT | Errno::EINTR) => {}
             Err(errno) => {

@@ -1,9 +1,10 @@
-//! The seccomp system call and the ioctls that nix does not wrap. See seccomp_unotify(2).
+//! The calls that neither nix nor rustix wraps. See seccomp_unotify(2).
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
+use nix::unistd::Pid;
 
 /// Installs `program` on the calling thread and returns its listener.
 pub(crate) fn install_filter(
@@ -14,13 +15,20 @@ pub(crate) fn install_filter(
         len: program.len().try_into().map_err(|_| Errno::E2BIG)?,
         filter: program.as_ptr().cast_mut(),
     };
-    let flags: libc::c_ulong = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
     let mode = libc::SECCOMP_SET_MODE_FILTER;
     // SAFETY: the kernel only reads `program` and its `len` instructions, which outlive the call.
     let fd = Errno::result(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) })?;
     let fd = RawFd::try_from(fd).map_err(|_| Errno::EBADF)?;
     // SAFETY: with NEW_LISTENER the result is a new descriptor that nothing else owns.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Fails unless this kernel can notify a listener at all.
+pub(crate) fn check_notifications() -> nix::Result<()> {
+    let (query, action) = (libc::SECCOMP_GET_ACTION_AVAIL, libc::SECCOMP_RET_USER_NOTIF);
+    // SAFETY: the query reads one `u32`.
+    Errno::result(unsafe { libc::syscall(libc::SYS_seccomp, query, 0, &action) }).map(drop)
 }
 
 /// Takes the next notification. It blocks when there is none, whatever O_NONBLOCK says.
@@ -71,4 +79,17 @@ pub(crate) fn unread_memory(socket: BorrowedFd<'_>) -> nix::Result<usize> {
     // SAFETY: the request writes one `int`.
     Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) })?;
     Ok(bytes.try_into().unwrap_or(0))
+}
+
+/// Returns the RLIMIT_NOFILE of `thread`, and in the same step replaces it if given a `new` one.
+/// rustix's `prlimit` cannot only read.
+pub(crate) fn swap_file_limit(thread: Pid, new: Option<libc::rlimit>) -> nix::Result<libc::rlimit> {
+    let mut old = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    let new = new.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: it reads `new` unless that is null, and writes `old`.
+    Errno::result(unsafe { libc::prlimit(thread.as_raw(), libc::RLIMIT_NOFILE, new, &mut old) })?;
+    Ok(old)
 }

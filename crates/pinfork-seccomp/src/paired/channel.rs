@@ -16,8 +16,10 @@ use nix::sys::socket::{MsgFlags, recv};
 use nix::unistd::Pid;
 use pinfork_provider::Socket;
 
-use crate::pair::{self, Charges, QUIETLY};
-use crate::responder::{Responder, errno};
+use super::pair::{self, Charges, QUIETLY};
+use crate::call::errno;
+use crate::responder::Responder;
+use crate::served::Served;
 use crate::sys;
 
 /// Requests taken from one socket before the others get a turn.
@@ -27,13 +29,28 @@ const BATCH: usize = 64;
 /// shares the socket, unless signals made them fail.
 const MAX_ANSWERED: usize = 256;
 
+/// What all channels use, one at a time.
 #[derive(Debug)]
-pub(crate) struct Channel {
-    pub(crate) socket: Socket,
+pub(super) struct Scratch {
+    /// Has room for the longest request and one more byte.
+    pub(super) buffer: Vec<u8>,
+    pub(super) charges: Charges,
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self {
+            buffer: vec![0; Socket::MAX_REQUEST + 1],
+            charges: Charges::default(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Channel {
+    pub(super) served: Served,
     /// The last thread known to use it, which an untrapped send is put down to.
-    pub(crate) user: Pid,
-    /// The thread whose last call here was a successful `bind`, and the address that it gave.
-    pub(crate) last_bind: Option<(Pid, Vec<u8>)>,
+    pub(super) user: Pid,
     end: OwnedFd,
     /// How many datagrams at the front of the provider's queue have a copy in the pair.
     mirrored: usize,
@@ -46,15 +63,14 @@ pub(crate) struct Channel {
 
 impl Channel {
     /// What every channel is watched for. Edges suffice, as `backlog` asks for another.
-    pub(crate) const EVENTS: EpollFlags = EpollFlags::EPOLLIN
+    pub(super) const EVENTS: EpollFlags = EpollFlags::EPOLLIN
         .union(EpollFlags::EPOLLRDHUP)
         .union(EpollFlags::EPOLLET);
 
-    pub(crate) fn new(socket: Socket, end: OwnedFd, user: Pid) -> Self {
+    pub(super) fn new(served: Served, end: OwnedFd, user: Pid) -> Self {
         Self {
-            socket,
+            served,
             user,
-            last_bind: None,
             end,
             mirrored: 0,
             answered: VecDeque::new(),
@@ -64,9 +80,10 @@ impl Channel {
     }
 
     /// Accounts for what the guest has sent and received since we last looked.
-    pub(crate) fn catch_up(&mut self, responder: &mut Responder, buffer: &mut [u8]) {
+    pub(super) fn catch_up(&mut self, responder: &mut Responder, scratch: &mut Scratch) {
+        let Scratch { buffer, charges } = scratch;
         if self.watched.contains(EpollFlags::EPOLLOUT) {
-            self.settle(&mut responder.charges);
+            self.settle(charges);
         }
         for _ in 0..BATCH {
             // A request leaves the pair only once its reply is there. Should we die in between, the
@@ -76,16 +93,18 @@ impl Channel {
                 self.backlog = false;
                 return;
             };
-            let request: &[u8] = &buffer[..len];
-            let digest: u64 = digest(request);
+            let request = &buffer[..len];
+            let digest = digest(request);
             if let Some(index) = self.answered.iter().position(|sent| sent.1 == digest) {
                 self.answered.remove(index);
             } else {
-                self.settle(&mut responder.charges);
-                if let Err(errno) = responder.send(&mut self.socket, self.user, request) {
-                    tracing::debug!(%errno, "dropped a request that was sent without a trap");
-                }
+                self.settle(charges);
+                let sent = self.send(responder, request);
                 self.mirror();
+                if let (Err(errno), Some(header)) = (sent, request.first_chunk()) {
+                    let port = self.served.socket.port().unwrap_or(0);
+                    let _ = pair::put(&self.end, &refusal(header, port, errno));
+                }
             }
             let _ = recv(self.end.as_raw_fd(), &mut [], QUIETLY);
         }
@@ -94,15 +113,15 @@ impl Channel {
 
     /// Answers a request that the guest is about to send, so that, as on Linux, the reply is there
     /// when the send returns.
-    pub(crate) fn answer_early(
+    pub(super) fn answer_early(
         &mut self,
         responder: &mut Responder,
         request: &[u8],
     ) -> nix::Result<()> {
-        let sent: (Pid, u64) = (self.user, digest(request));
+        let sent = (self.user, digest(request));
         // If its last send never arrived, this is that same call, restarted.
         if !self.answered.contains(&sent) {
-            responder.send(&mut self.socket, self.user, request)?;
+            self.send(responder, request)?;
             self.answered.retain(|earlier| earlier.0 != self.user);
             if self.answered.len() == MAX_ANSWERED {
                 self.answered.pop_front();
@@ -112,18 +131,33 @@ impl Channel {
         Ok(())
     }
 
+    fn send(&mut self, responder: &mut Responder, request: &[u8]) -> nix::Result<()> {
+        responder.before_request(request);
+        self.send_unseen(responder, request)
+    }
+
+    /// Sends without showing the request to the embedder's hook.
+    pub(super) fn send_unseen(&mut self, responder: &mut Responder, request: &[u8]) -> nix::Result<()> {
+        let socket = &mut self.served.socket;
+        let pid = match socket.port() {
+            None => responder.procfs.process(self.user).own_id,
+            Some(_) => 0,
+        };
+        socket.send(pid, request, None, 0).map(drop).map_err(errno)
+    }
+
     /// Whether requests wait that [`catch_up`](Self::catch_up) did not get to. They come first.
-    pub(crate) fn has_backlog(&self) -> bool {
+    pub(super) fn has_backlog(&self) -> bool {
         self.backlog
     }
 
     /// Makes on the provider's socket the receive that the guest is about to make on the pair.
-    pub(crate) fn expect_receive(&mut self, buffer: &mut [u8], flags: i32) -> nix::Result<()> {
+    pub(super) fn expect_receive(&mut self, buffer: &mut [u8], flags: i32) -> nix::Result<()> {
         self.mirror();
         // With the pair full, the provider's first datagram may have no copy yet, and must stay.
-        let peek: bool = flags & libc::MSG_PEEK != 0 || self.mirrored == 0;
-        let flags: i32 = flags | if peek { libc::MSG_PEEK } else { 0 };
-        match self.socket.receive(buffer, flags).map_err(errno) {
+        let peek = flags & libc::MSG_PEEK != 0 || self.mirrored == 0;
+        let flags = flags | if peek { libc::MSG_PEEK } else { 0 };
+        match self.served.socket.receive(buffer, flags).map_err(errno) {
             Ok(_) => self.mirrored -= usize::from(!peek),
             Err(Errno::EAGAIN) => {}
             Err(errno) => return Err(errno),
@@ -132,16 +166,16 @@ impl Channel {
     }
 
     /// Drops from the provider's queue what the guest has taken without a trap, as with `read`.
-    pub(crate) fn settle(&mut self, charges: &mut Charges) {
+    pub(super) fn settle(&mut self, charges: &mut Charges) {
         if self.mirrored == 0 {
             return;
         }
         // Linux tells only how much memory the unread copies hold. They are the last ones.
-        let unread: usize = sys::unread_memory(self.as_fd()).unwrap_or(0);
-        let taken: usize = if unread == 0 {
+        let unread = sys::unread_memory(self.as_fd()).unwrap_or(0);
+        let taken = if unread == 0 {
             self.mirrored
         } else {
-            let copies = self.socket.queued().take(self.mirrored);
+            let copies = self.served.socket.queued().take(self.mirrored);
             let copies: Vec<usize> = copies.map(|datagram| charges.of(datagram.len())).collect();
             let mut held: usize = copies.iter().sum();
             let is_taken = |charge: &&usize| {
@@ -152,8 +186,8 @@ impl Channel {
         };
         for _ in 0..taken {
             // Such a call has no way to be told of an overflow, so it is passed over.
-            if self.socket.receive(&mut [], 0).map_err(errno) == Err(Errno::ENOBUFS) {
-                let _ = self.socket.receive(&mut [], 0);
+            if self.served.socket.receive(&mut [], 0).map_err(errno) == Err(Errno::ENOBUFS) {
+                let _ = self.served.socket.receive(&mut [], 0);
             }
         }
         self.mirrored -= taken;
@@ -161,7 +195,7 @@ impl Channel {
 
     /// Copies into the pair as much of the provider's queue as fits. Returns whether all did.
     fn mirror(&mut self) -> bool {
-        for datagram in self.socket.queued().skip(self.mirrored) {
+        for datagram in self.served.socket.queued().skip(self.mirrored) {
             match pair::put(&self.end, datagram) {
                 Err(Errno::EAGAIN) => return false,
                 Err(errno) => tracing::debug!(%errno, "a reply could not be delivered"),
@@ -173,12 +207,12 @@ impl Channel {
     }
 
     /// Shows the guest what is queued. Returns the events to watch for, if they must be set anew.
-    pub(crate) fn flush(&mut self) -> Option<EpollFlags> {
-        let has_more: bool = !self.mirror() || self.socket.is_dumping();
-        let mut events: EpollFlags = Self::EVENTS;
+    pub(super) fn flush(&mut self) -> Option<EpollFlags> {
+        let has_more = !self.mirror() || self.served.socket.is_dumping();
+        let mut events = Self::EVENTS;
         // Each datagram that the guest takes is then an edge.
         events.set(EpollFlags::EPOLLOUT, has_more);
-        let changed: bool = std::mem::replace(&mut self.watched, events) != events;
+        let changed = std::mem::replace(&mut self.watched, events) != events;
         (changed || self.backlog).then_some(events)
     }
 }
@@ -187,6 +221,25 @@ impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.end.as_fd()
     }
+}
+
+/// The NLMSG_ERROR for a request with this header. Linux would have failed the send, but that was
+/// not trapped and has returned.
+fn refusal(header: &[u8; 16], port: u32, errno: Errno) -> Vec<u8> {
+    const LEN: u32 = 36;
+    const NLMSG_ERROR: u16 = 2;
+    const NLM_F_CAPPED: u16 = 0x100;
+    let sequence = &header[8..12];
+    [
+        &LEN.to_ne_bytes(),
+        &NLMSG_ERROR.to_ne_bytes()[..],
+        &NLM_F_CAPPED.to_ne_bytes(),
+        sequence,
+        &port.to_ne_bytes(),
+        &(-(errno as i32)).to_ne_bytes(),
+        header,
+    ]
+    .concat()
 }
 
 fn digest(request: &[u8]) -> u64 {

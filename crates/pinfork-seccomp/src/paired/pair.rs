@@ -14,23 +14,23 @@ use nix::sys::stat::fstat;
 use crate::sys;
 
 /// The flags of every use of our end.
-pub(crate) const QUIETLY: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
+pub(super) const QUIETLY: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
 
 #[derive(Debug)]
-pub(crate) struct Pair {
-    pub(crate) ours: OwnedFd,
-    pub(crate) theirs: OwnedFd,
+pub(super) struct Pair {
+    pub(super) ours: OwnedFd,
+    pub(super) theirs: OwnedFd,
     /// Of `theirs`. It is how we know the socket again, under whatever number the guest uses.
-    pub(crate) inode: u64,
+    pub(super) inode: u64,
 }
 
 impl Pair {
     /// `non_blocking` is for the guest's end.
-    pub(crate) fn new(non_blocking: bool) -> nix::Result<Self> {
-        let mut flags: SockFlag = SockFlag::SOCK_CLOEXEC;
+    pub(super) fn new(non_blocking: bool) -> nix::Result<Self> {
+        let mut flags = SockFlag::SOCK_CLOEXEC;
         flags.set(SockFlag::SOCK_NONBLOCK, non_blocking);
         let (ours, theirs) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags)?;
-        let inode: u64 = fstat(&theirs)?.st_ino;
+        let inode = fstat(&theirs)?.st_ino;
         for name in names(inode) {
             match bind(ours.as_raw_fd(), &UnixAddr::new_abstract(&name)?) {
                 Err(Errno::EADDRINUSE) => {}
@@ -48,7 +48,7 @@ impl Pair {
 }
 
 /// Sends a datagram from our end.
-pub(crate) fn put(end: &OwnedFd, datagram: &[u8]) -> nix::Result<usize> {
+pub(super) fn put(end: &OwnedFd, datagram: &[u8]) -> nix::Result<usize> {
     let put = || send(end.as_raw_fd(), datagram, QUIETLY);
     match put() {
         // The error that echoes a request of nearly the largest size.
@@ -61,14 +61,14 @@ pub(crate) fn put(end: &OwnedFd, datagram: &[u8]) -> nix::Result<usize> {
 
 /// The memory that this kernel charges for a datagram in a pair, found by trying each size once.
 #[derive(Debug, Default)]
-pub(crate) struct Charges(HashMap<usize, usize>);
+pub(super) struct Charges(HashMap<usize, usize>);
 
 impl Charges {
-    pub(crate) fn of(&mut self, len: usize) -> usize {
+    pub(super) fn of(&mut self, len: usize) -> usize {
         // Linux rounds up to cache lines, which also bounds the table.
-        let len: usize = len.next_multiple_of(64);
+        let len = len.next_multiple_of(64);
         let measure = || {
-            let pair: Pair = Pair::new(false)?;
+            let pair = Pair::new(false)?;
             put(&pair.ours, &vec![0; len])?;
             sys::unread_memory(pair.ours.as_fd())
         };

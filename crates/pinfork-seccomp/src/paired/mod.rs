@@ -1,0 +1,156 @@
+//! Sockets that the guest holds a real descriptor for: one end of a Unix socket pair.
+
+mod channel;
+mod emulate;
+mod pair;
+mod place;
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, RawFd};
+use std::rc::Rc;
+
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use nix::unistd::Pid;
+use tracing::debug;
+
+use self::channel::{Channel, Scratch};
+use self::pair::Pair;
+use self::place::{Place, Placer};
+use crate::call::{Call, Ending};
+use crate::responder::Responder;
+use crate::served::Served;
+
+pub(crate) struct PairedSockets {
+    /// By the inode of the guest's end, which is also each one's key in `epoll`.
+    channels: HashMap<u64, Channel>,
+    epoll: Rc<Epoll>,
+    scratch: Scratch,
+    placer: Placer,
+    /// By the thread that asked.
+    unclaimed: HashMap<Pid, Unclaimed>,
+}
+
+/// A socket that is in the guest's table, although a signal kept its `socket` call from returning
+/// it. We cannot close it there, so it is what that thread's next such call returns.
+#[derive(Clone, Copy, Debug)]
+struct Unclaimed {
+    socket_type: i32,
+    number: RawFd,
+    inode: u64,
+}
+
+impl PairedSockets {
+    pub(crate) fn new(epoll: Rc<Epoll>) -> Self {
+        Self {
+            channels: HashMap::new(),
+            epoll,
+            scratch: Scratch::default(),
+            placer: Placer::default(),
+            unclaimed: HashMap::new(),
+        }
+    }
+
+    /// Finishes a `socket` call, or returns false if this guest cannot have a real descriptor.
+    pub(crate) fn open(
+        &mut self,
+        responder: &mut Responder,
+        call: &Call,
+        served: Served,
+    ) -> nix::Result<bool> {
+        let (thread, socket_type) = (call.thread(), call.int(1));
+        if let Some(&waiting) = self.unclaimed.get(&thread)
+            && waiting.socket_type == socket_type
+            && responder.procfs.socket_inode(thread, waiting.number) == Some(waiting.inode)
+        {
+            if call.finish(Ok(Ending::descriptor(waiting.number))) {
+                self.unclaimed.remove(&thread);
+            }
+            return Ok(true);
+        }
+        let Some(place) = Place::find(&responder.procfs, call, 0) else {
+            return Ok(false);
+        };
+        // If this fails, it is we who have run out of descriptors, not the guest.
+        let Ok(Pair { ours, theirs, inode }) = self.new_pair(served.socket.is_nonblocking()) else {
+            return Ok(false);
+        };
+        let channel = Channel::new(served, ours, thread);
+        (self.epoll).add(&channel, EpollEvent::new(Channel::EVENTS, inode))?;
+        let close_on_exec = socket_type & libc::SOCK_CLOEXEC != 0;
+        let Some(ending) = self.placer.put(call, theirs.as_fd(), place, close_on_exec)? else {
+            return Ok(false);
+        };
+        debug!(inode, ?place, "socket opened");
+        self.channels.insert(inode, channel);
+        if !call.finish(Ok(ending))
+            && let Ending::Return(number) = ending
+            && let Ok(number) = number.try_into()
+        {
+            let unclaimed = Unclaimed {
+                socket_type,
+                number,
+                inode,
+            };
+            self.unclaimed.insert(thread, unclaimed);
+        }
+        Ok(true)
+    }
+
+    fn new_pair(&self, non_blocking: bool) -> nix::Result<Pair> {
+        match Pair::new(non_blocking)? {
+            // Socket inodes are 32 bits wide, and a long-lived host wraps around.
+            pair if self.channels.contains_key(&pair.inode) => self.new_pair(non_blocking),
+            pair => Ok(pair),
+        }
+    }
+
+    /// Finishes a call on a real descriptor, which may be one of the guest's own.
+    pub(crate) fn serve(&mut self, responder: &mut Responder, call: &Call) {
+        let inode = (!self.channels.is_empty())
+            .then(|| responder.procfs.socket_inode(call.thread(), call.int(0)))
+            .flatten();
+        let Some((inode, channel)) = inode.and_then(|i| Some((i, self.channels.get_mut(&i)?)))
+        else {
+            call.finish(Ok(Ending::Continue));
+            return;
+        };
+        if let Some(close_on_exec) = call.duplicates() {
+            let copied = self.placer.duplicate(&mut responder.procfs, call, close_on_exec);
+            call.finish(copied.map(|ending| ending.unwrap_or(Ending::Continue)));
+            return;
+        }
+        let flush = |channel: &mut Channel| flush(&self.epoll, inode, channel);
+        emulate::serve(responder, &mut self.scratch, channel, call, flush);
+    }
+
+    /// Deals with what a guest has done to a socket without a trap.
+    pub(crate) fn catch_up(&mut self, responder: &mut Responder, event: &EpollEvent) {
+        let inode = event.data();
+        if (event.events()).intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLRDHUP) {
+            debug!(inode, "socket closed");
+            self.channels.remove(&inode);
+            self.unclaimed.retain(|_, socket| socket.inode != inode);
+        } else if let Some(channel) = self.channels.get_mut(&inode) {
+            channel.catch_up(responder, &mut self.scratch);
+            flush(&self.epoll, inode, channel);
+        }
+    }
+
+    pub(crate) fn deliver_events(&mut self) {
+        for (&inode, channel) in &mut self.channels {
+            if channel.served.socket.hears_events() {
+                channel.settle(&mut self.scratch.charges);
+                channel.served.socket.deliver_events();
+                flush(&self.epoll, inode, channel);
+            }
+        }
+    }
+}
+
+fn flush(epoll: &Epoll, inode: u64, channel: &mut Channel) {
+    if let Some(events) = channel.flush()
+        && let Err(errno) = epoll.modify(&*channel, &mut EpollEvent::new(events, inode))
+    {
+        debug!(inode, %errno, "cannot watch a socket");
+    }
+}
