@@ -101,7 +101,10 @@ fn compile(window: Window) -> Vec<sock_filter> {
         load(offset_of!(seccomp_data, nr)),
     ];
     for rows in traps.chunk_by(|a, b| a.number == b.number) {
-        let mut block: Vec<_> = rows.iter().flat_map(|row| compile_row(row, window)).collect();
+        let mut block: Vec<_> = rows
+            .iter()
+            .flat_map(|row| compile_row(row, window))
+            .collect();
         block.push(allow);
         program.push(branch(narrow(rows[0].number), 0, block.len()));
         program.append(&mut block);
@@ -185,8 +188,21 @@ mod tests {
 
     fn argument() -> impl Strategy<Value = u64> {
         let low = proptest::sample::select(&[
-            0, 3, 16, 20, 992, 4063, 4064, 4095, 4096, 0xf_ffff, 0x3fff_ffff, 1 << 30, 0x7fff_ffff,
-            0x8000_0000, 0xffff_ffff,
+            0,
+            3,
+            16,
+            20,
+            992,
+            4063,
+            4064,
+            4095,
+            4096,
+            0xf_ffff,
+            0x3fff_ffff,
+            1 << 30,
+            0x7fff_ffff,
+            0x8000_0000,
+            0xffff_ffff,
         ]);
         (low, prop_oneof![Just(0), any::<u64>()]).prop_map(|(low, high)| high << 32 | low)
     }

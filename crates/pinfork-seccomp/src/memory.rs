@@ -140,8 +140,13 @@ impl<'a> Memory<'a> {
 
     fn fetch(&self, base: usize, bytes: &mut [u8]) -> nix::Result<()> {
         whole(copy_in(self.call, base, bytes)?, bytes.len())?;
-        // Had the thread died, its id might by now be a stranger's, and so would the bytes.
-        require_waiting(self.call)
+        match self.call.number() {
+            // What these read only says where the result goes, and the write checks the thread. A
+            // failure here could come after the datagram has left the queue.
+            libc::SYS_recvfrom | libc::SYS_recvmsg | libc::SYS_recvmmsg => Ok(()),
+            // Had the thread died, its id might by now be a stranger's, and so would the bytes.
+            _ => require_waiting(self.call),
+        }
     }
 }
 
@@ -207,7 +212,13 @@ mod tests {
     #[test]
     fn writes_change_only_the_bytes_that_they_overlap() {
         let mut writes = Pieces::default();
-        for (base, bytes) in [(0, &b"far"[..]), (8, b"abc"), (13, b"d"), (15, b"ef"), (16, b"g")] {
+        for (base, bytes) in [
+            (0, &b"far"[..]),
+            (8, b"abc"),
+            (13, b"d"),
+            (15, b"ef"),
+            (16, b"g"),
+        ] {
             writes.push(base, bytes);
         }
         assert_eq!(writes.over(10, b"012345"), b"c12d4e");

@@ -44,7 +44,8 @@ impl Responder {
 
     pub(crate) fn open(&self, call: &syscall::Call) -> nix::Result<Served> {
         let mut socket = self.provider.open(call).map_err(errno)?;
-        (socket.set_waker(Waker::from(self.events.clone()))).map_err(|error| errno(error.into()))?;
+        (socket.set_waker(Waker::from(self.events.clone())))
+            .map_err(|error| errno(error.into()))?;
         Ok(Served::new(socket))
     }
 

@@ -58,7 +58,11 @@ fn signature(call: &Call) -> Signature {
 
 impl Served {
     pub(crate) fn new(socket: Socket) -> Self {
-        Self { socket, last: None, asker: None }
+        Self {
+            socket,
+            last: None,
+            asker: None,
+        }
     }
 
     /// Runs `call`, and finishes it unless it blocks. `success` replaces a result that is no error.
@@ -112,8 +116,9 @@ impl Served {
     /// Answers a blocked receive again, once, if it looks like one whose answer was dropped: it
     /// repeats the last call, its own thread sent the request, and no event can come.
     pub(crate) fn recover_lost_answer(&mut self, call: &Call) -> bool {
-        let is_lost =
-            self.asker == Some(call.thread()) && !self.socket.hears_events() && self.is_repeat(call);
+        let is_lost = self.asker == Some(call.thread())
+            && !self.socket.hears_events()
+            && self.is_repeat(call);
         if is_lost {
             self.asker = None;
             self.give_last_answer(call);

@@ -40,7 +40,11 @@ impl Sockets {
         let responder = Responder::new(provider)?;
         let readable = EpollEvent::new(EpollFlags::EPOLLIN, MONITOR_EVENTS);
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
-            .and_then(|epoll| epoll.add(&responder.events, readable).map(|()| Rc::new(epoll)))
+            .and_then(|epoll| {
+                epoll
+                    .add(&responder.events, readable)
+                    .map(|()| Rc::new(epoll))
+            })
             .map_err(Error::doing("open epoll"))?;
         Ok(Self {
             responder,
@@ -138,7 +142,8 @@ impl Sockets {
             }
             opened => opened,
         };
-        if matches!(opened, Err(Errno::ENFILE)) && !std::mem::replace(&mut self.warned_of_limit, true)
+        if matches!(opened, Err(Errno::ENFILE))
+            && !std::mem::replace(&mut self.warned_of_limit, true)
         {
             warn!("too many NETLINK_RDMA sockets are open, so more fail until some are closed");
         }

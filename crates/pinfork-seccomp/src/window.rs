@@ -45,15 +45,12 @@ impl Window {
 
     /// Records on `listener` that its filter traps this window and the virtual numbers.
     pub(crate) fn mark(self, listener: BorrowedFd<'_>) -> nix::Result<()> {
-        #[allow(clippy::cast_possible_truncation)] // The constants are 0.
-        let range = libc::flock {
-            l_type: libc::F_RDLCK as libc::c_short,
-            l_whence: libc::SEEK_SET as libc::c_short,
-            l_start: self.first.into(),
-            l_len: WINDOW_LEN.into(),
-            l_pid: 0,
-        };
-        fcntl(listener, FcntlArg::F_OFD_SETLK(&range)).map(drop)
+        lock(listener, libc::F_RDLCK, self.first, WINDOW_LEN)
+    }
+
+    #[cfg(feature = "oci")]
+    pub(crate) fn unmark(listener: BorrowedFd<'_>) -> nix::Result<()> {
+        lock(listener, libc::F_UNLCK, 0, u32::MAX)
     }
 
     /// What [`mark`](Self::mark) recorded.
@@ -65,6 +62,18 @@ impl Window {
         let first = lock.split_whitespace().nth_back(1)?.parse().ok()?;
         (first <= Self::PROFILE.first).then_some(Self { first })
     }
+}
+
+#[expect(clippy::cast_possible_truncation)] // The constants are small.
+fn lock(file: BorrowedFd<'_>, kind: libc::c_int, first: u32, len: u32) -> nix::Result<()> {
+    let range = libc::flock {
+        l_type: kind as libc::c_short,
+        l_whence: libc::SEEK_SET as libc::c_short,
+        l_start: first.into(),
+        l_len: len.into(),
+        l_pid: 0,
+    };
+    fcntl(file, FcntlArg::F_OFD_SETLK(&range)).map(drop)
 }
 
 #[cfg(test)]

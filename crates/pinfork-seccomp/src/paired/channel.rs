@@ -137,7 +137,11 @@ impl Channel {
     }
 
     /// Sends without showing the request to the embedder's hook.
-    pub(super) fn send_unseen(&mut self, responder: &mut Responder, request: &[u8]) -> nix::Result<()> {
+    pub(super) fn send_unseen(
+        &mut self,
+        responder: &mut Responder,
+        request: &[u8],
+    ) -> nix::Result<()> {
         let socket = &mut self.served.socket;
         let pid = match socket.port() {
             None => responder.procfs.process(self.user).own_id,

@@ -36,13 +36,16 @@ pub(super) fn serve(
     let memory = Memory::of(call);
     let prepared = match decoded.transfer(&memory) {
         Ok(None) => {
-            let is_for_pair = (call.number(), call.int(1)) == (libc::SYS_setsockopt, libc::SOL_SOCKET)
+            let is_for_pair = (call.number(), call.int(1))
+                == (libc::SYS_setsockopt, libc::SOL_SOCKET)
                 && OPTIONS_OF_THE_PAIR.contains(&call.int(2));
             let success = is_for_pair.then_some(Ending::Continue);
             channel.served.run(responder, (call, &mut decoded), success);
             return flush(channel);
         }
-        Ok(Some(send)) if send.is_send() => prepare_send(responder, scratch, channel, &send, &memory),
+        Ok(Some(send)) if send.is_send() => {
+            prepare_send(responder, scratch, channel, &send, &memory)
+        }
         Ok(Some(receive)) => prepare_receive(responder, scratch, channel, &receive, &memory),
         Err(error) => Err(errno(error)),
     };

@@ -71,13 +71,21 @@ impl PairedSockets {
             return Ok(false);
         };
         // If this fails, it is we who have run out of descriptors, not the guest.
-        let Ok(Pair { ours, theirs, inode }) = self.new_pair(served.socket.is_nonblocking()) else {
+        let Ok(Pair {
+            ours,
+            theirs,
+            inode,
+        }) = self.new_pair(served.socket.is_nonblocking())
+        else {
             return Ok(false);
         };
         let channel = Channel::new(served, ours, thread);
         (self.epoll).add(&channel, EpollEvent::new(Channel::EVENTS, inode))?;
         let close_on_exec = socket_type & libc::SOCK_CLOEXEC != 0;
-        let Some(ending) = self.placer.put(call, theirs.as_fd(), place, close_on_exec)? else {
+        let Some(ending) = self
+            .placer
+            .put(call, theirs.as_fd(), place, close_on_exec)?
+        else {
             return Ok(false);
         };
         debug!(inode, ?place, "socket opened");
@@ -115,7 +123,9 @@ impl PairedSockets {
             return;
         };
         if let Some(close_on_exec) = call.duplicates() {
-            let copied = self.placer.duplicate(&mut responder.procfs, call, close_on_exec);
+            let copied = self
+                .placer
+                .duplicate(&mut responder.procfs, call, close_on_exec);
             call.finish(copied.map(|ending| ending.unwrap_or(Ending::Continue)));
             return;
         }

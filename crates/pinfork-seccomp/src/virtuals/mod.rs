@@ -171,7 +171,9 @@ impl Descriptor {
         const FIONCLEX: i32 = 0x5450;
         const FIOCLEX: i32 = 0x5451;
         self.close_on_exec = match (call.number(), call.int(1)) {
-            (libc::SYS_fcntl, libc::F_GETFD) => return Ok(Ending::Return(self.close_on_exec.into())),
+            (libc::SYS_fcntl, libc::F_GETFD) => {
+                return Ok(Ending::Return(self.close_on_exec.into()));
+            }
             (libc::SYS_fcntl, libc::F_SETFD) => call.int(2) & libc::FD_CLOEXEC != 0,
             (libc::SYS_ioctl, FIOCLEX) => true,
             (libc::SYS_ioctl, FIONCLEX) => false,

@@ -93,5 +93,8 @@ fn event(call: &Call) -> nix::Result<EpollEvent> {
     let (memory, address) = (Memory::of(call), call.arguments()[3]);
     let data_at = address.wrapping_add(offset_of!(libc::epoll_event, u64) as u64);
     let events = EpollFlags::from_bits_retain(i32::from_ne_bytes(memory.array(address)?));
-    Ok(EpollEvent::new(events, u64::from_ne_bytes(memory.array(data_at)?)))
+    Ok(EpollEvent::new(
+        events,
+        u64::from_ne_bytes(memory.array(data_at)?),
+    ))
 }

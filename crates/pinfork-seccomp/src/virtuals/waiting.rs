@@ -76,7 +76,8 @@ impl WaitingCalls {
 
     fn keep(&mut self, waiting: Waiting) {
         let timeout = waiting.timeout.unwrap_or(Duration::MAX);
-        let check = Instant::now() + SIGNAL_CHECK.min(timeout.saturating_sub(waiting.since.elapsed()));
+        let check =
+            Instant::now() + SIGNAL_CHECK.min(timeout.saturating_sub(waiting.since.elapsed()));
         self.next_check = Some(self.next_check.map_or(check, |next| next.min(check)));
         self.calls.push(waiting);
     }
@@ -105,7 +106,11 @@ impl WaitingCalls {
 
     /// Ends the calls that have timed out or have a signal.
     pub(super) fn check(&mut self, responder: &mut Responder) {
-        if self.next_check.take_if(|next| *next <= Instant::now()).is_none() {
+        if self
+            .next_check
+            .take_if(|next| *next <= Instant::now())
+            .is_none()
+        {
             return;
         }
         for waiting in std::mem::take(&mut self.calls) {
@@ -132,6 +137,8 @@ impl Waiting {
     /// Returns whether that finished the call.
     fn recover_lost_answer(&self) -> bool {
         let served = &mut self.socket.borrow_mut().served;
-        self.timeout.is_none() && self.since.elapsed() >= LOST_AFTER && served.recover_lost_answer(&self.call)
+        self.timeout.is_none()
+            && self.since.elapsed() >= LOST_AFTER
+            && served.recover_lost_answer(&self.call)
     }
 }
