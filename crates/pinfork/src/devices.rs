@@ -82,7 +82,6 @@ impl DeviceOptions {
     }
 
     /// Whether guests are to see anything other than all of the host's devices.
-    #[allow(dead_code)]
     pub(crate) fn changes_devices(&self) -> bool {
         !self.mirrors_host() || !self.only.is_empty()
     }

@@ -6,17 +6,18 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use pinfork_provider::Provider;
-use pinfork_seccomp::Supervisor;
 
-use crate::devices::{DeviceOptions, Devices};
-use crate::evidence::EvidenceOptions;
-use crate::launch::{FAILED, launch};
+use crate::devices::DeviceOptions;
+use crate::evidence::{Decision, EvidenceOptions, StepAside};
+use crate::launch::{self, FAILED};
 use crate::logging::report;
 
 /// Run a command with NETLINK_RDMA answered by pinfork
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
+Where the kernel already says copy-on-fork, the experiment does not refute it and no option changes
+the devices, it only becomes the command.
+
 The exit status is the command's, or else 125 if pinfork failed, 126 if the command cannot be
 executed and 127 if it was not found.
 
@@ -49,11 +50,20 @@ impl Args {
             let own = env::current_exe().context("cannot find pinfork's own program")?;
             self.command = vec![own.into(), "query".into()];
         }
-        let mut devices: Devices = self.devices.open()?;
-        let provider = Provider::new(devices.inventory());
-        let mut supervisor = Supervisor::new(provider.clone())?;
-        supervisor.before_request(move |provider, request| devices.refresh(provider, request));
-        self.evidence.give_to(&provider)?;
-        launch(supervisor, &self.command)
+        // A wrong option is reported before the experiment is run.
+        let chosen = (self.devices.changes_devices()).then(|| self.devices.open());
+        let chosen = chosen.transpose()?;
+        let decision = self.evidence.decide(match chosen {
+            Some(_) => StepAside::Never,
+            None => StepAside::Always,
+        })?;
+        if let Decision::Kernel = decision {
+            tracing::info!("stepping aside, since the kernel already says copy-on-fork");
+            return launch::execute(&self.command);
+        }
+        let devices = chosen.map_or_else(|| self.devices.open(), Ok)?;
+        let (provider, supervisor) = launch::supervisor_of(devices)?;
+        decision.give_to(&provider)?;
+        launch::serve(supervisor, &self.command)
     }
 }

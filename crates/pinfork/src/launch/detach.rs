@@ -2,13 +2,16 @@
 
 use std::convert::Infallible;
 use std::ffi::OsString;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 
 use anyhow::Context;
 use nix::errno::Errno;
+use nix::sys::prctl;
 use nix::sys::wait::{WaitStatus, waitpid};
 use pinfork_seccomp::Supervisor;
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
+use super::mark::SERVER_NAME;
 use super::{
     FAILED, become_guest, become_supervisor, channel, finish_with, fork, leave_job, release_stderr,
     sys,
@@ -19,12 +22,14 @@ pub(super) fn launch(
     command: &[OsString],
 ) -> anyhow::Result<Infallible> {
     let (guest_end, supervisor_end) = channel()?;
-    let command_exit: OwnedFd = sys::own_pidfd().context("cannot open a pidfd")?;
+    // It is also how `mark` finds the command's supervisor.
+    let command_exit = pidfd_open(getpid(), PidfdFlags::empty()).context("cannot open a pidfd")?;
 
     let Some(go_between) = fork()? else {
         finish_with(|| {
             // Here, since the command waits for this process and may signal its group at once.
             leave_job()?;
+            prctl::set_name(SERVER_NAME)?;
             if fork()?.is_some() {
                 return Ok(());
             }

@@ -1,13 +1,12 @@
 //! Process calls that have no safe wrapper.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io, ptr};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigHandler, Signal, signal};
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::{ForkResult, Pid};
 
 // Before `main`, Rust ignores SIGPIPE and opens /dev/null over closed standard streams. A guest
@@ -49,7 +48,7 @@ fn descriptor_flags(fd: RawFd) -> nix::Result<i32> {
 
 /// Ignores a signal or gives it its default action. Returns whether it was ignored before.
 pub(super) fn set_ignored(which: Signal, ignored: bool) -> bool {
-    let action: SigHandler = match ignored {
+    let action = match ignored {
         true => SigHandler::SigIgn,
         false => SigHandler::SigDfl,
     };
@@ -84,44 +83,10 @@ pub(super) fn close_inherited() -> io::Result<()> {
     Ok(())
 }
 
-/// A descriptor that becomes readable when this process has exited.
-pub(super) fn own_pidfd() -> nix::Result<OwnedFd> {
-    // SAFETY: the arguments are plain integers.
-    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, libc::getpid(), 0) })?;
-    let fd = RawFd::try_from(fd).map_err(|_| Errno::EBADF)?;
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
-}
-
-/// Waits for a message and returns its descriptor, or nothing if the sender left without one.
-pub(super) fn receive_descriptor(channel: BorrowedFd<'_>) -> nix::Result<Option<OwnedFd>> {
-    let (mut byte, mut control) = ([0u8], nix::cmsg_space!(RawFd));
-    let mut data = [io::IoSliceMut::new(&mut byte)];
-    let flags: MsgFlags = MsgFlags::MSG_CMSG_CLOEXEC;
-    let message = recvmsg::<()>(channel.as_raw_fd(), &mut data, Some(&mut control), flags)?;
-    Ok(match message.cmsgs()?.next() {
-        Some(ControlMessageOwned::ScmRights(fds)) => fds.first().map(|&fd| {
-            // SAFETY: the kernel has just made this descriptor for us.
-            unsafe { OwnedFd::from_raw_fd(fd) }
-        }),
-        _ => None,
-    })
-}
-
 /// `kill` by number, since nix cannot name real-time signals.
 pub(super) fn kill(process: Pid, signal: i32) {
     // SAFETY: the arguments are plain integers.
     unsafe { libc::kill(process.as_raw(), signal) };
-}
-
-/// The next child to have exited, stopped or gone on, with its raw status, which nix cannot decode for
-/// real-time signals.
-pub(super) fn changed_child() -> Option<(Pid, i32)> {
-    let mut status: i32 = 0;
-    let flags: i32 = libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED;
-    // SAFETY: it writes one `int`.
-    let child = unsafe { libc::waitpid(-1, &mut status, flags) };
-    (child > 0).then_some((Pid::from_raw(child), status))
 }
 
 /// Sends this process a `signal` that it has blocked, to take its default action when let through.
@@ -133,7 +98,7 @@ pub(super) fn make_pending(signal: i32) {
 
 /// Unblocks `signal` for a moment.
 pub(super) fn let_through(signal: i32) {
-    let mut only: libc::sigset_t = *nix::sys::signal::SigSet::empty().as_ref();
+    let mut only = *nix::sys::signal::SigSet::empty().as_ref();
     // SAFETY: `only` is an initialised set.
     unsafe { libc::sigaddset(&mut only, signal) };
     for how in [libc::SIG_UNBLOCK, libc::SIG_BLOCK] {

@@ -1,0 +1,98 @@
+//! Telling from outside that a process is a guest of `run`, and whether its supervisor still lives.
+//!
+//! Linux shows that a process has a filter, but not whose, and a dead supervisor leaves no trace. So
+//! the guest carries a mark that children inherit, that anyone may read, and that is neither in its
+//! environment nor among its limits: its `coredump_filter` asks for private DAX pages but not for
+//! shared ones. Hardly any process has such pages, and neither the default nor "all" asks for that.
+
+use std::ffi::CStr;
+use std::{fs, iter};
+
+/// What `ps` calls a process that serves guests.
+pub(crate) const SERVER_NAME: &CStr = c"pinfork-serve";
+
+const PRIVATE_DAX: u32 = 1 << 7;
+const SHARED_DAX: u32 = 1 << 8;
+
+/// The supervisor of a guest of `run`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Server {
+    Alive(u32),
+    Dead,
+    /// The guest is an orphan, and one of the living supervisors may be its own.
+    Unknown,
+}
+
+/// Marks this process. Without the mark only `doctor` is any the worse.
+pub(super) fn set() {
+    if let Some(filter) = coredump_filter("self") {
+        let _ = fs::write(
+            "/proc/self/coredump_filter",
+            (filter | PRIVATE_DAX).to_string(),
+        );
+    }
+}
+
+/// `None` unless `process` is a guest of `run`. It only reads `/proc`.
+#[allow(dead_code)]
+pub(crate) fn server_of(process: u32) -> Option<Server> {
+    let ancestors = iter::successors(Some(process), |&process| parent(process));
+    let eldest_guest = ancestors.take_while(|&process| is_marked(process)).last()?;
+    let parent = parent(eldest_guest).unwrap_or(0);
+    if is_server(parent) {
+        return Some(Server::Alive(parent));
+    }
+    let processes = fs::read_dir("/proc").ok()?.flatten();
+    let processes = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let is_orphan = parent <= 1 || field(parent, "status", "Name:").as_deref() == Some("systemd");
+    let mut found = Server::Dead;
+    for server in processes.filter(|&process| is_server(process)) {
+        match command_of(server) {
+            Some(command) if command == i64::from(eldest_guest) => {
+                return Some(Server::Alive(server));
+            }
+            // Its command has ended, so all that it serves are orphans.
+            Some(-1) => found = Server::Unknown,
+            Some(_) if is_orphan => found = Server::Unknown,
+            _ => {}
+        }
+    }
+    Some(found)
+}
+
+fn is_marked(process: u32) -> bool {
+    let filter = coredump_filter(&process.to_string()).unwrap_or(0);
+    filter & (PRIVATE_DAX | SHARED_DAX) == PRIVATE_DAX
+        && field(process, "status", "Seccomp:").as_deref() == Some("2")
+}
+
+fn coredump_filter(process: &str) -> Option<u32> {
+    let text = fs::read_to_string(format!("/proc/{process}/coredump_filter")).ok()?;
+    u32::from_str_radix(text.trim(), 16).ok()
+}
+
+fn is_server(process: u32) -> bool {
+    field(process, "status", "Name:").is_some_and(|name| name.as_bytes() == SERVER_NAME.to_bytes())
+}
+
+/// The process whose pidfd a detached supervisor holds, or -1 once that has ended.
+fn command_of(server: u32) -> Option<i64> {
+    let mut descriptors = fs::read_dir(format!("/proc/{server}/fdinfo"))
+        .ok()?
+        .flatten();
+    descriptors.find_map(|entry| {
+        let file = format!("fdinfo/{}", entry.file_name().display());
+        field(server, &file, "Pid:")?.parse().ok()
+    })
+}
+
+fn parent(process: u32) -> Option<u32> {
+    field(process, "status", "PPid:")?.parse().ok()
+}
+
+fn field(process: u32, file: &str, name: &str) -> Option<String> {
+    let text = fs::read(format!("/proc/{process}/{file}")).ok()?;
+    let text = String::from_utf8_lossy(&text);
+    let value = text.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(value.trim().to_owned())
+}
