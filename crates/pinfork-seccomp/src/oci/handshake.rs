@@ -11,6 +11,10 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::bundle;
+use super::upgrade::ProfileFormat;
+use crate::window::Window;
+
 /// The specification names one descriptor, and leaves room for more.
 const MAX_DESCRIPTORS: usize = 8;
 /// runc takes ids that fit a file name; engines use 64 digits.
@@ -26,6 +30,9 @@ struct Message {
     pid: u32,
     metadata: Option<String>,
     state: State,
+    /// Ours, added when a handshake is passed on: whether the profile has format 1.
+    #[serde(rename = "pinforkIsV1")]
+    is_v1: Option<bool>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -36,7 +43,7 @@ struct State {
     bundle: Option<String>,
 }
 
-/// A runtime's word that it is starting a process in a container, with that process's listener.
+/// A runtime's message that it is starting a process in a container, with that process's listener.
 ///
 /// Its texts are the sender's: escape them before showing them.
 #[derive(Debug)]
@@ -60,7 +67,7 @@ impl Handshake {
     /// A process in the container, by its id in the runtime's PID namespace. For `exec`, crun 1.8
     /// gives 0.
     pub fn pid(&self) -> u32 {
-        let init: Option<u32> = self.message.state.pid.filter(|&pid| pid != 0);
+        let init = self.message.state.pid.filter(|&pid| pid != 0);
         init.unwrap_or(self.message.pid)
     }
 
@@ -72,6 +79,30 @@ impl Handshake {
     /// Whether the container is being created, rather than joined by `exec`.
     pub fn is_new_container(&self) -> bool {
         self.message.state.status.as_deref() == Some("creating")
+    }
+
+    /// The format of the container's profile, or `None` if its `config.json` could not be read.
+    ///
+    /// The listener is marked with it, which tells a supervisor what numbers to give sockets. An
+    /// unknown format is served as the latest. Served as the wrong one, libibverbs hears nothing.
+    pub fn profile_format(&self) -> Option<ProfileFormat> {
+        self.message.is_v1.map(|is_v1| match is_v1 {
+            true => ProfileFormat::V1,
+            false => ProfileFormat::V2,
+        })
+    }
+
+    /// Sets the format that is known otherwise, as from the container's first handshake.
+    pub fn set_profile_format(&mut self, format: ProfileFormat) -> io::Result<()> {
+        self.message.is_v1 = Some(format == ProfileFormat::V1);
+        self.mark()
+    }
+
+    fn mark(&self) -> io::Result<()> {
+        Ok(match self.profile_format() {
+            Some(ProfileFormat::V1) => Window::unmark(self.listener()),
+            Some(ProfileFormat::V2) | None => Window::PROFILE.mark(self.listener()),
+        }?)
     }
 
     /// The descriptor that the sender called `seccompFd`. Nothing has checked that it is one.
@@ -86,12 +117,12 @@ impl Handshake {
 
     /// Passes it on to another [`HandshakeReader`], over a fresh stream socket. It never blocks.
     pub fn send(&self, socket: impl AsFd) -> io::Result<()> {
-        let text: Vec<u8> = serde_json::to_vec(&self.message)?;
+        let text = serde_json::to_vec(&self.message)?;
         let listener: [BorrowedFd<'_>; 1] = [self.listener.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&listener));
-        let flags: SendFlags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         match sendmsg(socket, &[IoSlice::new(&text)], &mut control, flags)? {
             sent if sent == text.len() => Ok(()),
             _ => Err(io::ErrorKind::WriteZero.into()),
@@ -121,12 +152,13 @@ impl HandshakeReader {
 
     /// Takes what has arrived on the Unix stream `socket`, without blocking.
     ///
+    /// Once the message is complete, this reads the `config.json` of the bundle that it names.
     /// On `None`, call again when the socket is readable. After anything else the reader holds no
     /// descriptor, and the connection should be closed.
     pub fn read(&mut self, socket: impl AsFd) -> Result<Option<Handshake>, HandshakeError> {
         match self.receive(socket.as_fd()) {
             Ok(false) => Ok(None),
-            Ok(true) => mem::take(self).finish().map(Some),
+            Ok(true) => mem::take(self).finish(socket.as_fd()).map(Some),
             Err(error) => {
                 *self = Self::new();
                 Err(error)
@@ -141,7 +173,7 @@ impl HandshakeReader {
             let mut space =
                 [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
-            let flags: RecvFlags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
             let receive = || {
                 recvmsg(
                     socket,
@@ -180,7 +212,7 @@ impl HandshakeReader {
         }
     }
 
-    fn finish(mut self) -> Result<Handshake, HandshakeError> {
+    fn finish(mut self, socket: BorrowedFd<'_>) -> Result<Handshake, HandshakeError> {
         let malformed = |why: String| Err(HandshakeError::Malformed(why));
         let mut message: Message = match serde_json::from_slice(&self.text) {
             Ok(message) => message,
@@ -209,9 +241,17 @@ impl HandshakeReader {
         let (Some((index, _)), None) = (listeners.next(), listeners.next()) else {
             return malformed(format!("fds must name {LISTENER} once"));
         };
-        let listener: OwnedFd = self.descriptors.swap_remove(index);
+        let listener = self.descriptors.swap_remove(index);
         message.fds = vec![LISTENER.into()];
-        Ok(Handshake { message, listener })
+        let mut handshake = Handshake { message, listener };
+        if handshake.profile_format().is_none() {
+            let format =
+                bundle::profile_format(socket, handshake.container_id(), handshake.bundle());
+            handshake.message.is_v1 = format.map(|format| format == ProfileFormat::V1);
+        }
+        // This fails only for what is no listener, and that is for the caller to judge.
+        let _ = handshake.mark();
+        Ok(handshake)
     }
 }
 

@@ -7,16 +7,37 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::profile::ProfileError;
-use super::region::{Region, Values};
+use super::error::ProfileError;
+use super::json::{MAX_BYTES, written_len};
+use super::pattern::{Pattern, Values};
 use super::rule::{self, Action, NOTIFY, OUR_COMMENT, Rule};
 use crate::trap::{TRAPS, is_trapped};
 
 /// The most rules that one call may have, before or after. A filter holds 4,096 instructions, and
 /// a rule takes up to 15 or so over x86-64's three architectures.
-const MAX_RULES_PER_CALL: usize = 256;
+pub(super) const MAX_RULES_PER_CALL: usize = 256;
+
+/// The calls that 32-bit programs also reach through `socketcall`.
+const SOCKET_CALLS: &str = "accept accept4 bind connect getpeername getsockname getsockopt listen \
+    recvfrom recvmmsg recvmsg sendmmsg sendmsg sendto setsockopt shutdown socket socketpair";
+
+/// The trapped calls that only a virtual socket needs. Where a base's rules for one of them cannot
+/// be cut, they stay as they are: most containers are served all the same.
+pub(super) const OPTIONAL_CALLS: [&str; 11] = [
+    "close",
+    "dup",
+    "epoll_ctl",
+    "fcntl",
+    "ioctl",
+    "read",
+    "readv",
+    "recvmmsg",
+    "sendmmsg",
+    "sendmsg",
+    "writev",
+];
 
 pub(super) const ANOTHER_AGENT: &str =
     "it notifies another agent, and a container can have only one";
@@ -31,54 +52,58 @@ pub(super) struct Base {
     pub(super) has_our_listener: bool,
 }
 
-/// One region of one rule.
+/// One pattern of one rule.
 #[derive(Clone, Copy)]
-struct Part<'a> {
-    index: usize,
-    rule: &'a Rule,
-    region: Region,
+pub(super) struct Part<'a> {
+    pub(super) index: usize,
+    pub(super) rule: &'a Rule,
+    pub(super) pattern: Pattern,
 }
 
 /// A rule to write for one call. It takes its other fields from the rule at `source`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Piece {
-    source: Option<usize>,
-    notifies: bool,
-    region: Region,
+pub(super) struct Piece {
+    pub(super) source: Option<usize>,
+    pub(super) notifies: bool,
+    pub(super) pattern: Pattern,
 }
 
 /// What changes for one call.
 #[derive(Default)]
-struct Edit {
+pub(super) struct Edit {
     /// The rules that no longer name it.
-    replaced: HashSet<usize>,
-    pieces: Vec<Piece>,
+    pub(super) replaced: HashSet<usize>,
+    pub(super) pieces: Vec<Piece>,
 }
 
 impl Base {
     /// The new `syscalls`.
     pub(super) fn merge(&self) -> Result<Vec<Value>, ProfileError> {
         self.check_notifications()?;
-        let mut edits: Vec<(&str, Edit)> = Vec::new();
-        for trap in TRAPS {
-            if edits.iter().all(|(call, _)| *call != trap.name) {
-                edits.push((trap.name, self.edit(trap.name)?));
+        let mut edits = Vec::new();
+        for call in TRAPS
+            .chunk_by(|a, b| a.name == b.name)
+            .map(|rows| rows[0].name)
+        {
+            match self.edit(call) {
+                Err(_) if OPTIONAL_CALLS.contains(&call) => {}
+                edit => edits.push((call, edit?)),
             }
         }
-        let rules: Vec<Value> = self.write(&edits);
-        let opens = |rule: &Rule| rule.action.notifies() && rule.is_about("socket");
-        if !rules.iter().flat_map(Rule::new).any(|rule| opens(&rule)) {
+        let rules = self.write(&edits)?;
+        let opens = |rule: Rule| rule.action.notifies() && rule.is_about("socket");
+        if !rules.iter().flat_map(Rule::new).any(opens) {
             return Err(self.denies_netlink_rdma());
         }
         Ok(rules)
     }
 
     /// A container has one listener, so another agent's notifications would come to us.
-    fn check_notifications(&self) -> Result<(), ProfileError> {
+    pub(super) fn check_notifications(&self) -> Result<(), ProfileError> {
         for (index, rule) in self.rules.iter().enumerate() {
-            let marked: bool = rule.json.get("comment").is_some_and(|c| c == OUR_COMMENT);
-            let trapped: bool = rule.names.iter().all(|name| is_trapped(name));
-            let ours: bool = (marked || self.has_our_listener) && trapped;
+            let marked = rule.json.get("comment").is_some_and(|c| c == OUR_COMMENT);
+            let trapped = rule.names.iter().all(|name| is_trapped(name));
+            let ours = (marked || self.has_our_listener) && trapped;
             if rule.action.notifies() && !ours {
                 return Err(self.refuse(index, ANOTHER_AGENT));
             }
@@ -93,46 +118,54 @@ impl Base {
         })
     }
 
-    fn parts<'a>(&'a self, call: &'a str) -> Result<Vec<Part<'a>>, ProfileError> {
-        let mut parts: Vec<Part<'a>> = Vec::new();
-        for (index, rule) in self.live(call) {
-            let regions = rule.regions().map_err(|why| self.refuse(index, why))?;
-            parts.extend(regions.into_iter().map(|region| Part {
+    pub(super) fn parts<'a>(&'a self, call: &'a str) -> Result<Vec<Part<'a>>, ProfileError> {
+        self.parts_of(self.live(call))
+    }
+
+    pub(super) fn parts_of<'a>(
+        &self,
+        rules: impl Iterator<Item = (usize, &'a Rule)>,
+    ) -> Result<Vec<Part<'a>>, ProfileError> {
+        let mut parts = Vec::new();
+        for (index, rule) in rules {
+            let patterns = rule.patterns().map_err(|why| self.refuse(index, why))?;
+            parts.extend(patterns.into_iter().map(|pattern| Part {
                 index,
                 rule,
-                region,
+                pattern,
             }));
             self.check_size(index, parts.len())?;
         }
         Ok(parts)
     }
 
-    /// Whether socket calls' rules also shape `socketcall`. libseccomp copies each of them there,
+    /// Whether the rules for `call` also shape `socketcall`. libseccomp copies each of them there,
     /// with the call's number in place of the first condition, unless a blanket rule decides.
-    fn shapes_socketcall(&self) -> bool {
+    fn shapes_socketcall(&self, call: &str) -> bool {
         let blanket = |(_, rule): (usize, &Rule)| !rule.has_conditions() && !rule.is_guarded();
-        self.has_socketcall && !self.live("socketcall").any(blanket)
+        self.has_socketcall
+            && SOCKET_CALLS.split(' ').any(|name| name == call)
+            && !self.live("socketcall").any(blanket)
     }
 
-    fn edit(&self, call: &str) -> Result<Edit, ProfileError> {
-        let rows = TRAPS.iter().filter(|trap| trap.name == call);
-        let traps: Vec<Region> = rows.map(Region::of).collect();
-        let parts: Vec<Part<'_>> = self.parts(call)?;
+    pub(super) fn edit(&self, call: &str) -> Result<Edit, ProfileError> {
+        let (traps, shapes_socketcall) = (Pattern::traps(call), self.shapes_socketcall(call));
+        let parts = self.parts(call)?;
         let mut edit = Edit::default();
         for part in parts.iter().filter(|part| part.rule.action.permits()) {
-            if traps.iter().any(|&trap| part.region.meets_low(trap)) {
+            if traps.iter().any(|&trap| part.pattern.meets_low(trap)) {
                 edit.replaced.insert(part.index);
             }
         }
         if !edit.replaced.is_empty()
-            && let Some(part) = parts.iter().find(|p| p.region.has_early_inequality())
+            && let Some(part) = parts.iter().find(|p| p.pattern.has_early_inequality())
         {
             let why = "it has NE, GT or GE before its last condition, which libseccomp compiles \
                        wrongly beside other rules; use EQ or MASKED_EQ there";
             return Err(self.refuse(part.index, why));
         }
         for part in parts.iter().filter(|p| edit.replaced.contains(&p.index)) {
-            self.check_unopposed(part, &parts)?;
+            self.check_unopposed(part, &parts, shapes_socketcall)?;
             self.cut(part, &traps, &mut edit.pieces)?;
         }
         if self.default.permits() {
@@ -140,27 +173,31 @@ impl Base {
             edit.pieces.retain(|piece| !piece.notifies);
             let ours = |(index, rule): (usize, &Rule)| rule.action.notifies().then_some(index);
             (edit.replaced).extend(self.rules.iter().enumerate().filter_map(ours));
-            let regions = self.undenied(traps, &parts)?.into_iter();
-            edit.pieces.extend(regions.map(|region| Piece {
+            let patterns = self.undenied(traps, &parts, shapes_socketcall)?.into_iter();
+            edit.pieces.extend(patterns.map(|pattern| Piece {
                 source: None,
                 notifies: true,
-                region,
+                pattern,
             }));
         }
-        if self.shapes_socketcall() {
+        if shapes_socketcall {
             self.lengthen_notifications(&parts, &mut edit)?;
         }
         Ok(edit)
     }
 
     /// Cutting a rule changes how it fares against one that overlaps it, so there may be none.
-    fn check_unopposed(&self, part: &Part<'_>, parts: &[Part<'_>]) -> Result<(), ProfileError> {
-        let shapes_socketcall: bool = self.shapes_socketcall();
+    fn check_unopposed(
+        &self,
+        part: &Part<'_>,
+        parts: &[Part<'_>],
+        shapes_socketcall: bool,
+    ) -> Result<(), ProfileError> {
         for other in parts {
             if other.rule.action == part.rule.action || !other.rule.may_apply_with(part.rule) {
                 continue;
             }
-            if part.region.meets(other.region) {
+            if part.pattern.meets(other.pattern) {
                 let why = format!(
                     "it overlaps syscalls[{}] with another action, which leaves the winner to \
                      libseccomp; give them conditions that exclude each other",
@@ -168,7 +205,8 @@ impl Base {
                 );
                 return Err(self.refuse(other.index, why));
             }
-            if shapes_socketcall && on_socketcall(part.region).meets(on_socketcall(other.region)) {
+            if shapes_socketcall && on_socketcall(part.pattern).meets(on_socketcall(other.pattern))
+            {
                 return Err(self.refuse_socketcall(other.index));
             }
         }
@@ -176,55 +214,56 @@ impl Base {
     }
 
     /// Adds the pieces of a permitting rule: notifying inside the traps, as before outside them.
-    fn cut(
+    pub(super) fn cut(
         &self,
         part: &Part<'_>,
-        traps: &[Region],
+        traps: &[Pattern],
         pieces: &mut Vec<Piece>,
     ) -> Result<(), ProfileError> {
-        let piece = |notifies: bool, region: Region| Piece {
+        let piece = |notifies: bool, pattern: Pattern| Piece {
             source: Some(part.index),
             notifies,
-            region,
+            pattern,
         };
         let lasts = traps.iter().map(|trap| trap.last_argument());
-        let last: usize = lasts.fold(part.region.last_argument(), usize::max);
-        let regions = part.region.with_masks_before(last);
-        let mut rest: Vec<Region> = regions.take(MAX_RULES_PER_CALL + 1).collect();
-        let whole: Vec<Region> = rest.clone();
+        let last = lasts.fold(part.pattern.last_argument(), usize::max);
+        let patterns = part.pattern.with_masks_before(last);
+        let mut rest: Vec<Pattern> = patterns.take(MAX_RULES_PER_CALL + 1).collect();
+        let whole = rest.clone();
         for &trap in traps {
             // From the whole rule, since notifying pieces may overlap and are then fewer.
-            for region in whole.iter().filter(|region| region.meets_low(trap)) {
-                let (inside, _) = region.split(trap, last);
-                pieces.extend(inside.into_iter().map(|region| piece(true, region)));
+            for pattern in whole.iter().filter(|pattern| pattern.meets_low(trap)) {
+                let (inside, _) = pattern.split(trap, last);
+                pieces.extend(inside.into_iter().map(|pattern| piece(true, pattern)));
             }
             self.check_size(part.index, pieces.len() + rest.len())?;
-            let outside = |region: Region| match region.meets_low(trap) {
-                true => region.split(trap, last).1,
-                false => vec![region],
+            let outside = |pattern: Pattern| match pattern.meets_low(trap) {
+                true => pattern.split(trap, last).1,
+                false => vec![pattern],
             };
             rest = rest.into_iter().flat_map(outside).collect();
         }
-        pieces.extend(rest.into_iter().map(|region| piece(false, region)));
+        pieces.extend(rest.into_iter().map(|pattern| piece(false, pattern)));
         self.check_size(part.index, pieces.len())
     }
 
     /// What the denying rules leave of `traps`.
     fn undenied(
         &self,
-        mut traps: Vec<Region>,
+        mut traps: Vec<Pattern>,
         parts: &[Part<'_>],
-    ) -> Result<Vec<Region>, ProfileError> {
+        shapes_socketcall: bool,
+    ) -> Result<Vec<Pattern>, ProfileError> {
         let denials = || parts.iter().filter(|part| !part.rule.action.permits());
         for denial in denials() {
-            let mut rest: Vec<Region> = Vec::new();
+            let mut rest = Vec::new();
             for trap in traps {
-                if denial.rule.is_guarded() && trap.meets_low(denial.region) {
+                if denial.rule.is_guarded() && trap.meets_low(denial.pattern) {
                     let why = "it denies calls that pinfork answers, but only for some containers; \
                                remove its includes and excludes, or narrow it";
                     return Err(self.refuse(denial.index, why));
-                } else if trap.meets(denial.region) {
-                    rest.extend(trap.without(denial.region));
+                } else if trap.meets(denial.pattern) {
+                    rest.extend(trap.without(denial.pattern));
                 } else {
                     rest.push(trap);
                 }
@@ -232,11 +271,11 @@ impl Base {
             }
             traps = rest;
         }
-        if self.shapes_socketcall() {
+        if shapes_socketcall {
             // A denial with no condition left on socketcall comes first there, and so prevails.
             for denial in denials() {
-                let copy: Region = on_socketcall(denial.region);
-                if copy != Region::ALL && traps.iter().any(|&t| on_socketcall(t).meets(copy)) {
+                let copy = on_socketcall(denial.pattern);
+                if copy != Pattern::ALL && traps.iter().any(|&t| on_socketcall(t).meets(copy)) {
                     return Err(self.refuse_socketcall(denial.index));
                 }
             }
@@ -256,18 +295,18 @@ impl Base {
         if let Some((index, _)) = self.live("socketcall").find(opposed) {
             return Err(self.refuse_socketcall(index));
         }
-        let alone: bool = self.live("socketcall").next().is_none()
+        let alone = self.live("socketcall").next().is_none()
             && parts.iter().all(|part| edit.replaced.contains(&part.index))
             && edit.pieces.iter().all(|piece| piece.notifies);
         if alone || edit.pieces.is_empty() {
             return Ok(());
         }
-        if let Some(part) = parts.iter().find(|part| part.region.last_argument() == 5) {
+        if let Some(part) = parts.iter().find(|part| part.pattern.last_argument() == 5) {
             return Err(self.refuse_socketcall(part.index));
         }
         let halves = |piece: Piece| {
             let half = |bit: u64| Piece {
-                region: piece.region.with(5, Values::bits(1, bit)),
+                pattern: piece.pattern.with(5, Values::bits(1, bit)),
                 ..piece
             };
             match piece.notifies {
@@ -282,14 +321,14 @@ impl Base {
     }
 
     /// The base's rules without the replaced names, then the pieces.
-    fn write(&self, edits: &[(&str, Edit)]) -> Vec<Value> {
-        let mut rules: Vec<Value> = Vec::new();
+    pub(super) fn write(&self, edits: &[(&str, Edit)]) -> Result<Vec<Value>, ProfileError> {
+        let mut rules = Vec::new();
         for (index, rule) in self.rules.iter().enumerate() {
             let replaced = |name: &str| {
                 (edits.iter()).any(|(call, edit)| *call == name && edit.replaced.contains(&index))
             };
             let names: Vec<&String> = rule.names.iter().filter(|name| !replaced(name)).collect();
-            let mut json: Map<String, Value> = rule.json.clone();
+            let mut json = rule.json.clone();
             if names.len() < rule.names.len() {
                 if names.is_empty() {
                     continue;
@@ -299,36 +338,50 @@ impl Base {
             rules.push(json.into());
         }
 
-        let mut pieces: Vec<Piece> = Vec::new();
+        let mut pieces = Vec::new();
         let mut calls: HashMap<Piece, Vec<&str>> = HashMap::new();
         for (call, edit) in edits {
             for &piece in &edit.pieces {
-                let calls: &mut Vec<&str> = calls.entry(piece).or_default();
+                let calls = calls.entry(piece).or_default();
                 pieces.extend(calls.is_empty().then_some(piece));
                 calls.extend((!calls.contains(call)).then_some(call));
             }
         }
         // Where an int's register has stray upper bits, both kinds of piece may match, and the first
         // is tried first. Under a permitting default notifications are last, as a new merge has them.
-        let notify_last: bool = self.shapes_socketcall() || self.default.permits();
+        let notify_last = self.shapes_socketcall("socket") || self.default.permits();
         pieces.sort_by_key(|piece| piece.notifies == notify_last);
+        self.check_length(&pieces)?;
         let mut written: HashSet<Value> = HashSet::new();
         let pieces = pieces.iter().map(|piece| self.json(piece, &calls[piece]));
         rules.extend(pieces.filter(|rule| written.insert(rule.clone())));
-        rules
+        Ok(rules)
+    }
+
+    /// Each piece repeats its rule's other fields, so they are measured before they are copied.
+    fn check_length(&self, pieces: &[Piece]) -> Result<(), ProfileError> {
+        let mut left = MAX_BYTES;
+        for index in pieces.iter().filter_map(|piece| piece.source) {
+            let fields = Vec::from_iter(self.rules[index].other_fields());
+            let why = "the merge would repeat its other fields until the profile is longer than \
+                       4 MiB; shorten them";
+            left -= written_len(&fields, left).ok_or_else(|| self.refuse(index, why))?;
+        }
+        Ok(())
     }
 
     fn json(&self, piece: &Piece, calls: &[&str]) -> Value {
-        let source: Option<&Rule> = piece.source.and_then(|index| self.rules.get(index));
-        let mut json: Map<String, Value> = source.map(|rule| rule.json.clone()).unwrap_or_default();
-        json.remove("name");
-        json.insert("names".into(), json!(calls));
-        json.insert("args".into(), rule::comparisons(piece.region));
+        let source = piece.source.map(|index| &self.rules[index]);
+        let mut json = rule::write(source, calls, piece.pattern);
         if piece.notifies {
-            json.insert("action".into(), NOTIFY.into());
-            json.insert("comment".into(), OUR_COMMENT.into());
+            json["action"] = NOTIFY.into();
+            json["comment"] = OUR_COMMENT.into();
+        } else if source.is_some_and(|rule| rule.action.notifies()) {
+            // An upgrade makes a notification the permission that it stood for.
+            json["action"] = "SCMP_ACT_ALLOW".into();
+            json["comment"] = "".into();
         }
-        json.into()
+        json
     }
 
     fn check_size(&self, index: usize, rules: usize) -> Result<(), ProfileError> {
@@ -345,9 +398,9 @@ impl Base {
     fn denies_netlink_rdma(&self) -> ProfileError {
         let why = "it denies socket(AF_NETLINK, _, NETLINK_RDMA), so pinfork would never be asked; \
                    allow that call in the base";
-        let traps = || TRAPS.iter().filter(|t| t.name == "socket").map(Region::of);
-        let denies = |part: &Part<'_>| traps().any(|trap| part.region.meets_low(trap));
-        let parts: Vec<Part<'_>> = self.parts("socket").unwrap_or_default();
+        let traps = Pattern::traps("socket");
+        let denies = |part: &Part<'_>| traps.iter().any(|&trap| part.pattern.meets_low(trap));
+        let parts = self.parts("socket").unwrap_or_default();
         match parts.into_iter().find(denies) {
             Some(part) => self.refuse(part.index, why),
             None => ProfileError::field("defaultAction", why),
@@ -361,12 +414,12 @@ impl Base {
     }
 
     fn refuse(&self, index: usize, why: impl Into<String>) -> ProfileError {
-        let names: &[String] = self.rules.get(index).map_or(&[], |rule| &rule.names);
+        let names = &self.rules[index].names;
         ProfileError::rule(index, names, why)
     }
 }
 
 /// What libseccomp keeps of a rule's conditions when it copies the rule to `socketcall`.
-fn on_socketcall(region: Region) -> Region {
-    region.with(0, Values::ANY)
+fn on_socketcall(pattern: Pattern) -> Pattern {
+    pattern.with(0, Values::ANY)
 }

@@ -18,11 +18,18 @@
 //! container. Read the connection with a [`HandshakeReader`], and give the [`Handshake`]'s listener
 //! to the container's supervisor.
 
+mod bundle;
+mod error;
 mod handshake;
+mod json;
 mod merge;
+mod needs;
+mod pattern;
 mod profile;
-mod region;
 mod rule;
+mod upgrade;
 
+pub use error::ProfileError;
 pub use handshake::{Handshake, HandshakeError, HandshakeReader};
-pub use profile::{Profile, ProfileError};
+pub use profile::Profile;
+pub use upgrade::ProfileFormat;

@@ -3,11 +3,18 @@
 use std::fmt;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
+use super::error::ProfileError;
+use super::json;
 use super::merge::{ANOTHER_AGENT, Base};
 use super::rule::{self, Action, Rule};
-use crate::trap::is_trapped;
+use super::upgrade::ProfileFormat;
+
+/// Linux refuses it beside a listener, and crun passes it on. It does nothing for a container, which
+/// has one thread when its filter is installed, and runc ignores it.
+const TSYNC: &str = "SECCOMP_FILTER_FLAG_TSYNC";
 
 /// Architectures whose programs can also reach sockets through `socketcall`.
 const WITH_SOCKETCALL: &str = "X86 M68K MIPS MIPSEL PPC PPC64 PPC64LE S390 S390X SH SHEB";
@@ -30,11 +37,14 @@ struct Frame {
     listener_path: Option<String>,
     #[serde(rename = "listenerMetadata")]
     _listener_metadata: Option<String>,
-    syscalls: Option<Vec<Value>>,
+    #[serde(rename = "flags")]
+    _flags: Option<Vec<String>>,
+    #[serde(rename = "syscalls")]
+    _syscalls: Option<Vec<IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", expecting = "an object")]
 struct Family {
     architecture: String,
     sub_architectures: Option<Vec<String>>,
@@ -42,7 +52,7 @@ struct Family {
 
 impl Profile {
     /// The longest text that [`from_json`](Self::from_json) takes. Docker's profile is 13 KiB.
-    pub const MAX_BYTES: usize = 4 << 20;
+    pub const MAX_BYTES: usize = json::MAX_BYTES;
 
     /// A profile that allows every call, of this machine's 32-bit programs too.
     pub fn allow_all() -> Self {
@@ -57,19 +67,9 @@ impl Profile {
         ]))
     }
 
-    /// Reads a profile. A byte order mark and CRLF line ends are fine.
+    /// Reads a profile, in UTF-8, or in UTF-16 with a byte order mark.
     pub fn from_json(text: &[u8]) -> Result<Self, ProfileError> {
-        if text.len() > Self::MAX_BYTES {
-            return Err(ProfileError::whole("it is longer than 4 MiB"));
-        }
-        let text: &[u8] = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-        let fields: Map<String, Value> = serde_json::from_slice(text)
-            .map_err(|error| ProfileError::whole(format!("it is no JSON object: {error}")))?;
-        if fields.contains_key("linux") && !fields.contains_key("defaultAction") {
-            let why = "it is a container's whole config.json; give only its linux.seccomp";
-            return Err(ProfileError::whole(why));
-        }
-        let profile = Self(fields);
+        let profile = Self(json::parse(text)?);
         profile.base(None)?;
         Ok(profile)
     }
@@ -78,20 +78,47 @@ impl Profile {
     ///
     /// A call that this profile denies stays denied in the same way. One that it allows is either
     /// allowed or notifies, and the supervisor lets it continue unless it is about NETLINK_RDMA.
-    /// Merging the result again changes nothing.
+    /// Merging the result again changes nothing, and a profile of an earlier [`ProfileFormat`] is
+    /// upgraded. `SECCOMP_FILTER_FLAG_TSYNC`, which Linux refuses beside a listener, is dropped.
     ///
     /// It fails where that cannot be promised, and if NETLINK_RDMA itself is denied.
     pub fn merge(&self, listener_path: &str) -> Result<Self, ProfileError> {
-        let rules: Vec<Value> = self.base(Some(listener_path))?.merge()?;
-        let mut fields: Map<String, Value> = self.0.clone();
-        fields.insert("syscalls".into(), rules.into());
-        fields.insert("listenerPath".into(), listener_path.into());
-        Ok(Self(fields))
+        let base = self.base(Some(listener_path))?;
+        let rules = match base.format() {
+            ProfileFormat::V2 => base.merge()?,
+            ProfileFormat::V1 => {
+                let restored = self.with_rules(base.undo_v1()?).base(Some(listener_path))?;
+                // The rule that the cause names is the restored profile's, which nobody has seen.
+                restored.merge().map_err(|error| {
+                    let why = format!("cannot be upgraded, so merge its base instead ({error})");
+                    ProfileError::field("syscalls", why)
+                })?
+            }
+        };
+        let mut merged = self.with_rules(rules);
+        merged.0.insert("listenerPath".into(), listener_path.into());
+        if let Some(Value::Array(flags)) = merged.0.get_mut("flags") {
+            flags.retain(|flag| flag != TSYNC);
+        }
+        if json::written_len(&merged.0, Self::MAX_BYTES - "\n".len()).is_none() {
+            let why = "once merged and indented it is longer than 4 MiB; shorten this field";
+            let length = |value| json::written_len(value, Self::MAX_BYTES).unwrap_or(usize::MAX);
+            let longest = merged.0.iter().max_by_key(|(_, value)| length(*value));
+            let key = longest.map(|(key, _)| key.escape_debug().to_string());
+            return Err(ProfileError::field(&key.unwrap_or_default(), why));
+        }
+        Ok(merged)
+    }
+
+    /// What will not work in a container that has this profile, once it is merged. Each is one
+    /// sentence for an operator, which names the calls.
+    pub fn warnings(&self) -> Vec<String> {
+        self.base(None).map(|b| b.warnings()).unwrap_or_default()
     }
 
     /// The text that the runtime passes to the agent, as [`Handshake::metadata`](super::Handshake::metadata).
     pub fn listener_metadata(&self) -> &str {
-        let text: Option<&Value> = self.0.get("listenerMetadata");
+        let text = self.0.get("listenerMetadata");
         text.and_then(Value::as_str).unwrap_or_default()
     }
 
@@ -100,14 +127,25 @@ impl Profile {
         self.0.insert("listenerMetadata".into(), text.into());
     }
 
-    fn base(&self, listener_path: Option<&str>) -> Result<Base, ProfileError> {
-        let mut json: Map<String, Value> = self.0.clone();
-        let syscalls: Option<Value> = json.remove("syscalls");
-        let mut json = Value::from(json);
-        rule::check_spelling(&json).map_err(ProfileError::whole)?;
-        json["syscalls"] = syscalls.unwrap_or_default();
-        let frame = Frame::deserialize(json).map_err(|e| ProfileError::whole(e.to_string()))?;
+    /// The format of the profile with these fields, if it is one.
+    pub(super) fn format_of(fields: Map<String, Value>) -> Option<ProfileFormat> {
+        Some(Self(fields).base(None).ok()?.format())
+    }
 
+    fn with_rules(&self, rules: Vec<Value>) -> Self {
+        let fields = self
+            .frame()
+            .map(|(key, value)| (key.clone(), value.clone()));
+        Self(fields.chain([("syscalls".into(), rules.into())]).collect())
+    }
+
+    fn frame(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.0.iter().filter(|(key, _)| *key != "syscalls")
+    }
+
+    fn base(&self, listener_path: Option<&str>) -> Result<Base, ProfileError> {
+        rule::check_spelling(self.frame()).map_err(ProfileError::whole)?;
+        let frame: Frame = json::read(&self.0).map_err(ProfileError::whole)?;
         let default = Action::new(
             &frame.default_action,
             frame.default_errno_ret,
@@ -117,9 +155,8 @@ impl Profile {
         if default.notifies() {
             return Err(ProfileError::field("defaultAction", ANOTHER_AGENT));
         }
-        let rules = frame
-            .syscalls
-            .iter()
+        let rules = (self.0.get("syscalls").and_then(Value::as_array))
+            .into_iter()
             .flatten()
             .enumerate()
             .map(|(index, json)| {
@@ -140,7 +177,7 @@ impl Profile {
             // Runtimes always add the machine's own.
             .chain([std::env::consts::ARCH.replace("powerpc", "ppc")]);
         let has_socketcall = |architecture: String| {
-            let name: &str = architecture.trim_start_matches("SCMP_ARCH_");
+            let name = architecture.trim_start_matches("SCMP_ARCH_");
             WITH_SOCKETCALL
                 .split(' ')
                 .any(|known| known.eq_ignore_ascii_case(name))
@@ -157,45 +194,5 @@ impl Profile {
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&serde_json::to_string_pretty(&self.0).map_err(|_| fmt::Error)?)
-    }
-}
-
-/// Why a profile cannot be read or merged. It names the rule and says what to change.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{place}: {why}")]
-pub struct ProfileError {
-    index: Option<usize>,
-    place: String,
-    why: String,
-}
-
-impl ProfileError {
-    /// The position in `syscalls` of the rule at fault, if it is a rule.
-    pub fn rule_index(&self) -> Option<usize> {
-        self.index
-    }
-
-    fn whole(why: impl Into<String>) -> Self {
-        Self::field("not a usable seccomp profile", why)
-    }
-
-    pub(super) fn field(place: &str, why: impl Into<String>) -> Self {
-        Self {
-            index: None,
-            place: place.into(),
-            why: why.into(),
-        }
-    }
-
-    pub(super) fn rule(index: usize, names: &[String], why: impl Into<String>) -> Self {
-        // A rule can have hundreds of names. Those that we trap are the ones that matter.
-        let name: Option<&String> = names.iter().find(|name| is_trapped(name)).or(names.first());
-        let others: &str = if names.len() > 1 { " and others" } else { "" };
-        let about = |name: &String| format!(" ({}{others})", name.escape_debug());
-        Self {
-            index: Some(index),
-            place: format!("syscalls[{index}]{}", name.map(about).unwrap_or_default()),
-            why: why.into(),
-        }
     }
 }

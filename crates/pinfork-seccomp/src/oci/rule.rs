@@ -1,13 +1,20 @@
 //! One entry of a profile's `syscalls`, read as runc, crun, Docker and podman read it.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::region::{Region, Values};
+use super::json;
+use super::pattern::{Pattern, Values};
 
 /// Marks the notifying rules that a merge wrote, so that the next merge knows them.
 pub(super) const OUR_COMMENT: &str = "answered by pinfork";
 pub(super) const NOTIFY: &str = "SCMP_ACT_NOTIFY";
+
+/// The most names in `includes` and `excludes` of a rule that a merge compares with others. Linux
+/// has 41 capabilities, and libseccomp knows fewer architectures.
+const MAX_GUARD_NAMES: usize = 256;
 
 const ACTIONS: [&str; 9] = [
     "SCMP_ACT_ALLOW",
@@ -23,7 +30,7 @@ const ACTIONS: [&str; 9] = [
 
 /// Every key whose value decides a merge.
 const KEYS: &str = "defaultAction defaultErrnoRet defaultErrno architectures archMap architecture \
-    subArchitectures listenerPath listenerMetadata syscalls name names action errnoRet errno args \
+    subArchitectures listenerPath listenerMetadata flags syscalls name names action errnoRet errno args \
     index value valueTwo op includes excludes caps arches minKernel";
 
 /// What happens to a call. Two are equal only if every runtime finds them so.
@@ -47,8 +54,8 @@ impl Action {
                 ACTIONS.join(", ")
             ));
         }
-        let has_errno: bool = matches!(name, "SCMP_ACT_ERRNO" | "SCMP_ACT_TRACE");
-        let eperm: u32 = libc::EPERM.cast_unsigned();
+        let has_errno = matches!(name, "SCMP_ACT_ERRNO" | "SCMP_ACT_TRACE");
+        let eperm = libc::EPERM.cast_unsigned();
         Ok(Self {
             name: name.replace("KILL_THREAD", "KILL"),
             errno: errno.filter(|_| has_errno).unwrap_or(eperm),
@@ -68,29 +75,35 @@ impl Action {
 
 /// Docker's and podman's `includes` or `excludes`.
 #[derive(Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", expecting = "an object")]
 struct Guard {
-    caps: Option<Vec<String>>,
-    arches: Option<Vec<String>>,
+    caps: Option<BTreeSet<String>>,
+    arches: Option<BTreeSet<String>>,
     min_kernel: Option<String>,
 }
 
 impl Guard {
-    fn caps(&self) -> &[String] {
-        self.caps.as_deref().unwrap_or_default()
+    const NO_NAMES: &BTreeSet<String> = &BTreeSet::new();
+
+    fn caps(&self) -> &BTreeSet<String> {
+        self.caps.as_ref().unwrap_or(Self::NO_NAMES)
     }
 
-    fn arches(&self) -> &[String] {
-        self.arches.as_deref().unwrap_or_default()
+    fn arches(&self) -> &BTreeSet<String> {
+        self.arches.as_ref().unwrap_or(Self::NO_NAMES)
+    }
+
+    fn len(&self) -> usize {
+        self.caps().len() + self.arches().len()
     }
 
     fn is_empty(&self) -> bool {
-        self.caps().is_empty() && self.arches().is_empty() && self.min_kernel.is_none()
+        self.len() == 0 && self.min_kernel.is_none()
     }
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", expecting = "an object")]
 struct Comparison {
     index: Option<usize>,
     value: Option<u64>,
@@ -110,7 +123,7 @@ impl Comparison {
                 format!("it compares an int with {value}, which 32-bit architectures cut short")
             })
         };
-        let values: Values = match &*self.op {
+        let values = match &*self.op {
             "SCMP_CMP_EQ" => Values::bits(u64::MAX, narrow(value)?.into()),
             "SCMP_CMP_MASKED_EQ" => {
                 Values::bits(value, narrow(self.value_two.unwrap_or(0) & value)?.into())
@@ -157,14 +170,14 @@ pub(super) struct Rule {
 impl Rule {
     pub(super) fn new(json: &Value) -> Result<Self, String> {
         let object = json.as_object().ok_or("it is not a JSON object")?;
-        check_spelling(json)?;
+        check_spelling(object)?;
         // serde would also take an array for each of these, and no runtime does.
         let conditions = json["args"].as_array().into_iter().flatten();
         let mut nested = conditions.chain([&json["includes"], &json["excludes"]]);
         if nested.any(Value::is_array) {
             return Err("conditions, includes and excludes must be JSON objects".into());
         }
-        let fields = Fields::deserialize(json).map_err(|error| error.to_string())?;
+        let fields: Fields = json::read(object)?;
         let names: Vec<String> = match (fields.name, fields.names.unwrap_or_default()) {
             (None, names) => names,
             (Some(name), names) if name.is_empty() => names,
@@ -189,21 +202,34 @@ impl Rule {
         !self.comparisons.is_empty()
     }
 
-    /// The calls that it matches.
-    pub(super) fn regions(&self) -> Result<Vec<Region>, String> {
+    /// All but the calls and the conditions: what each piece of this rule repeats.
+    pub(super) fn other_fields(&self) -> impl Iterator<Item = (&String, &Value)> {
+        let is_other = |key: &str| !matches!(key, "name" | "names" | "args");
+        self.json.iter().filter(move |(key, _)| is_other(key))
+    }
+
+    /// The calls that it matches, unless it is beyond a merge.
+    pub(super) fn patterns(&self) -> Result<Vec<Pattern>, String> {
+        if self.includes.len() + self.excludes.len() > MAX_GUARD_NAMES {
+            return Err(format!(
+                "its includes and excludes have more than {MAX_GUARD_NAMES} names; remove those \
+                 that do not exist"
+            ));
+        }
         if self.comparisons.len() > 6 {
             return Err("it has more than six conditions, and crun drops the rest".into());
         }
         let conditions = self.comparisons.iter().map(Comparison::values);
         let conditions: Vec<(usize, Values)> = conditions.collect::<Result<_, _>>()?;
-        let add = |region: Region, &(index, values): &(usize, Values)| region.with(index, values);
+        let add =
+            |pattern: Pattern, &(index, values): &(usize, Values)| pattern.with(index, values);
         let uses = |index: usize| conditions.iter().filter(|(i, _)| *i == index).count();
         // Once an argument is tested twice, runc and crun make a rule of each condition.
         if (0..6).any(|index| uses(index) > 1) {
-            let alone = |condition| add(Region::ALL, condition);
+            let alone = |condition| add(Pattern::ALL, condition);
             return Ok(conditions.iter().map(alone).collect());
         }
-        Ok(vec![conditions.iter().fold(Region::ALL, add)])
+        Ok(vec![conditions.iter().fold(Pattern::ALL, add)])
     }
 
     /// Whether only some containers get this rule.
@@ -211,23 +237,48 @@ impl Rule {
         !(self.includes.is_empty() && self.excludes.is_empty())
     }
 
+    /// Whether a container on this machine gets this rule, if it has all capabilities or none.
+    pub(super) fn applies(&self, has_capabilities: bool) -> bool {
+        // Engines use Go's names.
+        let machine = match std::env::consts::ARCH {
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            other => other,
+        };
+        let (includes, excludes) = (&self.includes, &self.excludes);
+        let against = if has_capabilities { excludes } else { includes };
+        against.caps().is_empty()
+            && (includes.arches().is_empty() || includes.arches().contains(machine))
+            && !excludes.arches().contains(machine)
+            && excludes.min_kernel.is_none()
+    }
+
     /// Whether one container might get both rules.
     pub(super) fn may_apply_with(&self, other: &Self) -> bool {
         let rules_out = |a: &Self, b: &Self| {
             let b_skips = |arch: &String| {
-                let only: &[String] = b.includes.arches();
+                let only = b.includes.arches();
                 b.excludes.arches().contains(arch) || !(only.is_empty() || only.contains(arch))
             };
-            let arches: &[String] = a.includes.arches();
-            (a.includes.caps().iter()).any(|cap| b.excludes.caps().contains(cap))
+            let arches = a.includes.arches();
+            !a.includes.caps().is_disjoint(b.excludes.caps())
                 || (!arches.is_empty() && arches.iter().all(b_skips))
         };
         !rules_out(self, other) && !rules_out(other, self)
     }
 }
 
-/// The `args` of a rule that matches `region`.
-pub(super) fn comparisons(region: Region) -> Value {
+/// A rule for `calls` and `pattern`, with the other fields of `source`.
+pub(super) fn write(source: Option<&Rule>, calls: &[&str], pattern: Pattern) -> Value {
+    let fields = source.into_iter().flat_map(Rule::other_fields);
+    let mut rule: Value = fields.map(|(key, value)| (key, value.clone())).collect();
+    rule["names"] = json!(calls);
+    rule["args"] = comparisons(pattern);
+    rule
+}
+
+/// The `args` of a rule that matches `pattern`.
+fn comparisons(pattern: Pattern) -> Value {
     let comparison = |(index, values): (usize, Values)| {
         let plain = |op: &str, value: u64| json!({"index": index, "op": op, "value": value});
         match values {
@@ -240,27 +291,30 @@ pub(super) fn comparisons(region: Region) -> Value {
             Values::Above(value) => Some(plain("SCMP_CMP_GT", value.into())),
         }
     };
-    (region.0.into_iter().enumerate().filter_map(comparison)).collect()
+    (pattern.0.into_iter().enumerate().filter_map(comparison)).collect()
 }
 
 /// Go ignores the case of keys and crun does not, so `"Args"` is a condition to only some runtimes.
-pub(super) fn check_spelling(json: &Value) -> Result<(), String> {
-    match json {
-        Value::Array(items) => items.iter().try_for_each(check_spelling),
-        Value::Object(fields) => fields.iter().try_for_each(|(key, value)| {
-            // Through both cases, because Go also folds U+017F to s and U+212A to k.
-            let folded: String = key.to_lowercase().to_uppercase();
-            match KEYS
-                .split(' ')
-                .find(|known| known.eq_ignore_ascii_case(&folded))
-            {
-                Some(known) if known != key => Err(format!(
-                    "runtimes disagree on the key {key:?}; spell it {known:?}"
-                )),
-                Some(_) => check_spelling(value),
-                None => Ok(()),
-            }
-        }),
-        _ => Ok(()),
+pub(super) fn check_spelling<'a>(
+    fields: impl IntoIterator<Item = (&'a String, &'a Value)>,
+) -> Result<(), String> {
+    fn check_below(json: &Value) -> Result<(), String> {
+        match json {
+            Value::Array(items) => items.iter().try_for_each(check_below),
+            Value::Object(fields) => check_spelling(fields),
+            _ => Ok(()),
+        }
     }
+    fields.into_iter().try_for_each(|(key, value)| {
+        // Through both cases, because Go also folds U+017F to s and U+212A to k.
+        let folded = key.to_lowercase().to_uppercase();
+        let mut keys = KEYS.split(' ');
+        match keys.find(|known| known.eq_ignore_ascii_case(&folded)) {
+            Some(known) if known != key => Err(format!(
+                "runtimes disagree on the key {key:?}; spell it {known:?}"
+            )),
+            Some(_) => check_below(value),
+            None => Ok(()),
+        }
+    })
 }

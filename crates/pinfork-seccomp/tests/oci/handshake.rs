@@ -1,11 +1,13 @@
 //! The handshake, as runtimes send it and as broken peers do.
 
+use std::fs;
 use std::io::{self, IoSlice, PipeReader, PipeWriter, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
-use pinfork_seccomp::oci::{Handshake, HandshakeError, HandshakeReader};
+use pinfork_seccomp::oci::{Handshake, HandshakeError, HandshakeReader, Profile, ProfileFormat};
+use pinfork_testkit::{fixture, scratch};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::{Value, json};
 
@@ -45,7 +47,7 @@ fn it_is_complete_at_its_last_byte_though_the_connection_stays_open() {
     let text: String = format!("{:#}", message());
     let (mut runtime, agent) = UnixStream::pair().unwrap();
     let mut reader = HandshakeReader::new();
-    send(&runtime, b"\n", &[io::stdin().as_fd()]);
+    send(&runtime, b"\n", &[io::pipe().unwrap().0.as_fd()]);
     for byte in text.bytes() {
         assert!(reader.read(&agent).unwrap().is_none());
         runtime.write_all(&[byte]).unwrap();
@@ -87,6 +89,44 @@ fn the_named_descriptor_is_the_listener_also_once_passed_on() {
     let mut heard = [0];
     reader.read_exact(&mut heard).unwrap();
     assert_eq!(&heard, b"x");
+}
+
+#[test]
+fn the_bundle_tells_the_format_of_the_profile_and_that_is_passed_on() {
+    let bundle = scratch();
+    let (config, mut message) = (bundle.path().join("config.json"), message());
+    message["state"]["bundle"] = json!(bundle.path());
+    let receive = || deliver(&message.to_string(), 1).0.unwrap().unwrap();
+    let mut unknown = receive();
+    assert_eq!(unknown.profile_format(), None);
+    unknown.set_profile_format(ProfileFormat::V1).unwrap();
+    assert_eq!(unknown.profile_format(), Some(ProfileFormat::V1));
+
+    for name in ["none", "allowlist", "conditions", "denylist"] {
+        let stored =
+            fs::read_to_string(fixture(&format!("recordings/profiles-v1/{name}.json"))).unwrap();
+        let upgraded = Profile::from_json(stored.as_bytes())
+            .unwrap()
+            .merge("/a")
+            .unwrap();
+        for (profile, format) in [
+            (stored, ProfileFormat::V1),
+            (upgraded.to_string(), ProfileFormat::V2),
+        ] {
+            // Engines drop the comments.
+            let profile = profile.replace("answered by pinfork", "");
+            fs::write(&config, format!(r#"{{"linux": {{"seccomp": {profile}}}}}"#)).unwrap();
+            let (first, (agent, server)) = (receive(), UnixStream::pair().unwrap());
+            fs::remove_file(&config).unwrap();
+            first.send(&agent).unwrap();
+            let second = HandshakeReader::new().read(&server).unwrap().unwrap();
+            assert_eq!(
+                [first, second].map(|h| h.profile_format()),
+                [Some(format); 2],
+                "{name}"
+            );
+        }
+    }
 }
 
 #[test]

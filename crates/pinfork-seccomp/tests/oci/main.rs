@@ -8,3 +8,6 @@ mod property;
 #[allow(dead_code, reason = "the tests need only the table")]
 #[path = "../../src/trap.rs"]
 mod trap;
+mod typed;
+mod upgrade;
+mod warnings;

@@ -4,25 +4,26 @@ use pinfork_seccomp::oci::{Profile, ProfileError};
 use serde_json::{Value, json};
 
 use crate::model::{ALLOW, Filter, NOTIFY};
+use crate::trap::TRAPS;
 
 const RDMA: [u64; 6] = [16, 3, 20, 0, 0, 0];
 
-fn merge(base: &Value) -> Result<Value, ProfileError> {
+pub(crate) fn merge(base: &Value) -> Result<Value, ProfileError> {
     let merged: Profile = Profile::from_json(base.to_string().as_bytes())?.merge("/a.sock")?;
     Ok(serde_json::from_str(&merged.to_string()).unwrap())
 }
 
-fn profile(default: &str, rules: &[Value]) -> Value {
+pub(crate) fn profile(default: &str, rules: &[Value]) -> Value {
     json!({"defaultAction": format!("SCMP_ACT_{default}"), "syscalls": rules})
 }
 
-fn rule(call: &str, action: &str, conditions: &[(u8, &str, u64)]) -> Value {
+pub(crate) fn rule(call: &str, action: &str, conditions: &[(u8, &str, u64)]) -> Value {
     let condition = |(index, op, value): &(u8, &str, u64)| json!({"index": index, "op": format!("SCMP_CMP_{op}"), "value": value});
     let args: Vec<Value> = conditions.iter().map(condition).collect();
     json!({"names": [call], "action": format!("SCMP_ACT_{action}"), "args": args})
 }
 
-fn with(mut object: Value, key: &str, value: Value) -> Value {
+pub(crate) fn with(mut object: Value, key: &str, value: Value) -> Value {
     object[key] = value;
     object
 }
@@ -57,11 +58,64 @@ fn fields_that_a_merge_does_not_need_are_kept() {
 }
 
 #[test]
-fn a_file_from_windows_is_the_same_profile() {
-    let clean: String = format!("{:#}\n", profile("ERRNO", &[rule("socket", "ALLOW", &[])]));
-    let typed: String = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
-    let [clean, typed] = [clean, typed].map(|text| Profile::from_json(text.as_bytes()).unwrap());
-    assert_eq!(clean, typed);
+fn tsync_is_dropped_since_linux_refuses_it_beside_a_listener() {
+    let flags =
+        |names: &[&str]| Value::from_iter(names.iter().map(|n| format!("SECCOMP_FILTER_FLAG_{n}")));
+    let merged = |names| merge(&with(profile("ALLOW", &[]), "flags", flags(names))).unwrap();
+    assert_eq!(merged(&["TSYNC"])["flags"], json!([]));
+    let others = ["LOG", "SPEC_ALLOW", "WAIT_KILLABLE_RECV"];
+    let all = ["TSYNC", others[0], others[1], "TSYNC", others[2]];
+    assert_eq!(merged(&all)["flags"], flags(&others));
+    // runc 1.1 refuses every flag, and any list would end the runtimes' default of SPEC_ALLOW.
+    assert_eq!(merge(&profile("ALLOW", &[])).unwrap().get("flags"), None);
+}
+
+#[test]
+fn what_would_swell_in_a_merge_is_refused() {
+    let calls = Value::from_iter(TRAPS.iter().map(|trap| trap.name));
+    let for_all = with(rule("", "ALLOW", &[]), "names", calls);
+    let with_field = |key, value| profile("ERRNO", &[with(for_all.clone(), key, value)]);
+    let caps = Value::from_iter((0..450_000).map(|n| n.to_string()));
+    // Indentation makes this a hundred times longer.
+    let deep = (0..100).fold(json!(vec![0; 30_000]), |inner, _| json!([inner]));
+    let cases = [
+        (
+            with_field("includes", json!({"caps": caps})),
+            "syscalls[0]",
+            "256 names",
+        ),
+        (
+            with_field("note", json!("x".repeat(4_000_000))),
+            "syscalls[0]",
+            "4 MiB",
+        ),
+        (with_field("note", deep.clone()), "syscalls[0]", "4 MiB"),
+        (with(profile("ALLOW", &[]), "note", deep), "note", "4 MiB"),
+        (
+            with_field("action", json!("x".repeat(4_000_000))),
+            "syscalls[0]",
+            "SCMP_ACT_ALLOW",
+        ),
+    ];
+    for (base, place, why) in cases {
+        let message = merge(&base).unwrap_err().to_string();
+        assert!(
+            message.len() < 1000 && message.starts_with(place) && message.contains(why),
+            "{message:.1000}"
+        );
+    }
+}
+
+#[test]
+fn a_long_list_of_other_calls_is_not_repeated() {
+    let others = (0..100_000).map(|n| format!("call{n}"));
+    let names = Value::from_iter(others.chain(["socket".into()]));
+    let merged = merge(&profile(
+        "ERRNO",
+        &[with(rule("", "ALLOW", &[]), "names", names)],
+    ))
+    .unwrap();
+    assert_eq!(merged.to_string().matches("\"call7\"").count(), 1);
 }
 
 #[test]
@@ -208,34 +262,4 @@ fn a_rule_that_spoils_its_neighbours_is_refused_though_it_needs_no_cut() {
         merge(&profile("ERRNO", &rules)).unwrap_err().rule_index(),
         Some(0)
     );
-}
-
-#[test]
-fn what_is_no_profile_gets_the_cause() {
-    let long: String = " ".repeat(Profile::MAX_BYTES + 1);
-    let cases = [
-        ("", "line 1"),
-        ("[]", "no JSON object"),
-        ("{}", "defaultAction"),
-        (r#"{"ociVersion": "1.0.2", "linux": {}}"#, "linux.seccomp"),
-        (r#"{"defaultAction": "SCMP_ACT_NOTIFY"}"#, "another agent"),
-        (
-            r#"{"defaultAction": "SCMP_ACT_ALLOW", "Syscalls": []}"#,
-            "spell it",
-        ),
-        (
-            r#"{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [3]}"#,
-            "syscalls[0]",
-        ),
-        (
-            r#"{"defaultAction": "SCMP_ACT_ERRNO"}"#,
-            "defaultAction: it denies socket",
-        ),
-        (&long, "4 MiB"),
-    ];
-    for (text, why) in cases {
-        let result = Profile::from_json(text.as_bytes()).and_then(|base| base.merge("/a"));
-        let message: String = result.unwrap_err().to_string();
-        assert!(message.contains(why), "{message}");
-    }
 }

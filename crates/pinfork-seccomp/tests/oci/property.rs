@@ -13,18 +13,46 @@ use serde_json::{Value, json};
 
 use crate::libseccomp::{Compiler, I386, Program, X86_64};
 use crate::model::{Filter, NOTIFY, OPERATORS, keeps_promise, permits};
-use crate::trap::TRAPS;
+use crate::trap::{FIRST_VIRTUAL, PROFILE_WINDOW, TRAPS};
 
-const SOCKET: &str = "/run/agent.sock";
-const CAPS: [&[&str]; 2] = [&[], &["CAP_AUDIT_WRITE"]];
+pub(crate) const SOCKET: &str = "/run/agent.sock";
+pub(crate) const CAPS: [&[&str]; 2] = [&[], &["CAP_AUDIT_WRITE"]];
 const I386_SOCKETCALL: u32 = 102;
 /// Those that also have numbers of their own there, from 359 on.
 const I386_SOCKET_CALLS: &str = "socket socketpair bind connect listen accept4 getsockopt \
     setsockopt getsockname getpeername sendto sendmsg recvfrom recvmsg shutdown";
 /// On and beside the constants of the traps and of real profiles.
-const EDGES: [u64; 22] = [
-    0, 1, 2, 3, 8, 9, 10, 11, 12, 13, 15, 16, 17, 20, 21, 40, 270, 991, 992, 1000, 1023, 1024,
+const EDGES: [u64; 27] = [
+    0,
+    1,
+    2,
+    3,
+    8,
+    9,
+    10,
+    11,
+    12,
+    13,
+    15,
+    16,
+    17,
+    20,
+    21,
+    40,
+    270,
+    991,
+    992,
+    1023,
+    1024,
+    WINDOW - 1,
+    WINDOW + 31,
+    WINDOW + 32,
+    VIRTUAL - 1,
+    2 * VIRTUAL - 1,
+    2 * VIRTUAL,
 ];
+const WINDOW: u64 = PROFILE_WINDOW as u64;
+const VIRTUAL: u64 = FIRST_VIRTUAL as u64;
 
 fn is_trapped(call: &str, arguments: [u64; 6]) -> bool {
     TRAPS.iter().filter(|trap| trap.name == call).any(|trap| {
@@ -35,7 +63,7 @@ fn is_trapped(call: &str, arguments: [u64; 6]) -> bool {
 
 fn arguments() -> impl Strategy<Value = [u64; 6]> {
     let low = prop_oneof![
-        6 => select(&[9, 12, 16, 20, 270, 1000][..]),
+        6 => select(&[9, 12, 16, 20, 270, 1000, WINDOW, VIRTUAL][..]),
         6 => select(&EDGES[..]),
         1 => any::<u32>().prop_map(u64::from),
     ];
@@ -63,6 +91,8 @@ fn rule() -> impl Strategy<Value = Value> {
         "getsockname",
         "setsockopt",
         "socketcall",
+        "ioctl",
+        "sendmsg",
     ];
     let guards = prop_oneof![
         5 => Just(json!({})),
@@ -84,7 +114,7 @@ fn rule() -> impl Strategy<Value = Value> {
         })
 }
 
-fn base() -> impl Strategy<Value = Value> {
+pub(crate) fn base() -> impl Strategy<Value = Value> {
     let defaults = select(&[("ALLOW", 0), ("ERRNO", 1), ("ERRNO", 38), ("LOG", 0)][..]);
     (defaults, any::<bool>(), vec(rule(), 0..6)).prop_map(|((action, errno), i386, mut rules)| {
         // libseccomp forgets to load the call's number unless some native call has a rule with no
@@ -101,7 +131,7 @@ fn base() -> impl Strategy<Value = Value> {
 }
 
 /// Seeded. `PROPTEST_CASES` asks for a longer run.
-fn runner(cases: u32) -> TestRunner {
+pub(crate) fn runner(cases: u32) -> TestRunner {
     let cases: u32 = env::var("PROPTEST_CASES").map_or(cases, |n| n.parse().unwrap());
     let config = Config {
         cases,
@@ -111,13 +141,13 @@ fn runner(cases: u32) -> TestRunner {
     TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha))
 }
 
-fn samples(count: usize) -> Vec<[u64; 6]> {
+pub(crate) fn samples(count: usize) -> Vec<[u64; 6]> {
     let tree = vec(arguments(), count).new_tree(&mut runner(1)).unwrap();
     proptest::strategy::ValueTree::current(&tree)
 }
 
 /// The merged profile, unless the base is refused. Checks that a second merge changes nothing.
-fn merge(base: &Value) -> Option<Value> {
+pub(crate) fn merge(base: &Value) -> Option<Value> {
     let merged = Profile::from_json(base.to_string().as_bytes())
         .unwrap()
         .merge(SOCKET)
@@ -131,12 +161,21 @@ fn merge(base: &Value) -> Option<Value> {
 }
 
 /// Beyond the promise: just the trapped calls notify, and all of them that have 32-bit arguments.
-fn is_right(call: &str, arguments: [u64; 6], before: &[u32], after: &[u32]) -> bool {
+/// Two of the random calls may instead be left as they were.
+fn is_right(
+    merged: &Filter,
+    call: &str,
+    arguments: [u64; 6],
+    before: &[u32],
+    after: &[u32],
+) -> bool {
     let (trapped, narrow) = (
         is_trapped(call, arguments),
         arguments.iter().all(|a| a >> 32 == 0),
     );
-    let must_notify: bool = trapped && narrow && before.iter().all(|&action| permits(action));
+    let is_left = matches!(call, "ioctl" | "sendmsg")
+        && !(merged.rules.iter()).any(|rule| rule.call == call && rule.action == NOTIFY);
+    let must_notify = !is_left && trapped && narrow && before.iter().all(|&action| permits(action));
     keeps_promise(before, after)
         && (trapped || !after.contains(&NOTIFY))
         && (!must_notify || after == [NOTIFY])
@@ -154,7 +193,7 @@ fn calls(filter: &Filter) -> Vec<(&'static str, u32)> {
 }
 
 /// Holds the two real programs to the promise. `None` where libseccomp mishandles the base itself.
-fn compare_compiled(
+pub(crate) fn compare_compiled(
     compiler: &Compiler,
     base: &Filter,
     merged: &Filter,
@@ -187,7 +226,7 @@ fn compare_compiled(
         for &(call, number) in &calls {
             let [was, is] = both(X86_64, number, arguments);
             assert!(
-                is_right(call, arguments, &was, &is),
+                is_right(merged, call, arguments, &was, &is),
                 "{call}{arguments:x?}: {was:x?} to {is:x?}"
             );
         }
@@ -227,7 +266,7 @@ fn denied_stays_denied_and_allowed_stays_allowed() {
                         after.actions(call, arguments),
                     );
                     prop_assert!(
-                        is_right(call, arguments, &was, &is),
+                        is_right(&after, call, arguments, &was, &is),
                         "{call}{arguments:x?} in {base}"
                     );
                 }
@@ -289,6 +328,11 @@ fn a_real_profile_keeps_its_meaning_for_every_call() {
                 assert!(keeps_promise(&was, &is), "{arch:#x} {number}{arguments:x?}");
             }
         }
-        assert_eq!(after.run(X86_64, 41, [16, 3, 20, 0, 0, 0]), NOTIFY);
+        for trap in TRAPS {
+            let mut arguments = [0; 6];
+            (trap.when.iter()).for_each(|c| arguments[usize::from(c.argument)] = c.value.into());
+            let number = u32::try_from(trap.number).unwrap();
+            assert_eq!(after.run(X86_64, number, arguments), NOTIFY, "{trap:?}");
+        }
     }
 }

@@ -24,7 +24,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME,...")]
     only: Vec<String>,
     /// The profile to merge into: Docker's, podman's or plain OCI, or - for standard input.
-    /// Without one, the result restricts nothing
+    /// One that an earlier pinfork merged is upgraded. Without one, the result restricts nothing
     #[arg(value_name = "BASE.json")]
     base: Option<PathBuf>,
 }
@@ -32,10 +32,10 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn execute(self) -> anyhow::Result<ExitCode> {
         // The runtime connects from a working folder of its own.
-        let socket: PathBuf = path::absolute(&self.socket)?;
+        let socket = path::absolute(&self.socket)?;
         check_path(&socket)?;
-        let socket: &str = socket.to_str().context("--socket must be valid UTF-8")?;
-        let mut profile: Profile = match &self.base {
+        let socket = socket.to_str().context("--socket must be valid UTF-8")?;
+        let mut profile = match &self.base {
             None => Profile::allow_all().merge(socket)?,
             Some(base) => {
                 let text = read(base).with_context(|| format!("cannot read {}", base.display()))?;
@@ -47,6 +47,9 @@ impl Args {
             profile.set_listener_metadata(&format!("only={}", self.only.join(",")));
         }
         profile.listener_metadata().parse::<Metadata>()?;
+        for warning in profile.warnings() {
+            tracing::warn!("{warning}");
+        }
         writeln!(io::stdout(), "{profile}")?;
         Ok(ExitCode::SUCCESS)
     }
@@ -58,7 +61,7 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
         true => Box::new(io::stdin()),
         false => Box::new(File::open(path)?),
     };
-    let mut text: Vec<u8> = Vec::new();
+    let mut text = Vec::new();
     source
         .take(Profile::MAX_BYTES as u64 + 1)
         .read_to_end(&mut text)?;

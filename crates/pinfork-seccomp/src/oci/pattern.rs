@@ -5,7 +5,7 @@
 
 use std::array;
 
-use crate::trap::Trap;
+use crate::trap::TRAPS;
 
 const LOW: u64 = u32::MAX as u64;
 const HIGH: u64 = !LOW;
@@ -58,15 +58,15 @@ impl Values {
 
     /// libseccomp, too, ignores the bits of `value` that the mask leaves out.
     pub(super) fn bits(mask: u64, value: u64) -> Self {
-        let value: u64 = value & mask;
+        let value = value & mask;
         Self::Bits { mask, value }
     }
 
     /// `start..end` as aligned blocks.
     fn between(mut start: u64, end: u64) -> Vec<Self> {
-        let mut blocks: Vec<Self> = Vec::new();
+        let mut blocks = Vec::new();
         while start < end {
-            let size: u64 = 1 << start.trailing_zeros().min((end - start).ilog2());
+            let size = 1 << start.trailing_zeros().min((end - start).ilog2());
             blocks.push(Self::bits(!(size - 1), start));
             start += size;
         }
@@ -98,13 +98,13 @@ impl Values {
     }
 
     fn meets(self, other: Self) -> bool {
-        let unbounded: bool = self.is_inequality() || other.is_inequality();
+        let unbounded = self.is_inequality() || other.is_inequality();
         self.meets_low(other) || (unbounded && self.reaches_high() && other.reaches_high())
     }
 
     /// The members inside and outside a trap's condition.
     fn split(self, by: Self, may_be_inequality: bool) -> (Vec<Self>, Vec<Self>) {
-        let block: Option<(u32, u32)> = by.as_block().filter(|_| may_be_inequality);
+        let block = by.as_block().filter(|_| may_be_inequality);
         match (self, block) {
             (Self::ANY, Some((first, last))) if first == last => (vec![by], vec![Self::Not(first)]),
             (Self::ANY, Some((first, last))) => (vec![by], Self::around(0, u64::MAX, first, last)),
@@ -169,16 +169,21 @@ impl Values {
 
 /// The calls that one rule matches: those whose six arguments are each among their [`Values`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Region(pub(super) [Values; 6]);
+pub(super) struct Pattern(pub(super) [Values; 6]);
 
-impl Region {
+impl Pattern {
     pub(super) const ALL: Self = Self([Values::ANY; 6]);
 
-    pub(super) fn of(trap: &Trap) -> Self {
-        trap.when.iter().fold(Self::ALL, |region, when| {
-            let values = Values::bits(when.mask.into(), when.value.into());
-            region.with(when.argument.into(), values)
+    /// One for each row that `call` has in the table of traps.
+    pub(super) fn traps(call: &str) -> Vec<Self> {
+        let rows = TRAPS.iter().filter(|trap| trap.name == call);
+        rows.map(|trap| {
+            trap.when.iter().fold(Self::ALL, |pattern, when| {
+                let values = Values::bits(when.mask.into(), when.value.into());
+                pattern.with(when.argument.into(), values)
+            })
         })
+        .collect()
     }
 
     pub(super) fn with(self, argument: usize, values: Values) -> Self {
@@ -202,6 +207,14 @@ impl Region {
         self.0.into_iter().zip(other.0).all(|(a, b)| a.meets_low(b))
     }
 
+    /// Whether every call with 32-bit arguments that is in this is in `other` too.
+    pub(super) fn is_within(self, other: Self) -> bool {
+        self.0.into_iter().zip(other.0).all(|(mine, theirs)| {
+            let mut masks = mine.masks().into_iter();
+            masks.all(|mask| mask.and(theirs.other_masks()).is_empty())
+        })
+    }
+
     /// Whether an inequality without an upper bound comes before another condition.
     pub(super) fn has_early_inequality(self) -> bool {
         let mut early = self.0.iter().take(self.last_argument());
@@ -213,14 +226,14 @@ impl Region {
     /// libseccomp lets both branches of an inequality share the conditions that follow it, and then
     /// adds other rules' conditions to what they share. Rules that we write never give it the chance.
     pub(super) fn with_masks_before(self, last: usize) -> impl Iterator<Item = Self> {
-        let mut regions: Box<dyn Iterator<Item = Self>> = Box::new([self].into_iter());
+        let mut patterns: Box<dyn Iterator<Item = Self>> = Box::new([self].into_iter());
         for (argument, values) in self.0.into_iter().enumerate().take(last) {
-            regions = Box::new(regions.flat_map(move |region| {
+            patterns = Box::new(patterns.flat_map(move |pattern| {
                 let parts = values.masks().into_iter().chain(values.high_part());
-                parts.map(move |part| region.with(argument, part))
+                parts.map(move |part| pattern.with(argument, part))
             }));
         }
-        regions
+        patterns
     }
 
     /// The parts inside and outside `trap`. Only argument `last` may get an inequality.
@@ -248,8 +261,8 @@ impl Region {
     }
 }
 
-/// Each region with each of `parts` for `argument`.
-fn narrow(regions: &[Region], argument: usize, parts: &[Values]) -> Vec<Region> {
-    let each = |&region: &Region| parts.iter().map(move |&part| region.with(argument, part));
-    regions.iter().flat_map(each).collect()
+/// Each pattern with each of `parts` for `argument`.
+fn narrow(patterns: &[Pattern], argument: usize, parts: &[Values]) -> Vec<Pattern> {
+    let each = |&pattern: &Pattern| parts.iter().map(move |&part| pattern.with(argument, part));
+    patterns.iter().flat_map(each).collect()
 }

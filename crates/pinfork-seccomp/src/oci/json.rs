@@ -1,0 +1,124 @@
+//! A profile as JSON: reading it, saying where it is wrong, and measuring it.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::error::ProfileError;
+
+/// The longest profile, before a merge and after it.
+pub(super) const MAX_BYTES: usize = 4 << 20;
+
+/// The fields of the profile that `bytes` hold.
+pub(super) fn parse(bytes: &[u8]) -> Result<Map<String, Value>, ProfileError> {
+    if bytes.len() > MAX_BYTES {
+        return Err(ProfileError::whole("it is longer than 4 MiB"));
+    }
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        let line = line_of(&text, text.find('\u{fffd}').unwrap_or(0));
+        let why = "this is not UTF-8; save the file as UTF-8";
+        return Err(ProfileError::field(&format!("line {line}"), why));
+    }
+    let document = serde_json::from_str(&text).map_err(|error| explain_syntax(&text, &error))?;
+    match (path_to_profile(&document), document) {
+        (Some(path), _) if !path.is_empty() => Err(ProfileError::whole(format!(
+            "it only contains one, as a Kubernetes resource or a container's config.json does; \
+             give just its {}",
+            path.trim_start_matches('.').escape_debug()
+        ))),
+        (None, Value::Object(fields)) if fields.contains_key("linux") => Err(ProfileError::whole(
+            "it is a container's whole config.json, and has no linux.seccomp",
+        )),
+        (_, Value::Object(fields)) => Ok(fields),
+        _ => Err(ProfileError::whole("it is no JSON object")),
+    }
+}
+
+fn line_of(text: &str, offset: usize) -> usize {
+    text[..offset].split('\n').count()
+}
+
+fn explain_syntax(text: &str, error: &serde_json::Error) -> ProfileError {
+    let is_comment = |line: &str| {
+        ["//", "/*", "#"]
+            .iter()
+            .any(|start| line.starts_with(start))
+    };
+    let mut lines = text.lines().map(str::trim);
+    let first = lines.clone().find(|l| !l.is_empty() && !is_comment(l));
+    let why = if first.is_some_and(|line| !line.starts_with(['{', '['])) && text.contains(": ") {
+        let part = match lines.any(|line| line == "spec:") {
+            true => "its spec",
+            false => "it",
+        };
+        format!("this is YAML, and runtimes read JSON; convert {part} to JSON")
+    } else {
+        let rest = lines.nth(error.line().saturating_sub(1)).unwrap_or("");
+        match is_comment(rest) || rest.contains(" //") {
+            true => "JSON has no comments; remove them".into(),
+            false => return ProfileError::whole(format!("it is no JSON object: {error}")),
+        }
+    };
+    ProfileError::field(&format!("line {}", error.line()), why)
+}
+
+/// Where the first object with a `defaultAction` is, in jq's notation. Empty for `json` itself.
+fn path_to_profile(json: &Value) -> Option<String> {
+    match json {
+        Value::Object(fields) if fields.contains_key("defaultAction") => Some(String::new()),
+        Value::Object(fields) => fields
+            .iter()
+            .find_map(|(key, value)| path_to_profile(value).map(|rest| format!(".{key}{rest}"))),
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .find_map(|(index, item)| path_to_profile(item).map(|rest| format!("[{index}]{rest}"))),
+        _ => None,
+    }
+}
+
+/// Reads `T` from an object's fields. The error names the field and says how to mend it.
+pub(super) fn read<'a, T: Deserialize<'a>>(fields: &'a Map<String, Value>) -> Result<T, String> {
+    serde_path_to_error::deserialize(fields).map_err(|error| {
+        let cause = error.inner().to_string();
+        let (found, expected) = cause.rsplit_once(", expected ").unwrap_or_default();
+        let cure = match expected {
+            "u32" | "u64" | "usize" if found.starts_with("invalid type: string") => {
+                "; write a decimal number, without quotes"
+            }
+            "u64" if found.contains("floating point") => {
+                "; write a whole number below 2^64 (jq 1.6 rounds large ones)"
+            }
+            "u32" | "u64" | "usize" => "; write a whole number that is not negative",
+            "a string" => "; write text in quotes",
+            "a sequence" => "; write a list in [ ]",
+            _ => "",
+        };
+        match error.path().iter().next() {
+            Some(_) => format!("{}: {cause}{cure}", error.path()),
+            None => cause,
+        }
+    })
+}
+
+/// The length of `json` as a profile is written, or `None` as soon as that passes `limit`.
+pub(super) fn written_len(json: &impl Serialize, limit: usize) -> Option<usize> {
+    struct Budget(usize);
+
+    impl io::Write for Budget {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0 = (self.0.checked_sub(bytes.len())).ok_or(io::ErrorKind::FileTooLarge)?;
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let mut left = Budget(limit);
+    serde_json::to_writer_pretty(&mut left, json).ok()?;
+    Some(limit - left.0)
+}
