@@ -72,10 +72,11 @@ static const char *bad_pointers(void) {
 /* Opens sockets until that fails, then closes them. */
 static const char *hoard(void) {
     static char text[64];
+    static int sockets[1 << 16];
     int count = 0;
-    while (rdma_socket() >= 0) count++;
+    while (count < 1 << 16 && (sockets[count] = rdma_socket()) >= 0) count++;
     snprintf(text, sizeof text, "%s after %d", outcome(-1), count);
-    closefrom(3);
+    while (count) close(sockets[--count]);
     return text;
 }
 
@@ -92,7 +93,7 @@ static const char *flood(void) {
     start_querying();
     if (fork()) return "flooding";
     alarm(120);
-    for (int fd = rdma_socket();;) write(fd, &sys_get, sizeof sys_get);
+    for (int fd = rdma_socket();;) send(fd, &sys_get, sizeof sys_get, 0);
 }
 
 /* A querying process spends most of its time inside trapped calls. */
@@ -106,10 +107,35 @@ static const char *die_mid_call(void) {
     return "killed";
 }
 
+/* Joins the group of monitor events, and names each device that it hears of until one is removed. */
+static const char *monitor(void) {
+    enum { GROUP_NOTIFY = 4, ATTR_EVENT_TYPE = 102, UNREGISTER_EVENT = 1 };
+    static char text[256] = "heard of";
+    struct sockaddr_nl address = {AF_NETLINK, 0, 0, 1 << (GROUP_NOTIFY - 1)};
+    int fd = rdma_socket();
+    if (bind(fd, (void *)&address, sizeof address)) return outcome(-1);
+    puts("listening");
+    for (int is_removed = 0; !is_removed;) {
+        _Alignas(struct nlmsghdr) char event[1024];
+        ssize_t length = recv(fd, event, sizeof event, 0);
+        if (length < 0) return outcome(-1);
+        for (char *at = event + NLMSG_HDRLEN; at < event + length;) {
+            struct nlattr *attribute = (void *)at;
+            char *value = at + NLA_HDRLEN;
+            if (attribute->nla_type == ATTR_EVENT_TYPE) is_removed = *value == UNREGISTER_EVENT;
+            if (attribute->nla_type == RDMA_NLDEV_ATTR_DEV_NAME && !strstr(text, value))
+                strcat(strcat(text, " "), value);
+            at += NLA_ALIGN(attribute->nla_len);
+        }
+    }
+    return text;
+}
+
 static const char *obey(const char *command) {
     if (!strcmp(command, "fork-status")) return fork_status();
     if (!strcmp(command, "hold-port")) return hold_port();
     if (!strcmp(command, "loopback")) return loopback();
+    if (!strcmp(command, "monitor")) return monitor();
     if (!strcmp(command, "audit")) return outcome(socket(AF_NETLINK, SOCK_RAW, NETLINK_AUDIT));
     if (!strcmp(command, "never-read")) return never_read();
     if (!strcmp(command, "bad-pointers")) return bad_pointers();

@@ -69,13 +69,6 @@ impl DeviceOptions {
         }))
     }
 
-    /// As [`in_namespace`](Self::in_namespace), read.
-    pub(crate) fn open_in(&self, namespace: OwnedFd) -> Result<Devices> {
-        let mut devices = self.in_namespace(namespace)?;
-        devices.read().context(CANNOT_LIST)?;
-        Ok(devices)
-    }
-
     /// Whether the devices are the host's, and not a fixed list.
     pub(crate) fn mirrors_host(&self) -> bool {
         self.devices.as_os_str() == "host"

@@ -43,7 +43,6 @@ pub(crate) enum StepAside {
     /// They are to see other devices than the kernel's.
     Never,
     /// Their calls are trapped anyway.
-    #[allow(dead_code)]
     WhenUnconfirmed,
     Always,
 }
@@ -89,11 +88,6 @@ impl EvidenceOptions {
                 overrides_kernel,
             },
         })
-    }
-
-    /// Gives `provider` the host's evidence. If there is none, it warns once, or fails if so asked.
-    pub(crate) fn give_to(&self, provider: &Provider) -> anyhow::Result<()> {
-        self.decide(StepAside::Never)?.give_to(provider)
     }
 }
 

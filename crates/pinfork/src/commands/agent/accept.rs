@@ -1,116 +1,133 @@
-//! The agent proper: takes runtimes' handshakes and passes each to its container's serving process.
+//! The acceptor: takes runtimes' handshakes and passes each to its container's serving process.
 //!
-//! It never touches a guest, and nothing that it does for one peer can block.
+//! Its standard input is the agent's socket, and its standard output closes when the agent ends. It
+//! never touches a guest, and never waits for one peer while another could be served.
 
 use std::collections::VecDeque;
-use std::ffi::OsString;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::{self, SocketAddr, UnixDatagram};
-use std::path::PathBuf;
-use std::process::Stdio;
-use std::sync::Arc;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{fs, io};
 
 use anyhow::{Context, ensure};
 use pinfork_seccomp::oci::{Handshake, HandshakeReader};
+use rustix::net::{RecvFlags, Shutdown};
 use rustix::process::geteuid;
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::process::{Child, Command};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{self, JoinHandle};
 use tokio::time;
-use tracing::{Instrument, Span, error, error_span, info, warn};
+use tracing::{Instrument, Span, error, error_span, warn};
 
 use super::log_limit::LogLimit;
+use super::namespace::RuntimeNamespace;
+use super::process::{self, ACCEPTOR_NAME};
 use super::sockets::{self, Folder};
+use crate::launch::mark::SERVER_NAME;
 
-/// Runtimes send the whole handshake at once, right after they connect.
+/// From the first byte. Runtimes send the whole handshake at once.
 pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// Past this many unfinished handshakes the oldest is dropped, so idle peers cannot lock others out.
-const MAX_PENDING: usize = 256;
+/// Each may hold a megabyte.
+const MAX_UNFINISHED: usize = 256;
+/// crun connects at `create` and sends after the hooks or at `start`, which may be days later. So
+/// a silent connection has no time limit, and there may be one for each container of a node.
+const MAX_SILENT: usize = 4096;
 
-#[derive(Debug)]
-pub(super) struct Agent {
-    pub(super) folder: Folder,
-    /// The command line of a serving process, less `--serve`.
-    pub(super) arguments: Vec<OsString>,
+/// Returns once the agent has ended and every connection made before that has been dealt with.
+pub(super) async fn run(socket: &Path) -> anyhow::Result<()> {
+    let listener = UnixListener::from_std(process::begin(ACCEPTOR_NAME)?)?;
+    let lifeline = net::UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+    lifeline.set_nonblocking(true)?;
+    let lifeline = UnixStream::from_std(lifeline)?;
+    let log = LogLimit::new();
+    let acceptor = Arc::new(Acceptor {
+        folder: Folder::open(socket)?,
+        silent: Tasks::new("silent connection", MAX_SILENT),
+        unfinished: Tasks::new("unfinished handshake", MAX_UNFINISHED),
+    });
+    tokio::select! {
+        _ = lifeline.readable() => {}
+        () = acceptor.accept(&listener, &log) => {}
+    }
+
+    // From here on a runtime is refused, and its container does not start.
+    rustix::net::shutdown(&listener, Shutdown::Read)?;
+    let listener = listener.into_std()?;
+    while let Ok((peer, _)) = listener.accept() {
+        peer.set_nonblocking(true)?;
+        acceptor.admit(UnixStream::from_std(peer)?);
+    }
+    acceptor.silent.finish().await;
+    acceptor.unfinished.finish().await;
+    Ok(())
 }
 
-impl Agent {
-    /// Returns on SIGTERM or SIGINT. Serving processes carry on.
-    pub(super) async fn run(
-        self: Arc<Self>,
-        listener: net::UnixListener,
-        log: &LogLimit,
-    ) -> io::Result<()> {
-        let listener = UnixListener::from_std(listener)?;
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut pending: VecDeque<JoinHandle<()>> = VecDeque::new();
-        if let Err(error) = tell_systemd() {
-            warn!("cannot tell systemd that the agent is ready: {error}");
-        }
-        info!("listening");
+#[derive(Debug)]
+struct Acceptor {
+    folder: Folder,
+    silent: Tasks,
+    unfinished: Tasks,
+}
+
+impl Acceptor {
+    async fn accept(self: &Arc<Self>, listener: &UnixListener, log: &LogLimit) {
         loop {
-            let accepted = tokio::select! {
-                accepted = listener.accept() => accepted,
-                _ = terminate.recv() => break,
-                _ = interrupt.recv() => break,
-            };
-            log.report();
-            pending.retain(|handshake| !handshake.is_finished());
-            if (accepted.is_err() || pending.len() == MAX_PENDING)
-                && let Some(oldest) = pending.pop_front()
-            {
-                oldest.abort();
-                warn!("dropped the oldest unfinished handshake to make room");
-            }
-            match accepted {
-                Ok((peer, _)) => pending.push_back(task::spawn(self.clone().admit(peer))),
+            match listener.accept().await {
+                Ok((peer, _)) => self.admit(peer),
                 Err(error) => {
                     warn!("cannot accept a connection: {error}");
+                    self.silent.drop_oldest();
                     time::sleep(Duration::from_millis(50)).await;
                 }
             }
-            // A handshake that has already arrived is finished before it can count as pending.
-            task::yield_now().await;
+            log.report();
         }
-        // A runtime does not wait for an answer, so what is queued belongs to running containers.
-        rustix::net::shutdown(&listener, rustix::net::Shutdown::Read)?;
-        let listener: net::UnixListener = listener.into_std()?;
-        while let Ok((peer, _)) = listener.accept() {
-            peer.set_nonblocking(true)?;
-            pending.push_back(task::spawn(self.clone().admit(UnixStream::from_std(peer)?)));
-        }
-        let finish = async {
-            for handshake in pending {
-                let _ = handshake.await;
+    }
+
+    fn admit(self: &Arc<Self>, peer: UnixStream) {
+        let runtime = match identify(&peer) {
+            Ok(runtime) => runtime,
+            Err(error) => return warn!("refused a connection: {error:#}"),
+        };
+        let acceptor = self.clone();
+        self.silent.start(async move {
+            // A peer that leaves without a byte is a deleted container, or a test that we are alive.
+            if speaks(&peer).await {
+                let mut handshake = Box::pin(acceptor.clone().take_handshake(peer, runtime));
+                // One that is all there must not count as unfinished, and risk being pushed out.
+                tokio::select! {
+                    biased;
+                    () = &mut handshake => {}
+                    () = std::future::ready(()) => acceptor.unfinished.start(handshake),
+                }
+            }
+        });
+    }
+
+    async fn take_handshake(self: Arc<Self>, peer: UnixStream, runtime: RuntimeNamespace) {
+        let handshake = match receive(&peer).await {
+            Ok(handshake) => handshake,
+            Err(error) => {
+                let peer = peer.peer_cred().ok().and_then(|peer| peer.pid());
+                return warn!(peer, "refused a connection: {error:#}");
             }
         };
-        task::yield_now().await;
-        let _ = time::timeout(Duration::from_secs(1), finish).await;
-        Ok(())
-    }
-
-    async fn admit(self: Arc<Self>, peer: UnixStream) {
-        let pid: Option<i32> = peer.peer_cred().ok().and_then(|peer| peer.pid());
-        let handshake: Handshake = match receive(peer).await {
-            Ok(handshake) => handshake,
-            Err(error) => return warn!(peer = pid, "refused a connection: {error:#}"),
-        };
         let span = error_span!("container", container = handshake.container_id());
-        if let Err(error) = self.pass_on(&handshake, &span) {
-            error!(parent: &span, "its trapped calls will fail with ENOSYS: {error:#}");
+        if let Err(error) = self.pass_on(&handshake, runtime, &span) {
+            error!(parent: &span, "it is not served, so restart it: {error:#}");
         }
     }
 
-    fn pass_on(self: &Arc<Self>, handshake: &Handshake, span: &Span) -> anyhow::Result<()> {
-        let name: String = self.folder.name_for(handshake);
-        let path: PathBuf = self.folder.path(&name);
+    fn pass_on(
+        self: &Arc<Self>,
+        handshake: &Handshake,
+        runtime: RuntimeNamespace,
+        span: &Span,
+    ) -> anyhow::Result<()> {
+        let name = self.folder.name_for(handshake);
+        let path = self.folder.path(&name);
         // A new container may reuse the id of one whose serving process has not quite ended.
         if !handshake.is_new_container() {
             use io::ErrorKind::{ConnectionRefused, NotFound};
@@ -120,83 +137,106 @@ impl Agent {
             }
         }
         let _ = fs::remove_file(&path);
-        let started: io::Result<Child> = sockets::listen(&path).and_then(|listener| {
+        let started = sockets::listen(&path).and_then(|listener| {
             // Queued first, so that the process needs nothing more from us once it exists.
             handshake.send(sockets::connect(&path)?)?;
-            self.start(&name, listener.into())
+            process::command(SERVER_NAME, OwnedFd::from(listener))
+                .args(["--serve", &name, "--runtime-namespace", runtime.name()])
+                .spawn()
         });
         if started.is_err() {
             sockets::remove_if_stale(&path);
         }
-        let mut server: Child = started.context("cannot start a serving process")?;
-        let agent: Arc<Self> = self.clone();
+        let mut server = started.context("cannot start a serving process")?;
+        let acceptor = self.clone();
         let reap = async move {
             if let Ok(status) = server.wait().await
                 && !status.success()
             {
-                sockets::remove_if_stale(&agent.folder.path(&name));
+                acceptor.folder.sweep();
                 error!("its serving process ended with {status}; restart the container");
             }
         };
         task::spawn(reap.instrument(span.clone()));
         Ok(())
     }
+}
 
-    fn start(&self, name: &str, listener: OwnedFd) -> io::Result<Child> {
-        // This very program, even if an upgrade has replaced its file.
-        Command::new("/proc/self/exe")
-            .arg0("pinfork")
-            .args(&self.arguments)
-            .args(["--serve", name])
-            .env_remove("NOTIFY_SOCKET")
-            .stdin(listener)
-            .stdout(Stdio::null())
-            .spawn()
+/// Tasks that each wait for a peer. Past the limit the oldest is dropped, so that idle peers cannot
+/// lock others out.
+#[derive(Debug)]
+struct Tasks {
+    what: &'static str,
+    limit: usize,
+    running: Mutex<VecDeque<JoinHandle<()>>>,
+}
+
+impl Tasks {
+    fn new(what: &'static str, limit: usize) -> Self {
+        let running = Mutex::default();
+        Self {
+            what,
+            limit,
+            running,
+        }
+    }
+
+    fn running(&self) -> MutexGuard<'_, VecDeque<JoinHandle<()>>> {
+        let mut running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        running.retain(|task| !task.is_finished());
+        running
+    }
+
+    fn start(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if self.running().len() >= self.limit {
+            self.drop_oldest();
+        }
+        self.running().push_back(task::spawn(task));
+    }
+
+    fn drop_oldest(&self) {
+        if let Some(oldest) = self.running().pop_front() {
+            oldest.abort();
+            warn!("dropped the oldest {} to make room", self.what);
+        }
+    }
+
+    async fn finish(&self) {
+        let running = std::mem::take(&mut *self.running());
+        for task in running {
+            let _ = task.await;
+        }
     }
 }
 
-async fn receive(peer: UnixStream) -> anyhow::Result<Handshake> {
-    let uid: u32 = peer.peer_cred()?.uid();
+/// Done at once, while the process that connected still exists.
+fn identify(peer: &UnixStream) -> anyhow::Result<RuntimeNamespace> {
+    let peer = peer.peer_cred()?;
+    let uid = peer.uid();
     ensure!(
         uid == geteuid().as_raw() || uid == 0,
         "user {uid} does not own this agent"
     );
+    Ok(RuntimeNamespace::of(peer.pid().unwrap_or(0)))
+}
+
+/// Waits for the first byte. False if the peer hangs up instead.
+async fn speaks(peer: &UnixStream) -> bool {
+    let peek = || Ok(rustix::net::recv(peer, &mut [0], RecvFlags::PEEK)?.1);
+    (peer.async_io(Interest::READABLE, peek).await).is_ok_and(|count| count > 0)
+}
+
+async fn receive(peer: &UnixStream) -> anyhow::Result<Handshake> {
     let mut reader = HandshakeReader::new();
-    let mut step = || (reader.read(&peer).transpose()).ok_or(io::ErrorKind::WouldBlock.into());
-    let read = async {
-        // Usually it is all there, and need not wait for the reactor to notice.
-        match step() {
-            Err(_) => peer.async_io(Interest::READABLE, step).await,
-            done => done,
-        }
-    };
+    let step = || (reader.read(peer).transpose()).ok_or(io::ErrorKind::WouldBlock.into());
+    let read = time::timeout(HANDSHAKE_TIME, peer.async_io(Interest::READABLE, step));
     let late = || format!("no complete handshake came in {HANDSHAKE_TIME:?}");
-    let handshake: Handshake = time::timeout(HANDSHAKE_TIME, read)
-        .await
-        .ok()
-        .with_context(late)???;
+    let handshake = read.await.ok().with_context(late)???;
     // Any other descriptor would keep a serving process waiting for ever.
-    let kind: PathBuf = fs::read_link(format!(
-        "/proc/self/fd/{}",
-        handshake.listener().as_raw_fd()
-    ))?;
+    let link = format!("/proc/self/fd/{}", handshake.listener().as_raw_fd());
     ensure!(
-        kind == *"anon_inode:seccomp notify",
+        fs::read_link(link)? == *"anon_inode:seccomp notify",
         "its seccompFd is not a seccomp listener"
     );
     Ok(handshake)
-}
-
-/// sd_notify(3), so that units ordered after ours start only once containers can.
-fn tell_systemd() -> io::Result<()> {
-    let Some(path) = env::var_os("NOTIFY_SOCKET") else {
-        return Ok(());
-    };
-    let address: SocketAddr = match path.as_bytes().strip_prefix(b"@") {
-        Some(name) => SocketAddr::from_abstract_name(name)?,
-        None => SocketAddr::from_pathname(&path)?,
-    };
-    UnixDatagram::unbound()?
-        .send_to_addr(b"READY=1", &address)
-        .map(drop)
 }

@@ -45,7 +45,7 @@ impl LogLimit {
 
     /// Says how many lines were dropped, if any were and it has not said so lately.
     pub(super) fn report(&self) {
-        let dropped: &AtomicU64 = &self.limited.dropped;
+        let dropped = &self.limited.dropped;
         if dropped.load(Ordering::Relaxed) > 0
             && self
                 .reported
@@ -53,7 +53,7 @@ impl LogLimit {
                 .is_none_or(|at| at.elapsed() >= INTERVAL)
         {
             self.reported.set(Some(Instant::now()));
-            let count: u64 = dropped.swap(0, Ordering::Relaxed);
+            let count = dropped.swap(0, Ordering::Relaxed);
             dispatcher::with_default(&self.limited.log, || {
                 tracing::warn!("dropped {count} log lines, which came too fast");
             });
@@ -86,8 +86,8 @@ impl Limited {
         let Some((_, paid_until)) = levels.find(|(known, _)| *known == level) else {
             return false;
         };
-        let next: Instant = now.max(*paid_until) + INTERVAL;
-        let admits: bool = next <= now + INTERVAL * BURST;
+        let next = now.max(*paid_until) + INTERVAL;
+        let admits = next <= now + INTERVAL * BURST;
         if admits {
             *paid_until = next;
         }

@@ -11,8 +11,9 @@ pub(crate) struct Metadata {
 }
 
 impl Metadata {
-    pub(super) fn allows(&self, device: &str) -> bool {
-        (self.only.as_ref()).is_none_or(|names| names.iter().any(|name| name == device))
+    /// The names that may be seen, if it narrows the view at all.
+    pub(super) fn only(&self) -> Option<&[String]> {
+        self.only.as_deref()
     }
 }
 
@@ -40,17 +41,11 @@ mod tests {
 
     #[test]
     fn it_lists_what_may_be_seen() {
-        let allowed = |text: &str| -> Vec<&str> {
-            let metadata: Metadata = text.parse().unwrap();
-            (["a", "b", "c"]
-                .into_iter()
-                .filter(|name| metadata.allows(name)))
-            .collect()
-        };
-        assert_eq!(allowed(""), ["a", "b", "c"]);
-        assert_eq!(allowed("only=a,c"), ["a", "c"]);
-        assert_eq!(allowed(" only = a , c,\r\n"), ["a", "c"]);
-        assert_eq!(allowed("only="), [""; 0]);
+        let only = |text: &str| Some(text.parse::<Metadata>().unwrap().only()?.join("+"));
+        assert_eq!(only(""), None);
+        assert_eq!(only("only=a,c").unwrap(), "a+c");
+        assert_eq!(only(" only = a , c,\r\n").unwrap(), "a+c");
+        assert_eq!(only("only=").unwrap(), "");
     }
 
     #[test]

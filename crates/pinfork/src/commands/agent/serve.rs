@@ -3,35 +3,33 @@
 //! Its standard input is a listening socket, on which the container's handshakes arrive: the first
 //! is already queued, and each `exec` brings another.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
-use std::rc::Rc;
 
 use anyhow::Context;
 use pinfork_provider::{Inventory, Provider};
-use pinfork_seccomp::oci::{Handshake, HandshakeReader};
+use pinfork_seccomp::oci::{Handshake, HandshakeReader, ProfileFormat};
 use pinfork_seccomp::{Stop, Supervisor};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tracing::{debug, error_span, info, warn};
+use tracing::{debug, error, error_span, info, warn};
 
 use super::accept::HANDSHAKE_TIME;
 use super::log_limit::LogLimit;
+use super::namespace::RuntimeNamespace;
+use super::process;
+use super::record::{Record, Server};
 use super::sockets::{self, Folder};
-use super::{Args, DESCRIPTION, view};
-use crate::devices::Devices;
-use crate::logging;
+use super::view::View;
+use super::{Args, DESCRIPTION, step_aside};
+use crate::evidence::Decision;
+use crate::launch::mark::SERVER_NAME;
+use crate::{launch, logging};
 
 /// Serves until the container's last process is gone. `name` is our socket's, in the agent's folder.
 pub(super) fn serve(args: &Args, name: &str) -> anyhow::Result<ExitCode> {
-    // Out of reach of signals to the agent's terminal and process group.
-    let _ = rustix::process::setsid();
-    // Otherwise `ps` would call this "exe".
-    let _ = rustix::thread::set_name(c"pinfork-serve");
-    let entrance = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let first: Handshake =
-        next_handshake(&entrance).context("--serve is for the agent's own use")?;
+    let entrance = process::begin(SERVER_NAME)?;
+    let first = next_handshake(&entrance).context("--serve is for the agent's own use")?;
     let _span = error_span!("container", container = first.container_id()).entered();
     // Reported here, so that the line names the container.
     let served = serve_container(args, name, &entrance, first).inspect_err(logging::report);
@@ -44,83 +42,127 @@ fn serve_container(
     entrance: &UnixListener,
     first: Handshake,
 ) -> anyhow::Result<()> {
-    let log = Rc::new(LogLimit::new());
+    let log = LogLimit::new();
     let folder = Folder::open(&args.socket)?;
+    let (mut supervisor, server) = prepare(args, &folder, &first)?;
+    let record = (args.runtime_namespace == RuntimeNamespace::Same && first.is_new_container())
+        .then(|| Record::new(&folder, first.pid(), server))
+        .and_then(|made| made.inspect_err(|error| debug!("no record: {error}")).ok());
 
-    let (inventory, mut mirror): (Inventory, Option<Devices>) = match args.devices.mirrors_host() {
-        true => {
-            let mirror: Option<Devices> = view::of_host(&args.devices, &first);
-            (
-                mirror.as_ref().map(Devices::inventory).unwrap_or_default(),
-                mirror,
-            )
-        }
-        false => (
-            view::of_description(&folder.path(DESCRIPTION), &first),
-            None,
-        ),
-    };
-    let devices: usize = inventory.devices().len();
-    let provider = Provider::new(inventory);
-    // The container is already running, so even --require-copy-on-fork can only answer 0.
-    if let Err(error) = args.evidence.give_to(&provider) {
-        warn!("answering COPY_ON_FORK=0, since a running container cannot be refused: {error:#}");
-    }
-    info!(
-        devices,
-        copy_on_fork = provider.evidence()?.is_some(),
-        "serving"
-    );
-
-    let mut supervisor = Supervisor::new(provider)?;
-    let reporter: Rc<LogLimit> = log.clone();
-    supervisor.before_request(move |provider, request| {
-        reporter.report();
-        if let Some(mirror) = &mut mirror {
-            mirror.refresh(provider, request);
-        }
-    });
+    let format = first.profile_format();
     supervisor.add_listener(first.into_listener());
     let admit = |supervisor: &mut Supervisor| {
-        while let Some(handshake) = next_handshake(entrance) {
+        while let Some(mut handshake) = next_handshake(entrance) {
             debug!("a process joins");
+            // It has the container's profile, whatever has become of the bundle since.
+            if let Some(Err(error)) = format.map(|format| handshake.set_profile_format(format)) {
+                warn!("a process that joins may hear nothing: {error}");
+            }
             supervisor.add_listener(handshake.into_listener());
         }
     };
     while supervisor.serve_until(entrance.as_fd())? == Stop::Readable {
         admit(&mut supervisor);
+        log.report();
     }
 
-    // From here on the agent is refused and starts another process. What it has sent is still ours.
+    // From here on the acceptor is refused and starts another process. What it has sent is still ours.
     rustix::net::shutdown(entrance, rustix::net::Shutdown::Read)?;
     sockets::remove_if_stale(&folder.path(name));
     admit(&mut supervisor);
     supervisor.serve()?;
+    if let Some(record) = record {
+        record.remove();
+    }
     info!("ended");
     Ok(())
+}
+
+/// Decides what the container hears, and makes the supervisor that sees to it.
+fn prepare(
+    args: &Args,
+    folder: &Folder,
+    container: &Handshake,
+) -> anyhow::Result<(Supervisor, Server)> {
+    if args.runtime_namespace == RuntimeNamespace::Outside {
+        error!(
+            "it is left to the kernel, because the agent's PID namespace does not contain its \
+             runtime; run the agent in the runtime's PID namespace"
+        );
+        return leave_to_kernel();
+    }
+    let view = View::of(
+        container,
+        args.runtime_namespace,
+        &args.devices,
+        &folder.path(DESCRIPTION),
+    );
+    let decision = args.evidence.decide(step_aside(view.is_chosen));
+    if let Ok(Decision::Kernel) = decision {
+        info!("stepping aside, since copy-on-fork is unconfirmed and the kernel says 1");
+        return leave_to_kernel();
+    }
+    let devices = view.devices.inventory().devices().len();
+    let (provider, supervisor) = launch::supervisor_of(view.devices)?;
+    // The container is already running, so even --require-copy-on-fork can only answer 0.
+    if let Err(error) = decision.and_then(|decision| decision.give_to(&provider)) {
+        warn!(
+            "answering COPY_ON_FORK=0, whatever the kernel says, since a running container cannot \
+             be refused: {error:#}"
+        );
+    }
+    match container.profile_format() {
+        Some(ProfileFormat::V1) => info!(
+            "its profile is an earlier pinfork's, which traps calls on its own sockets; merge that \
+             profile again"
+        ),
+        // A container that has ended takes its bundle with it.
+        None if !has_ended(container) => warn!(
+            "cannot read config.json in its bundle {:?}; if an earlier pinfork merged its profile, \
+             it hears nothing until that is merged again",
+            container.bundle()
+        ),
+        _ => {}
+    }
+    let copy_on_fork = provider.evidence()?.is_some();
+    info!(devices, copy_on_fork, "serving");
+    Ok((supervisor, Server::Answers(copy_on_fork)))
+}
+
+/// The calls are trapped all the same, so there must be a supervisor that lets them continue.
+fn leave_to_kernel() -> anyhow::Result<(Supervisor, Server)> {
+    let mut supervisor = Supervisor::new(Provider::new(Inventory::default()))?;
+    supervisor.step_aside();
+    Ok((supervisor, Server::StepsAside))
+}
+
+fn has_ended(container: &Handshake) -> bool {
+    let mut listener = [PollFd::from_borrowed_fd(
+        container.listener(),
+        PollFlags::empty(),
+    )];
+    poll(&mut listener, Some(&Timespec::default())) == Ok(1)
 }
 
 /// `None` once no more are queued. Connections that bring none only test whether we are alive.
 fn next_handshake(entrance: &UnixListener) -> Option<Handshake> {
     loop {
-        let (agent, _) = entrance.accept().ok()?;
-        if let Some(handshake) = receive(&agent) {
+        let (acceptor, _) = entrance.accept().ok()?;
+        if let Some(handshake) = receive(&acceptor) {
             return Some(handshake);
         }
     }
 }
 
-/// The agent sends as soon as it has connected, so this hardly ever waits.
-fn receive(agent: &UnixStream) -> Option<Handshake> {
-    let (mut reader, patience) = (
-        HandshakeReader::new(),
-        Timespec::try_from(HANDSHAKE_TIME).ok()?,
-    );
+/// The acceptor sends as soon as it has connected, so this hardly ever waits.
+fn receive(acceptor: &UnixStream) -> Option<Handshake> {
+    let mut reader = HandshakeReader::new();
+    let limit = Timespec::try_from(HANDSHAKE_TIME).ok()?;
     loop {
-        if let Some(handshake) = reader.read(agent).ok()? {
+        if let Some(handshake) = reader.read(acceptor).ok()? {
             return Some(handshake);
         }
-        if poll(&mut [PollFd::new(agent, PollFlags::IN)], Some(&patience)) == Ok(0) {
+        if poll(&mut [PollFd::new(acceptor, PollFlags::IN)], Some(&limit)) == Ok(0) {
             return None;
         }
     }

@@ -1,6 +1,6 @@
 //! The agent's socket, and beside it the folder in which each serving process has one.
 //!
-//! Those sockets are all the state there is, so a restarted agent finds every running container.
+//! By those sockets a restarted agent finds every running container.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
@@ -8,6 +8,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use pinfork_seccomp::oci::Handshake;
@@ -15,9 +17,13 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 
+use super::record;
+
 /// What `sun_path` holds before its NUL.
 const MAX_SOCKET_PATH: usize = 107;
 const BACKLOG: i32 = 1024;
+/// How long a new agent lets the acceptor of a killed one take to stop listening.
+const HANDOVER_TIME: Duration = Duration::from_secs(5);
 
 /// Fails if no socket could have this path.
 pub(crate) fn check_path(socket: &Path) -> anyhow::Result<()> {
@@ -41,12 +47,19 @@ pub(super) struct Folder(File);
 impl Folder {
     /// Opens the one beside the agent's `socket`, and first makes it and its parents if need be.
     pub(super) fn open(socket: &Path) -> anyhow::Result<Self> {
-        let path: PathBuf = socket.with_added_extension("d");
-        let flags: OFlags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let folder: File = (DirBuilder::new().recursive(true).mode(0o700).create(&path))
-            .and_then(|()| Ok(rustix::fs::open(&path, flags, Mode::empty())?.into()))
+        let path = socket.with_added_extension("d");
+        (DirBuilder::new().recursive(true).mode(0o700).create(&path))
+            .with_context(|| format!("cannot make the folder {}", path.display()))?;
+        Self::open_existing(socket)
+    }
+
+    pub(super) fn open_existing(socket: &Path) -> anyhow::Result<Self> {
+        let path = socket.with_added_extension("d");
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let folder = rustix::fs::open(&path, flags, Mode::empty())
+            .map(File::from)
             .with_context(|| format!("cannot use the folder {}", path.display()))?;
-        let status: fs::Metadata = folder.metadata()?;
+        let status = folder.metadata()?;
         ensure!(
             status.uid() == geteuid().as_raw() && status.mode() & 0o077 == 0,
             "{} is not private to this user; remove it, or choose another --socket",
@@ -60,13 +73,18 @@ impl Folder {
         format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
     }
 
+    pub(super) fn entries(&self) -> impl Iterator<Item = PathBuf> {
+        let entries = fs::read_dir(self.path("")).into_iter().flatten().flatten();
+        entries.map(|entry| entry.path())
+    }
+
     /// The name of a container's socket, from its id and, since ids may clash, its bundle.
     pub(super) fn name_for(&self, container: &Handshake) -> String {
-        let prefix: String = prefix(container.container_id());
+        let prefix = prefix(container.container_id());
         // For `exec`, crun gives "." as the bundle. The id is then enough if only one has it.
         if !container.is_new_container() && !container.bundle().starts_with('/') {
-            let entries = fs::read_dir(self.path("")).into_iter().flatten().flatten();
-            let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+            let name = |path: PathBuf| Some(path.file_name()?.to_str()?.to_owned());
+            let names = self.entries().filter_map(name);
             let mut names = names.filter(|name| name.starts_with(&prefix));
             if let (Some(name), None) = (names.next(), names.next()) {
                 return name;
@@ -77,10 +95,11 @@ impl Folder {
         format!("{prefix}{:016x}", hash(container.bundle()))
     }
 
-    /// Removes the sockets of serving processes that were killed.
+    /// Removes what serving processes that were killed have left.
     pub(super) fn sweep(&self) {
-        for entry in fs::read_dir(self.path("")).into_iter().flatten().flatten() {
-            remove_if_stale(&entry.path());
+        for path in self.entries() {
+            remove_if_stale(&path);
+            record::remove_if_stale(&path);
         }
     }
 }
@@ -116,10 +135,16 @@ impl Claim {
             }
             result => result.with_context(|| format!("cannot lock {shown}.d"))?,
         }
+        for _ in 0..100 {
+            if connect(path).is_err() {
+                break;
+            }
+            thread::sleep(HANDOVER_TIME / 100);
+        }
         remove_if_stale(path);
         if let Ok(status) = fs::symlink_metadata(path) {
-            let is_socket: bool = status.file_type().is_socket();
-            let why: &str = if is_socket {
+            let is_socket = status.file_type().is_socket();
+            let why = if is_socket {
                 "is in use"
             } else {
                 "is not a socket"
@@ -127,8 +152,8 @@ impl Claim {
             bail!("{shown} {why}, so it is left alone; choose another --socket");
         }
         let listener = listen(path).with_context(|| format!("cannot listen on {shown}"))?;
-        let inode: u64 = fs::symlink_metadata(path)?.ino();
-        let path: PathBuf = path.into();
+        let inode = fs::symlink_metadata(path)?.ino();
+        let path = path.to_owned();
         Ok((Self { path, inode }, listener))
     }
 }
@@ -142,7 +167,7 @@ impl Drop for Claim {
 }
 
 fn stream_socket() -> io::Result<OwnedFd> {
-    let flags: SocketFlags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     Ok(rustix::net::socket_with(
         AddressFamily::UNIX,
         SocketType::STREAM,
@@ -153,7 +178,7 @@ fn stream_socket() -> io::Result<OwnedFd> {
 
 /// A non-blocking listener, which is private before anyone can connect.
 pub(super) fn listen(path: &Path) -> io::Result<UnixListener> {
-    let socket: OwnedFd = stream_socket()?;
+    let socket = stream_socket()?;
     rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
     fs::set_permissions(path, Permissions::from_mode(0o600))?;
     rustix::net::listen(&socket, BACKLOG)?;
@@ -162,7 +187,7 @@ pub(super) fn listen(path: &Path) -> io::Result<UnixListener> {
 
 /// Never waits: if the other side has stopped accepting, that is an error.
 pub(super) fn connect(path: &Path) -> io::Result<UnixStream> {
-    let socket: OwnedFd = stream_socket()?;
+    let socket = stream_socket()?;
     rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
     Ok(socket.into())
 }

@@ -1,79 +1,90 @@
 //! Which devices one container is told about.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use pinfork_provider::{CharDevice, Inventory};
 use pinfork_seccomp::oci::Handshake;
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, Stat, fstat, makedev, openat2};
 use tracing::{debug, warn};
 
 use super::metadata::Metadata;
+use super::namespace::RuntimeNamespace;
 use crate::devices::{DeviceOptions, Devices};
 
-/// The part of the host's devices that `container` may see. `None`, with the cause logged, if that
-/// cannot be told: the container must still be served.
-pub(super) fn of_host(options: &DeviceOptions, container: &Handshake) -> Option<Devices> {
-    let metadata: Metadata = metadata(container)?;
-    if container.pid() == 0 {
-        warn!("it gets no devices, because its runtime named none of its processes");
-        return None;
-    }
-    let process = |entry: &str| File::open(format!("/proc/{}/{entry}", container.pid()));
-    let entries = process("ns/net").and_then(|network| Ok((network, process("root")?)));
-    if entries
-        .as_ref()
-        .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
-    {
-        debug!(
-            "it gets no devices, because its process {} is gone",
-            container.pid()
-        );
-        return None;
-    }
-    let narrowed = entries
-        .context("cannot inspect its process")
-        .and_then(|(network, root)| {
-            let (mut devices, root) = (in_network(options, network)?, OwnedFd::from(root));
-            devices.narrow(move |device| {
-                metadata.allows(device.name())
-                    && device.uverbs().is_some_and(|n| has_node(&root, n))
-            });
-            Ok(devices)
+/// What one container is told about.
+#[derive(Debug)]
+pub(super) struct View {
+    pub(super) devices: Devices,
+    /// Whether the operator asked for anything but what the kernel would tell it.
+    pub(super) is_chosen: bool,
+}
+
+impl View {
+    /// The devices are read. Whatever fails is logged, since the container must still be served.
+    ///
+    /// `description` is the agent's copy of `--devices FILE`.
+    pub(super) fn of(
+        container: &Handshake,
+        runtime: RuntimeNamespace,
+        options: &DeviceOptions,
+        description: &Path,
+    ) -> Self {
+        let metadata = container.metadata().parse::<Metadata>();
+        // Mistyped metadata was meant to hide something.
+        let is_chosen =
+            options.changes_devices() || !metadata.as_ref().is_ok_and(|m| m.only().is_none());
+        let devices = metadata.and_then(|metadata| match options.mirrors_host() {
+            true => of_host(container, runtime, options, &metadata),
+            false => of_description(description, &metadata),
         });
-    narrowed
-        .inspect_err(|error| warn!("it gets no devices: {error:#}"))
-        .ok()
-}
-
-/// The part of the described devices, in `file`, that `container` may see.
-pub(super) fn of_description(file: &Path, container: &Handshake) -> Inventory {
-    let read = || anyhow::Ok(Inventory::from_json(&std::fs::read(file)?)?);
-    match (read(), metadata(container)) {
-        (Ok(all), Some(metadata)) => all.filter(|device| metadata.allows(device.name())),
-        (Ok(_), None) => Inventory::default(),
-        (Err(error), _) => {
-            warn!("it gets no devices, because the agent's copy of them is lost: {error:#}");
-            Inventory::default()
-        }
+        let devices = devices.unwrap_or_else(|error| {
+            if is_chosen {
+                warn!("it gets no devices: {error:#}");
+                return Devices::fixed(Inventory::default());
+            }
+            warn!("it must find its devices in sysfs, as libibverbs does: {error:#}");
+            Devices::fixed(Inventory::unlisted())
+        });
+        Self { devices, is_chosen }
     }
 }
 
-/// `None` if it is mistyped. It was meant to hide something, so then everything is hidden.
-fn metadata(container: &Handshake) -> Option<Metadata> {
-    let metadata: anyhow::Result<Metadata> = container.metadata().parse();
-    metadata
-        .inspect_err(|error| warn!("it gets no devices: {error:#}"))
-        .ok()
-}
-
-fn in_network(options: &DeviceOptions, network: File) -> anyhow::Result<Devices> {
-    options.open_in(network.into()).or_else(|error| {
+/// Those that the container's network namespace may see, and whose nodes it has.
+fn of_host(
+    container: &Handshake,
+    runtime: RuntimeNamespace,
+    options: &DeviceOptions,
+    metadata: &Metadata,
+) -> anyhow::Result<Devices> {
+    ensure!(
+        runtime == RuntimeNamespace::Same,
+        "its runtime is in another PID namespace, so its process cannot be found; run an agent in \
+         that namespace"
+    );
+    let pid = container.pid();
+    ensure!(pid != 0, "its runtime named none of its processes");
+    let process = |entry: &str| File::open(format!("/proc/{pid}/{entry}"));
+    let (network, root) =
+        match process("ns/net").and_then(|network| Ok((network, process("root")?))) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                debug!("it gets no devices, because its process {pid} is gone");
+                return Ok(Devices::fixed(Inventory::default()));
+            }
+            entries => entries.context("cannot inspect its process")?,
+        };
+    let read_in = |network: File| {
+        let mut devices = options.in_namespace(network.into())?;
+        let root = OwnedFd::from(root.try_clone()?);
+        devices.narrow(move |device| device.uverbs().is_some_and(|node| has_node(&root, node)));
+        narrow_and_read(devices, metadata)
+    };
+    read_in(network).or_else(|error| {
         // A rootless agent may enter no namespace, and need not while they all see the same.
-        let own: Devices = options.open_in(File::open("/proc/self/ns/net")?.into())?;
+        let own = read_in(File::open("/proc/self/ns/net")?)?;
         match own.inventory().has_shared_netns() {
             true => Ok(own),
             false => Err(error),
@@ -81,11 +92,25 @@ fn in_network(options: &DeviceOptions, network: File) -> anyhow::Result<Devices>
     })
 }
 
+fn of_description(file: &Path, metadata: &Metadata) -> anyhow::Result<Devices> {
+    let read = || anyhow::Ok(Inventory::from_json(&fs::read(file)?)?);
+    let all = read().context("the agent's copy of them is lost")?;
+    narrow_and_read(Devices::fixed(all), metadata)
+}
+
+fn narrow_and_read(mut devices: Devices, metadata: &Metadata) -> anyhow::Result<Devices> {
+    if let Some(names) = metadata.only() {
+        devices.only(names);
+    }
+    devices.read()?;
+    Ok(devices)
+}
+
 /// Whether libibverbs, below `root`, would find this node where it looks for it.
 fn has_node(root: &OwnedFd, node: &CharDevice) -> bool {
-    let path: String = format!("dev/infiniband/{}", node.name());
+    let path = format!("dev/infiniband/{}", node.name());
     // O_PATH reaches no driver, and IN_ROOT resolves every link as the container would.
-    let resolve: ResolveFlags = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
     let open = || {
         openat2(
             root,
@@ -103,7 +128,6 @@ fn has_node(root: &OwnedFd, node: &CharDevice) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
     use std::os::unix::fs::symlink;
 
     use super::*;

@@ -97,7 +97,7 @@ fn containers_outlive_the_agent_and_keep_their_ports_under_the_next() {
 
     drop((old, new));
     wait_until("both are cleared away", || {
-        node.servers().is_empty() && node.server_sockets() == 0
+        node.servers().is_empty() && node.server_files() == 0
     });
 }
 
@@ -128,19 +128,85 @@ fn a_reused_id_gets_a_process_of_its_own_and_a_killed_one_is_reported() {
     assert!(node.log().contains(&id));
     assert_eq!(node.server_sockets(), 0);
     assert_eq!(second.ask("fork-status"), "DISABLED");
+    assert_eq!(second.ask("loopback"), "ok");
     assert_eq!(second.exec("fork-status"), "UNNEEDED");
 }
 
-/// The agent's children, its descriptors, and its heap and stacks in KiB.
-fn holdings(agent: &Agent) -> (String, usize, u64) {
-    let pid: u32 = agent.0.id();
+#[test]
+fn a_container_that_starts_as_the_agent_is_killed_is_served() {
+    if !available(&RUNC) {
+        return;
+    }
+    let node = Node::new();
+    let (profile, agent) = (node.profile(&[]), node.agent(&[]));
+    // With these stopped, the handshake is sent and not yet read.
+    let acceptors = node.processes("pinfork-accept");
+    acceptors.iter().for_each(|pid| signal("STOP", pid));
+    signal("STOP", agent.0.id());
+    let mut container = node.start(&profile);
+    let started = container.ask("nothing");
+    drop(agent);
+    acceptors.iter().for_each(|pid| signal("CONT", pid));
+    assert_eq!(started, "unknown command");
+    assert_eq!(container.ask("fork-status"), "UNNEEDED");
+
+    wait_until("the acceptor has ended", || {
+        node.processes("pinfork-accept").is_empty()
+    });
+    assert_ne!(node.run(&profile, &["/guest", "fork-status"]).status, 0);
+}
+
+#[test]
+fn a_killed_acceptor_is_replaced_and_no_container_is_refused_meanwhile() {
+    if !available(&RUNC) {
+        return;
+    }
+    let node = Node::new();
+    let (profile, _agent) = (node.profile(&[]), node.agent(&[]));
+    node.image();
+    signal("KILL", node.processes("pinfork-accept").remove(0));
+    assert_eq!(node.start(&profile).ask("fork-status"), "UNNEEDED");
+    assert!(node.log().contains("is started again"));
+}
+
+#[test]
+fn what_is_sent_to_everything_called_pinfork_ends_only_the_agent() {
+    if !available(&RUNC) {
+        return;
+    }
+    let node = Node::new();
+    let (profile, mut agent) = (node.profile(&[]), node.agent(&[]));
+    let mut container = node.start(&profile);
+    assert_eq!(container.ask("hold-port"), "ok");
+    for name in ["pinfork-serve", "pinfork-accept"] {
+        let [pid] = &node.processes(name)[..] else {
+            panic!("there is not one {name}")
+        };
+        assert_eq!(
+            fs::read_to_string(format!("/proc/{pid}/comm"))
+                .unwrap()
+                .trim(),
+            name
+        );
+        ["TERM", "INT", "HUP", "QUIT"]
+            .iter()
+            .for_each(|name| signal(name, pid));
+    }
+    assert_eq!(container.exec("hold-port"), "EADDRINUSE");
+    signal("TERM", agent.0.id());
+    assert!(agent.0.wait().unwrap().success());
+    assert_eq!(container.ask("fork-status"), "UNNEEDED");
+    assert_eq!(node.log(), "");
+}
+
+/// A process's children, its descriptors, and its heap and stacks in KiB.
+fn holdings(pid: &str) -> (String, usize, u64) {
     let status: String = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let memory = status
         .lines()
         .find_map(|line| line.strip_prefix("RssAnon:"));
     (
-        run(std::process::Command::new("ps").args(["-o", "pid=", "--ppid", &pid.to_string()]))
-            .stdout,
+        run(std::process::Command::new("ps").args(["-o", "pid=", "--ppid", pid])).stdout,
         fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
         memory
             .unwrap()
@@ -157,8 +223,14 @@ fn fifty_containers_at_once_are_all_right_and_leave_nothing() {
         return;
     }
     let node = Node::new();
-    let (profile, agent) = (node.profile(&[]), node.agent(&[]));
-    let (_, idle_descriptors, _) = holdings(&agent);
+    let (profile, _agent) = (node.profile(&[]), node.agent(&[]));
+    let acceptor = node.processes("pinfork-accept").remove(0);
+    assert_eq!(
+        node.run(&profile, &["/guest", "fork-status"]).success(),
+        "UNNEEDED\n"
+    );
+    wait_until("that has ended", || holdings(&acceptor).0.is_empty());
+    let (_, idle_descriptors, _) = holdings(&acceptor);
     let round = || -> u64 {
         let mut containers: Vec<Container<'_>> = (0..50).map(|_| node.start(&profile)).collect();
         for (command, answer) in [("hold-port", "ok"), ("fork-status", "UNNEEDED")] {
@@ -172,15 +244,15 @@ fn fifty_containers_at_once_are_all_right_and_leave_nothing() {
         assert_eq!((node.servers().len(), node.server_sockets()), (50, 50));
         drop(containers);
         wait_until("the agent holds nothing of theirs", || {
-            let (children, descriptors, _) = holdings(&agent);
-            children.is_empty() && descriptors == idle_descriptors
+            let (children, descriptors, _) = holdings(&acceptor);
+            children.is_empty() && descriptors <= idle_descriptors
         });
-        assert_eq!((node.servers().len(), node.server_sockets()), (0, 0));
-        holdings(&agent).2
+        assert_eq!((node.servers().len(), node.server_files()), (0, 0));
+        holdings(&acceptor).2
     };
     // The allocator keeps what the first round made it fetch.
     let (first, second) = (round(), round());
-    println!("the agent's memory: {first} KiB, then {second} KiB");
+    println!("the acceptor's memory: {first} KiB, then {second} KiB");
     assert!(second <= first + 128, "{first} KiB grew to {second} KiB");
     assert_eq!(node.log(), "");
 }

@@ -1,11 +1,22 @@
 //! A root file system made of the host's programs, and the configuration that runs one of them.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pinfork_testkit::{compile, run};
 use serde_json::{Value, json};
+
+/// A libfabric job that aborts at its fork unless it has heard 1. It needs [`Image::add_efa_job`].
+/// It is below a shell, because a container's first process is immune to its own SIGABRT.
+pub(super) const EFA_JOB: [&str; 4] = [
+    "busybox",
+    "sh",
+    "-c",
+    "IPATH_NO_BACKTRACE=1 HFI_NO_BACKTRACE=1 SYSFS_PATH=/card FI_PROVIDER=efa \
+     LD_PRELOAD=/efa_card.so /job; exit $?",
+];
 
 pub(super) struct Image(pub(super) PathBuf);
 
@@ -23,6 +34,33 @@ impl Image {
 
     pub(super) fn compile(&self, source: &str, name: &str, flags: &[&str]) {
         self.copy_libraries(&compile(source, self.0.join(name), flags));
+    }
+
+    /// With a stand-in for the card, and that card's sysfs.
+    pub(super) fn add_efa_job(&self) {
+        self.compile(
+            "clients/efa/efa_card.c",
+            "efa_card.so",
+            &["-shared", "-fPIC"],
+        );
+        self.compile("clients/efa/job.c", "job", &["-lfabric"]);
+        let card = |path: &str| self.0.join("card").join(path);
+        let (device, driver) = ("devices/0000:00:06.0", "drivers/efa");
+        for folder in [
+            "class/infiniband/efa_0",
+            "class/infiniband_verbs",
+            device,
+            driver,
+        ] {
+            fs::create_dir_all(card(folder)).unwrap();
+        }
+        fs::write(card("class/infiniband_verbs/abi_version"), "6\n").unwrap();
+        symlink(
+            format!("/card/{device}"),
+            card("class/infiniband/efa_0/device"),
+        )
+        .unwrap();
+        symlink(format!("/card/{driver}"), card(device).join("driver")).unwrap();
     }
 
     /// Copies a file of the host to the same path, with the libraries that it needs.

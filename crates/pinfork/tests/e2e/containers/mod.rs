@@ -1,9 +1,11 @@
 //! `pinfork agent` and `pinfork profile` with real container runtimes.
 
 mod daemon;
+mod engines;
 mod image;
 mod isolation;
 mod node;
+mod profiles;
 mod runtimes;
 mod vm;
 
@@ -22,7 +24,7 @@ const RUNC: [Need; 4] = [
 
 #[track_caller]
 fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline: Instant = Instant::now() + Duration::from_secs(120);
+    let deadline = Instant::now() + Duration::from_secs(120);
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(10));

@@ -67,7 +67,7 @@ impl Node {
         self.start_agent(self.pinfork("agent").args(options))
     }
 
-    /// Waits for the word that it gives systemd.
+    /// Waits until it tells systemd that it is ready.
     pub(super) fn start_agent(&self, command: &mut Command) -> Agent {
         let address: PathBuf = self.path("notify");
         let _ = fs::remove_file(&address);
@@ -81,12 +81,12 @@ impl Node {
             .open(self.path("log"));
         command.env("NOTIFY_SOCKET", address).stderr(log.unwrap());
         let mut agent = Agent(command.stdout(Stdio::null()).spawn().unwrap());
-        let mut word = [0; 7];
+        let mut message = [0; 7];
         wait_until("the agent is ready", || {
             assert_eq!(agent.0.try_wait().unwrap(), None, "{}", self.log());
-            systemd.recv(&mut word).is_ok()
+            systemd.recv(&mut message).is_ok()
         });
-        assert_eq!(&word, b"READY=1");
+        assert_eq!(&message, b"READY=1");
         agent
     }
 
@@ -97,14 +97,24 @@ impl Node {
 
     /// The process ids of the serving processes.
     pub(super) fn servers(&self) -> Vec<String> {
+        self.processes("pinfork-serve")
+    }
+
+    /// The process ids of those that an agent of ours has started under this name.
+    pub(super) fn processes(&self, name: &str) -> Vec<String> {
         let socket: String = self.socket().display().to_string();
         let processes = fs::read_dir("/proc").unwrap().flatten();
         let serves = |process: &fs::DirEntry| {
             let line = fs::read_to_string(process.path().join("cmdline")).unwrap_or_default();
-            line.contains(&socket) && line.contains("--serve")
+            line.contains(&socket) && line.split('\0').next() == Some(name)
         };
         let pid = |process: fs::DirEntry| process.file_name().into_string().unwrap();
         processes.filter(serves).map(pid).collect()
+    }
+
+    /// What the agent's folder holds for containers: a socket and a record each.
+    pub(super) fn server_files(&self) -> usize {
+        fs::read_dir(self.path("run/agent.sock.d")).unwrap().count()
     }
 
     pub(super) fn server_sockets(&self) -> usize {
@@ -124,7 +134,7 @@ impl Node {
     }
 
     /// A container id that is unique on this machine, as it also names a cgroup.
-    fn new_id(&self) -> String {
+    pub(super) fn new_id(&self) -> String {
         let number: usize = self.containers.replace(self.containers.get() + 1);
         format!(
             "{}-{number}",
@@ -132,7 +142,7 @@ impl Node {
         )
     }
 
-    fn runc_run(&self, id: &str, config: &Value) -> Command {
+    pub(super) fn runc_run(&self, id: &str, config: &Value) -> Command {
         write_bundle(&self.path(id), config);
         let mut command: Command = self.runc();
         command.args(["run", "--bundle"]).arg(self.path(id)).arg(id);

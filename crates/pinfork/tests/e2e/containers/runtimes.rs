@@ -1,7 +1,6 @@
 //! Real clients under runc and podman.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -9,6 +8,7 @@ use pinfork_testkit::{Need, available, fixture, require, run};
 use serde_json::{Value, json};
 
 use super::RUNC;
+use super::image::EFA_JOB;
 use super::node::Node;
 use crate::PINFORK;
 
@@ -50,43 +50,12 @@ fn the_efa_job_survives_only_with_the_agent() {
     }
     require!(Need::Package("libfabric-dev"));
     let node = Node::new();
-    let image = node.image();
-    image.compile(
-        "clients/efa/efa_card.c",
-        "efa_card.so",
-        &["-shared", "-fPIC"],
-    );
-    image.compile("clients/efa/job.c", "job", &["-lfabric"]);
-    let sysfs: PathBuf = image.0.join("card");
-    for folder in [
-        "class/infiniband/efa_0",
-        "class/infiniband_verbs",
-        "devices/0000:00:06.0",
-        "drivers/efa",
-    ] {
-        fs::create_dir_all(sysfs.join(folder)).unwrap();
-    }
-    fs::write(sysfs.join("class/infiniband_verbs/abi_version"), "6\n").unwrap();
-    symlink(
-        "/card/devices/0000:00:06.0",
-        sysfs.join("class/infiniband/efa_0/device"),
-    )
-    .unwrap();
-    symlink(
-        "/card/drivers/efa",
-        sysfs.join("devices/0000:00:06.0/driver"),
-    )
-    .unwrap();
-    // Below a shell, because a container's first process is immune to its own SIGABRT.
-    let job = "IPATH_NO_BACKTRACE=1 HFI_NO_BACKTRACE=1 SYSFS_PATH=/card FI_PROVIDER=efa \
-               LD_PRELOAD=/efa_card.so /job; exit $?";
-    let job = ["busybox", "sh", "-c", job];
-
-    let before = node.run(&without_agent(&node), &job);
+    node.image().add_efa_job();
+    let before = node.run(&without_agent(&node), &EFA_JOB);
     assert_eq!(before.status, 134, "{before:?}");
     let _agent = node.agent(&[]);
     assert_eq!(
-        node.run(&node.profile(&[]), &job).success(),
+        node.run(&node.profile(&[]), &EFA_JOB).success(),
         "fork survived\n"
     );
 }
@@ -121,10 +90,10 @@ fn each_container_hears_the_result_of_its_own_experiment() {
         "{refused:?}"
     );
 
-    let agent = node.start_agent(&mut with_memlock("--memlock=4194304"));
+    let _agent = node.start_agent(&mut with_memlock("--memlock=4194304"));
     let mut early = node.start(&node.profile(&[]));
     assert_eq!(early.ask("fork-status"), "UNNEEDED");
-    let pid: String = agent.0.id().to_string();
+    let pid = node.processes("pinfork-accept").remove(0);
     run(Command::new("prlimit").args(["--memlock=0", "--pid", &pid])).success();
     let mut late = node.start(&node.profile(&[]));
     assert_eq!(late.ask("fork-status"), "DISABLED");
@@ -241,14 +210,44 @@ fn the_capabilities_of_the_systemd_unit_are_enough() {
 }
 
 #[test]
-fn a_base_that_cannot_be_merged_prints_nothing_and_names_the_rule() {
+fn an_agent_that_cannot_see_the_runtime_names_the_pid_namespace() {
+    if !available(&RUNC) {
+        return;
+    }
     let node = Node::new();
-    let base = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [
-        {"names": ["mount\u{1b}[2J"], "action": "SCMP_ACT_NOTIFY"},
-    ]});
-    fs::write(node.path("base.json"), base.to_string()).unwrap();
-    let input = fs::File::open(node.path("base.json")).unwrap();
-    let ran = run(node.pinfork("profile").arg("-").stdin(input));
-    assert_eq!((ran.status, &*ran.stdout), (1, ""));
-    assert!(ran.stderr.contains("syscalls[0] (mount") && !ran.stderr.contains('\u{1b}'));
+    let mut agent = Command::new("unshare");
+    agent.args([
+        "--pid",
+        "--kill-child",
+        "--mount-proc",
+        PINFORK,
+        "agent",
+        "-v",
+        "--socket",
+    ]);
+    let _agent = node.start_agent(agent.arg(node.socket()));
+    let asked = ["/guest", "fork-status", "loopback"];
+    assert_eq!(
+        node.run(&node.profile(&[]), &asked).success(),
+        node.run(&Value::Null, &asked).success()
+    );
+    let log = node.log();
+    assert!(log.contains("PID namespace") && !log.contains("CAP_") && !log.contains(": serving"));
+}
+
+#[test]
+fn a_runtime_in_a_nested_pid_namespace_is_served_without_trusting_its_process_ids() {
+    if !available(&RUNC) {
+        return;
+    }
+    let node = Node::new();
+    let _agent = node.agent(&[]);
+    let config = (node.image()).config(&node.profile(&[]), &["/guest", "fork-status"]);
+    let runc = node.runc_run(&node.new_id(), &config);
+    let mut nested = Command::new("unshare");
+    nested
+        .args(["--pid", "--fork", "--mount-proc", "runc"])
+        .args(runc.get_args());
+    assert_eq!(run(&mut nested).success(), "UNNEEDED\n");
+    assert!(node.log().contains("another PID namespace"));
 }

@@ -2,11 +2,12 @@
 
 use std::fs;
 
-use pinfork_testkit::{Need, require, run, vm};
+use pinfork_testkit::{Need, Ran, fixture, require, run, vm};
 use serde_json::{Value, json};
 
-use super::image::write_bundle;
+use super::image::{EFA_JOB, write_bundle};
 use super::node::Node;
+use super::profiles::stored;
 use crate::PINFORK;
 
 const REPORT: &str = "echo $(/guest fork-status) \
@@ -14,13 +15,23 @@ const REPORT: &str = "echo $(/guest fork-status) \
     verbs: $(ibv_devices 2>/dev/null | busybox grep -o 'rxe[0-9]')";
 
 /// `$1` is pinfork and `$2` the node's folder.
-const SCRIPT: &str = r#"
+const PRELUDE: &str = r#"
 set -eu
 cd "$2"
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
-"$1" agent --socket "$2/run/agent.sock" &
-until [ -S run/agent.sock ]; do kill -0 $!; sleep 0.1; done
+pinfork=$1 socket=$2/run/agent.sock
+start_agent() {
+    "$pinfork" agent --socket "$socket" "$@" &
+    agent=$!
+    until [ -S "$socket" ]; do kill -0 $agent; sleep 0.1; done
+}
+stop_agent() { kill $agent; wait $agent; }
+await() { timeout 300 sh -c 'until grep -q "$0" "$1"; do sleep 0.1; done' "$@"; }
 report() { echo "$1: $(crun run --bundle "$1" "$1")"; }
+"#;
+
+const DEVICES: &str = r#"
+start_agent
 
 # This needs there to be no other network namespace yet.
 rdma system set netns exclusive
@@ -31,7 +42,7 @@ rdma system set netns shared 2>/dev/null ||
 
 crun run --detach --bundle first first >first.out
 crun run --detach --bundle second second >second.out
-until grep -qx ok first.out && grep -qx ok second.out; do sleep 0.1; done
+await ^ok first.out; await ^ok second.out
 echo "first: $(head -n1 first.out)"
 echo "second: $(head -n1 second.out)"
 echo "exec: $(crun exec first busybox sh -c "$3")"
@@ -43,7 +54,57 @@ mknod -m 666 "/proc/$pid/root/dev/infiniband/uverbs0" c 231 192
 sleep 1
 echo "plugged: $(crun exec second busybox sh -c "$3")"
 for name in none narrowed widened; do report $name; done
+
+crun exec first /guest monitor >monitor.out &
+await listening monitor.out
+rdma link delete rxe1
+rdma link delete rxe0
+await heard monitor.out
+echo "monitor: $(tail -n1 monitor.out)"
 "#;
+
+/// crun connects at `create`, and sends the handshake after the hooks or at `start`.
+const LATE_START: &str = r#"
+start_agent --devices none
+crun create --bundle late late >late.out
+crun run --bundle hook hook >hook.out &
+hook=$!
+report tsync
+crun run --detach --bundle stored stored >stored.out
+await ^ok stored.out
+echo "stored: $(head -n1 stored.out) $(crun exec stored /guest fork-status)"
+wait $hook
+echo "hook: $(cat hook.out)"
+stop_agent
+start_agent --devices none
+crun start late
+await . late.out
+echo "late: $(cat late.out)"
+stop_agent
+"#;
+
+/// With no way to pin, the experiment can neither confirm nor refute the kernel's 1.
+const NO_PINS: &str = r#"
+echo 2 >/proc/sys/kernel/io_uring_disabled
+ip link set dummy0 down
+start_agent 2>aside.log
+report efa
+report narrowed
+stop_agent
+start_agent --only rxe0 2>only.log
+report plain
+cat aside.log only.log >&2
+"#;
+
+fn in_vm(node: &Node, devices: &str, script: &str, bundles: &[(&str, Value)]) -> Ran {
+    for (name, config) in bundles {
+        write_bundle(&node.path(name), config);
+    }
+    let script = format!("{PRELUDE}{script}");
+    let mut command = vm();
+    command.args(["-n", devices, "sh", "-c", &script, "sh", PINFORK]);
+    run(command.arg(node.path(".")).arg(REPORT))
+}
 
 #[test]
 fn under_crun_each_container_lists_only_the_devices_that_it_was_given() {
@@ -93,15 +154,7 @@ fn under_crun_each_container_lists_only_the_devices_that_it_was_given() {
         ("narrowed", config(&[0, 1], &["--only", "rxe1"], REPORT)),
         ("widened", config(&[0], &["--only", "rxe0,rxe1"], REPORT)),
     ];
-    for (name, config) in bundles {
-        write_bundle(&node.path(name), &config);
-    }
-
-    let mut command = vm();
-    let ran = run(command
-        .args(["sh", "-c", SCRIPT, "sh", PINFORK])
-        .arg(node.path("."))
-        .arg(REPORT));
+    let ran = in_vm(&node, "2", DEVICES, &bundles);
     let expected = "\
 elsewhere: UNNEEDED netlink: verbs:
 beside: UNNEEDED netlink: rxe1 verbs: rxe1
@@ -113,6 +166,64 @@ plugged: UNNEEDED netlink: rxe0 rxe1 verbs: rxe0 rxe1
 none: UNNEEDED netlink: verbs:
 narrowed: UNNEEDED netlink: rxe1 verbs: rxe1
 widened: UNNEEDED netlink: rxe0 verbs: rxe0
+monitor: heard of rxe0
 ";
     assert_eq!((&*ran.stdout, &*ran.stderr, ran.status), (expected, "", 0));
+}
+
+#[test]
+fn crun_may_start_late_and_a_kernel_that_says_1_is_left_to_say_it() {
+    require!(
+        Need::Vm,
+        Need::Program("crun"),
+        Need::Package("libibverbs-dev"),
+        Need::Package("libfabric-dev"),
+    );
+    let node = Node::new();
+    node.image().add_efa_job();
+    let config = |profile: &Value, command: &[&str]| {
+        let mut config = node.image().config(profile, command);
+        config["process"]["user"] = json!({"uid": 0, "gid": 0});
+        config
+    };
+    let (profile, ask) = (node.profile(&[]), ["/guest", "fork-status"]);
+    let mut hook = config(&profile, &ask);
+    hook["process"]["noNewPrivileges"] = json!(false);
+    hook["hooks"] = json!({"createRuntime": [{"path": "/bin/sleep", "args": ["sleep", "12"]}]});
+    let tsync = fixture("recordings/profiles-v1/denylist.base.json");
+    let stay = "(echo fork-status hold-port; busybox sleep 600) | /guest";
+    let bundles = [
+        ("late", config(&profile, &ask)),
+        ("hook", hook),
+        (
+            "tsync",
+            config(&node.profile(&[tsync.to_str().unwrap()]), &ask),
+        ),
+        (
+            "stored",
+            config(&stored(&node, "none"), &["busybox", "sh", "-c", stay]),
+        ),
+        ("efa", config(&profile, &EFA_JOB)),
+        ("narrowed", config(&node.profile(&["--only", "rxe0"]), &ask)),
+        ("plain", config(&profile, &ask)),
+    ];
+    let ran = in_vm(&node, "1", &format!("{LATE_START}{NO_PINS}"), &bundles);
+    let expected = "\
+tsync: UNNEEDED
+stored: UNNEEDED UNNEEDED
+hook: UNNEEDED
+late: UNNEEDED
+efa: fork survived
+narrowed: DISABLED
+plain: DISABLED
+";
+    assert_eq!((&*ran.stdout, ran.status), (expected, 0), "{}", ran.stderr);
+    let overrides = |line: &&str| line.contains("COPY_ON_FORK=0") && line.contains("kernel");
+    let overridden: Vec<_> = ran.stderr.lines().filter(overrides).collect();
+    let names = |id: &str| overridden.iter().any(|line| line.contains(id));
+    assert!(
+        names("narrowed") && names("plain") && !names("efa"),
+        "{}",
+        ran.stderr
+    );
 }
