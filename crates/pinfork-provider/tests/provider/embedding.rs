@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::thread;
 
+use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId as Id, Command, Header, Message};
-use pinfork_provider::{Device, Errno, Inventory, Provider, Socket};
+use pinfork_provider::{Answer, Device, Errno, Inventory, Provider, Socket};
 
 use crate::{PID, cluster, drain, dump, encode, number, open, start_dump, subject, sys, system};
 
@@ -49,6 +50,54 @@ fn an_open_socket_says_1_only_while_evidence_stands() {
     assert_eq!(answer(), 1);
 }
 
+/// What the provider says that guests will hear, once a guest has heard just that.
+fn answer(provider: &Provider) -> Answer {
+    let answer = provider.copy_on_fork().unwrap();
+    let socket = &mut provider.socket(libc::SOCK_RAW).unwrap();
+    let heard = system(socket, Id::SYS_COPY_ON_FORK);
+    assert_eq!(heard, u64::from(answer.is_on()));
+    assert!(
+        answer
+            .to_string()
+            .starts_with(&format!("COPY_ON_FORK={heard}"))
+    );
+    answer
+}
+
+#[test]
+fn a_tied_provider_says_0_on_other_evidence_and_leaves_it_standing() {
+    let (ours, other) = (subject::evidence(), subject::evidence());
+    let [tied, free] = [(); 2].map(|()| Provider::new(Inventory::default()));
+    let mut open_before = tied.socket(libc::SOCK_RAW).unwrap();
+    tied.tie_to(ours.subject()).unwrap();
+    assert_eq!(answer(&tied), Answer::NoEvidence);
+    for provider in [&tied, &free] {
+        provider.set_evidence(other.clone()).unwrap();
+    }
+    assert_eq!(
+        [&tied, &free].map(answer),
+        [Answer::OtherSubject, Answer::On]
+    );
+    assert_eq!(system(&mut open_before, Id::SYS_COPY_ON_FORK), 0);
+
+    tied.set_evidence(ours.clone()).unwrap();
+    tied.tie_to(ours.subject()).unwrap();
+    assert_eq!(answer(&tied), Answer::On);
+    tied.tie_to(&Identity::HOST).unwrap();
+    assert_eq!(answer(&tied), Answer::OtherSubject);
+    other.withdraw();
+    assert_eq!(answer(&free), Answer::Withdrawn);
+}
+
+#[test]
+fn a_strict_provider_says_0_on_incomplete_evidence() {
+    let provider = Provider::new(Inventory::default());
+    provider.set_evidence(subject::evidence()).unwrap();
+    assert_eq!(answer(&provider), Answer::On);
+    provider.require_complete_evidence().unwrap();
+    assert_eq!(answer(&provider), Answer::Incomplete);
+}
+
 #[test]
 fn a_dump_goes_on_in_the_new_inventory() {
     let provider = Provider::new(numbered(0..3));
@@ -56,15 +105,6 @@ fn a_dump_goes_on_in_the_new_inventory() {
     start_dump(&mut socket, &Message::new(Command::GET));
     provider.set_inventory(numbered([0, 7])).unwrap();
     assert_eq!(indices(&drain(&mut socket).unwrap()), [0, 7]);
-}
-
-#[test]
-fn devices_that_change_advertise_no_monitor() {
-    let provider = Provider::new(cluster());
-    let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
-    assert_eq!(system(&mut socket, Id::SYS_MONITOR_MODE), 1);
-    provider.set_inventory(cluster()).unwrap();
-    assert_eq!(system(&mut socket, Id::SYS_MONITOR_MODE), 0);
 }
 
 #[test]

@@ -2,74 +2,85 @@
 //!
 //! `NLDEV_CASES=path/to/cases.jsonl` replays that file, with the `devices.json` beside it.
 
+#[path = "../common/arena.rs"]
+mod arena;
+mod methods;
 mod process;
+mod raw;
+mod replay;
+mod step;
 #[path = "../common/subject.rs"]
 mod subject;
 
+use std::env;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::sync::LazyLock;
 
-use pinfork_provider::{Inventory, Provider};
-use pinfork_testkit::fixture;
-use serde_json::Value;
+use pinfork_mm::Evidence;
+use pinfork_provider::syscall::{Arch, Call, Outcome};
+use pinfork_provider::{Errno, Inventory, Provider, Socket};
 
-use crate::process::Process;
+use crate::arena::Arena;
+use crate::methods::Methods;
+use crate::replay::replay;
 
-fn read(path: &Path) -> String {
-    fs::read_to_string(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
-}
+static EVIDENCE: LazyLock<Evidence> = LazyLock::new(subject::evidence);
 
-/// The first step of `case` whose result is not Linux's.
-fn difference(provider: Provider, case: &Value) -> Option<String> {
-    let mut process = Process::new(provider);
-    let steps = case["steps"].as_array().expect("steps");
-    steps.iter().enumerate().find_map(|(index, step)| {
-        let got = process.run(step);
-        let mut asked = step.clone();
-        let want = asked.as_object_mut()?.remove("want").unwrap_or_default();
-        (got != want).then(|| format!("  step {index}: {asked}\n  want: {want}\n  got:  {got}"))
-    })
-}
+struct Layer(Provider);
 
-/// Returns the line that sums up, and whether all passed.
-fn replay(cases: &Path) -> (String, bool) {
-    let devices = read(&cases.with_file_name("devices.json"));
-    let inventory = Inventory::from_json(devices.as_bytes()).unwrap();
-    let evidence = subject::evidence();
-    let (mut passed, mut failed) = (0, 0);
-    for line in read(cases).lines().filter(|line| !line.trim().is_empty()) {
-        let case: Value = serde_json::from_str(line).unwrap();
-        let provider = Provider::new(inventory.clone());
-        provider.set_evidence(evidence.clone()).unwrap();
-        if let Some(difference) = difference(provider, &case) {
-            println!("FAIL [{}] {}\n{difference}", case["group"], case["name"]);
-            failed += 1;
-        } else {
-            passed += 1;
+impl raw::SystemCalls for Layer {
+    type Socket = Socket;
+
+    fn open(&self, number: u64, arguments: [u64; 6]) -> Result<(Socket, bool), Errno> {
+        let call = Call::decode(Arch::NATIVE, number, arguments).unwrap();
+        Ok((self.0.open(&call)?, call.closes_on_exec()))
+    }
+
+    fn poll(socket: &Socket) -> i16 {
+        socket.poll()
+    }
+
+    fn call(
+        socket: &mut Socket,
+        pid: u32,
+        number: u64,
+        arguments: [u64; 6],
+        memory: &Arena,
+    ) -> Result<u64, Errno> {
+        // As an embedder with no network interfaces would answer.
+        let mut call = Call::decode(Arch::NATIVE, number, arguments).ok_or(Errno::ENOTTY)?;
+        loop {
+            match socket.call(&mut call, pid, memory) {
+                Outcome::Done { result, .. } => return result,
+                Outcome::Wait { timeout, .. } => call.waited(timeout.expect("a timeout")),
+            }
         }
     }
-    (
-        format!("{passed} passed, {failed} failed"),
-        passed > 0 && failed == 0,
-    )
+}
+
+/// Replays the cases both ways, and returns the line that sums up.
+fn replay_on_library(cases: &Path) -> (String, bool) {
+    let provider = Provider::new(Inventory::from_json(replay::devices(cases).as_bytes()).unwrap());
+    provider.set_evidence(EVIDENCE.clone()).unwrap();
+    match replay(cases, &Methods(provider.clone())) {
+        (_, true) => replay(cases, &Layer(provider)),
+        failed => failed,
+    }
 }
 
 #[test]
 fn every_case_gets_the_answer_that_linux_gave() {
     // Cargo runs tests in the crate's folder, and the shell's is the one that people mean.
-    let cases = env::var_os("NLDEV_CASES").map_or_else(
-        || fixture("recordings/linux-nldev/cases.jsonl"),
-        |path| {
-            let from_shell = PathBuf::from(env::var_os("PWD").unwrap_or_default()).join(&path);
-            if from_shell.exists() {
-                from_shell
-            } else {
-                path.into()
-            }
-        },
-    );
-    let (summary, all_passed) = replay(&cases);
+    let cases = env::var_os("NLDEV_CASES").map_or_else(replay::main_cases, |path| {
+        let from_shell = PathBuf::from(env::var_os("PWD").unwrap_or_default()).join(&path);
+        if from_shell.exists() {
+            from_shell
+        } else {
+            path.into()
+        }
+    });
+    let (summary, all_passed) = replay_on_library(&cases);
     // The test harness captures `println!`, but not a direct write.
     writeln!(io::stdout(), "\n{summary}").unwrap();
     assert!(all_passed, "{summary}");
@@ -77,9 +88,8 @@ fn every_case_gets_the_answer_that_linux_gave() {
 
 #[test]
 fn so_does_every_random_case_with_other_devices() {
-    for devices in ["0-devices", "5-devices", "40-devices"] {
-        let folder = fixture("recordings/linux-nldev-random").join(devices);
-        let (summary, all_passed) = replay(&folder.join("cases.jsonl"));
-        assert!(all_passed, "{devices}: {summary}");
+    for cases in replay::random_cases() {
+        let (summary, all_passed) = replay_on_library(&cases);
+        assert!(all_passed, "{}: {summary}", cases.display());
     }
 }

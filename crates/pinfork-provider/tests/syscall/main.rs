@@ -1,0 +1,45 @@
+//! The system-call layer: beside Linux, and in what only an embedder can see.
+
+#[path = "../common/arena.rs"]
+mod arena;
+#[path = "../common/sys.rs"]
+mod counting;
+mod embedder;
+mod events;
+mod linux;
+#[path = "../common/wild.rs"]
+mod wild;
+
+use libc::c_long;
+use pinfork_nldev::{Command, Header, Writer};
+use pinfork_provider::syscall::{Arch, Call, Outcome};
+use pinfork_provider::{Errno, GuestMemory, Socket};
+
+const PID: u32 = 100;
+
+/// A call on a descriptor, with the arguments that follow that.
+fn decode(number: c_long, arguments: &[u64]) -> Call {
+    let mut registers = [3, 0, 0, 0, 0, 0];
+    registers[1..=arguments.len()].copy_from_slice(arguments);
+    Call::decode(Arch::NATIVE, number.cast_unsigned(), registers).unwrap()
+}
+
+/// The result of a call that does not wait, and whom it wakes.
+#[track_caller]
+fn done(
+    socket: &mut Socket,
+    call: &mut Call,
+    memory: &impl GuestMemory,
+) -> (Result<u64, Errno>, i16) {
+    match socket.call(call, PID, memory) {
+        Outcome::Done { result, wake, .. } => (result, wake),
+        Outcome::Wait { .. } => panic!("{call:?} waits"),
+    }
+}
+
+fn sys_get() -> Vec<u8> {
+    let mut request = Vec::new();
+    let header = Header::request(Command::SYS_GET, 0, 1);
+    Writer::message(&mut request, header, |_| {}).unwrap();
+    request
+}

@@ -1,0 +1,85 @@
+//! A sandbox on unmodified `reverie-ptrace`, whose guests' `NETLINK_RDMA` is pinfork's.
+//!
+//! `netlink.rs` is the glue. `descriptors.rs` is the descriptor table, which a sandbox kernel has
+//! already and reverie leaves to the host.
+
+mod descriptors;
+mod netlink;
+
+use std::sync::{Mutex, OnceLock};
+use std::{env, process, thread};
+
+use anyhow::{Context, Result};
+use pinfork_devices::Devices;
+use pinfork_mm::Identity;
+use pinfork_mm::host::{self, PinSources};
+use pinfork_provider::Provider;
+use reverie::process::Command;
+use reverie_ptrace::TracerBuilder;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::descriptors::Descriptors;
+
+/// Reverie makes its tools with `Default`, so what they share is a static.
+static SANDBOX: OnceLock<Sandbox> = OnceLock::new();
+
+struct Sandbox {
+    provider: Provider,
+    devices: Mutex<Devices>,
+    sockets: Descriptors<pinfork_provider::Socket>,
+}
+
+impl Sandbox {
+    fn new() -> Result<Self> {
+        let mut devices = Devices::host()?;
+        let provider = Provider::new(devices.read()?);
+        // The host kernel forks reverie's guests.
+        provider.tie_to(&Identity::HOST)?;
+        provider.require_complete_evidence()?;
+        let report = host::confirm(&PinSources::default());
+        if let Some(evidence) = report.verdict().evidence() {
+            provider.set_evidence(evidence.clone())?;
+        }
+        let answer = provider.copy_on_fork()?;
+        if !answer.is_on() {
+            eprintln!("reverie: {answer}. It was {}", report.verdict());
+        }
+        Ok(Self {
+            provider,
+            devices: devices.into(),
+            sockets: Descriptors::default(),
+        })
+    }
+
+    fn forward_monitor_events(&self) -> Option<()> {
+        let events = self.devices.lock().ok()?.events()?.try_clone_to_owned();
+        let events = events.ok()?;
+        loop {
+            let _ = poll(&mut [PollFd::new(&events, PollFlags::IN)], None);
+            self.devices.lock().ok()?.update(&self.provider);
+        }
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn run() -> Result<reverie::ExitStatus> {
+    let mut arguments = env::args_os().skip(1);
+    let program = arguments.next().context("name a program to run")?;
+    let mut command = Command::new(&program);
+    command.args(arguments);
+
+    let sandbox = Sandbox::new()?;
+    let sandbox = SANDBOX.get_or_init(|| sandbox);
+    let tracer = TracerBuilder::<netlink::Netlink>::new(command).spawn();
+    let tracer = (tracer.await).with_context(|| format!("cannot run {program:?}"))?;
+    thread::spawn(|| sandbox.forward_monitor_events());
+    Ok(tracer.wait().await?.0)
+}
+
+fn main() {
+    match run() {
+        Ok(status) => status.raise_or_exit(),
+        Err(error) => eprintln!("reverie: {error:#}"),
+    }
+    process::exit(125);
+}
