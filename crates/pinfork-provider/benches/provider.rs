@@ -1,5 +1,8 @@
 //! The embedded socket beside its baselines: `cargo bench -p pinfork-provider`.
 
+#[path = "../tests/common/arena.rs"]
+#[expect(dead_code)]
+mod arena;
 #[path = "../tests/common/subject.rs"]
 mod subject;
 #[path = "../tests/common/sys.rs"]
@@ -15,6 +18,7 @@ use std::{env, io, thread};
 
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 use pinfork_nldev::{Command, Header, Writer};
+use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Device, Inventory, Provider, Socket};
 
 /// Each figure is the best of this many rounds, which alternate with the baseline's.
@@ -56,6 +60,29 @@ fn sys_get(mut socket: Socket) -> impl FnMut() {
             socket.receive(black_box(&mut buffer), 0).unwrap().copied(),
             48
         );
+    }
+}
+
+/// As libibverbs asks: `sendmsg` and `recvmsg` with an address, from the registers on.
+fn sys_get_by_system_calls(mut socket: Socket) -> impl FnMut() {
+    let memory = arena::Arena::new(8192);
+    let request = memory.put(&message(Header::request(Command::SYS_GET, 0, 1), &[]));
+    let name = memory.put_words(&[16, 0]);
+    let header = |buffer| memory.put_words(&[name, 12, memory.put_words(buffer), 1, 0, 0, 0]);
+    let calls = [
+        (libc::SYS_sendmsg, header(&[request, 16]), 16),
+        (libc::SYS_recvmsg, header(&[memory.reserve(4096), 4096]), 48),
+    ];
+    move || {
+        for (number, header, len) in black_box(calls) {
+            let call = Call::decode(
+                Arch::NATIVE,
+                number.cast_unsigned(),
+                [3, header, 0, 0, 0, 0],
+            );
+            let outcome = socket.call(&mut call.unwrap(), 1, black_box(&memory));
+            assert!(matches!(outcome, Outcome::Done { result, .. } if result == Ok(len)));
+        }
     }
 }
 
@@ -137,6 +164,15 @@ fn row(work: &str, (ours, baseline): (f64, f64), ratio: f64, target: &str, holds
     println!("{work:<52}{ours:>11.1}{baseline:>13.1}{ratio:>8.2}  {target:<22}{verdict}");
 }
 
+/// Prints its row, and returns how often 1,000 more queries allocate.
+fn beside_kernel(name: &str, mut ours: impl FnMut()) -> usize {
+    let mut kernel = get_link();
+    let times = best(|| time(100_000, &mut ours), || time(3_000, &mut kernel));
+    let (work, ratio) = (format!("{name}, beside RTM_GETLINK"), times.1 / times.0);
+    row(&work, times, ratio, "30x faster", ratio >= 30.0);
+    sys::allocations_in(|| (0..1000).for_each(|_| ours()))
+}
+
 fn main() {
     if env::args().any(|argument| argument == "worker") {
         return worker();
@@ -147,17 +183,9 @@ fn main() {
     );
     let shared = provider(0);
 
-    let (mut ours, mut kernel) = (sys_get(shared.socket(libc::SOCK_RAW).unwrap()), get_link());
-    let times = best(|| time(200_000, &mut ours), || time(3_000, &mut kernel));
-    let ratio = times.1 / times.0;
-    row(
-        "SYS_GET, beside the kernel's RTM_GETLINK",
-        times,
-        ratio,
-        "30x faster",
-        ratio >= 30.0,
-    );
-    let allocations = sys::allocations_in(|| (0..1000).for_each(|_| ours()));
+    let open = || shared.socket(libc::SOCK_RAW).unwrap();
+    let allocations = beside_kernel("SYS_GET", sys_get(open()))
+        + beside_kernel("SYS_GET by system calls", sys_get_by_system_calls(open()));
 
     let times = best(|| two_threads(&shared), two_processes);
     let ratio = times.1 / times.0;
@@ -180,5 +208,5 @@ fn main() {
         ratio <= 11.0,
     );
 
-    println!("Allocations in 1,000 warm SYS_GETs: {allocations} (target 0)");
+    println!("Allocations in 1,000 warm SYS_GETs of each kind: {allocations} (target 0)");
 }

@@ -46,6 +46,7 @@
 //!
 //! - `std`: the provider's lock sleeps, and a forked child cannot hang on it.
 //! - `json`: `Inventory::from_json` and `Inventory::to_json`, for the inventory file.
+//!   `json-no-std` is the same without `std`.
 //! - `manager`: an address space of `pinfork_mm::manager` is a [`GuestMemory`].
 //! - `vm-memory`: `VmMemory` makes one of any guest memory of rust-vmm's `vm-memory`.
 

@@ -5,7 +5,7 @@ mod check;
 mod device;
 mod drivers;
 mod event;
-#[cfg(feature = "json")]
+#[cfg(feature = "json-no-std")]
 mod file;
 mod mirror;
 mod name;

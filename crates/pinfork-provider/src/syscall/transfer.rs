@@ -3,7 +3,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::arguments::{self, Address, int, length, read_words, size, unsigned};
+use super::arguments::{self, Address, int, length, read_words, size};
 use super::numbers::Name;
 use super::{Arch, Call};
 use crate::socket::MAX_ADDRESS_LEN;
@@ -28,6 +28,7 @@ const RWF_NOAPPEND: i32 = 0x20;
 const RWF_ATOMIC: i32 = 0x40;
 const RWF_SUPPORTED: i32 = 0x7f;
 
+const IOVEC_SIZE: u64 = 16;
 /// Where a receive leaves its results in a `msghdr`.
 const NAME_LEN_OFFSET: u64 = 8;
 pub(super) const CONTROL_LEN_OFFSET: u64 = 40;
@@ -92,7 +93,7 @@ impl Call {
             }
             _ => Direction::Receive,
         };
-        let vector = || read_buffers(memory, self.arch, address, unsigned(len));
+        let vector = || read_buffers(memory, self.arch, address, len);
         Ok(Some(match self.name {
             Name::Read | Name::Write => {
                 // Unlike the other calls, these check the range before they cut it.
@@ -285,13 +286,13 @@ fn read_buffers(
     if count > MAX_COUNT {
         return Err(Errno::EINVAL);
     }
-    let mut entries: SmallVec<[[[u8; 8]; 2]; 8]> = smallvec![[[0; 8]; 2]; size(count)];
-    let bytes = entries.as_flattened_mut().as_flattened_mut();
-    arguments::read(memory, vector, bytes)?;
-    let entries = entries.iter().map(|entry| entry.map(u64::from_ne_bytes));
-    let mut buffers: Buffers = (entries.map(|[address, len]| Buffer { address, len })).collect();
-    if buffers.iter().any(|buffer| buffer.len.cast_signed() < 0) {
-        return Err(Errno::EINVAL);
+    let mut buffers = Buffers::new();
+    for index in 0..count {
+        let [address, len] = read_words(memory, vector.wrapping_add(index * IOVEC_SIZE))?;
+        if len.cast_signed() < 0 {
+            return Err(Errno::EINVAL);
+        }
+        buffers.push(Buffer { address, len });
     }
     if let [only] = buffers[..] {
         return one(arch, only.address, only.len);

@@ -51,7 +51,8 @@ impl<T> Descriptors<T> {
         object: T,
         close_on_exec: bool,
     ) -> Result<File<T>, reverie::Error> {
-        let kind = SocketType::DGRAM.as_raw() | (SocketFlags::CLOEXEC.bits() * close_on_exec as u32);
+        let kind =
+            SocketType::DGRAM.as_raw() | (SocketFlags::CLOEXEC.bits() * close_on_exec as u32);
         let socket = Socket::new().with_family(AddressFamily::UNIX.as_raw().into());
         let number = guest.inject_with_retry(socket.with_type(kind as i32));
         let number = number.await? as i32;
@@ -66,14 +67,22 @@ impl<T> Descriptors<T> {
         let (object, bell) = (Mutex::new(object), Arc::new(Bell { sender, address }));
         let entry = Arc::new(Entry { object, bell });
         self.open_entries().insert(inode, entry.clone());
-        Ok(File { number, copy, entry })
+        Ok(File {
+            number,
+            copy,
+            entry,
+        })
     }
 
     pub fn get(&self, pid: Pid, number: i32) -> Option<File<T>> {
         let entries = Some(self.open_entries()).filter(|entries| !entries.is_empty())?;
         let (inode, copy) = copy(pid, number).ok()?;
         let entry = entries.get(&inode)?.clone();
-        Some(File { number, copy, entry })
+        Some(File {
+            number,
+            copy,
+            entry,
+        })
     }
 
     /// Drops the objects whose last descriptor was closed, which took its name away.

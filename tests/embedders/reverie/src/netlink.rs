@@ -51,13 +51,21 @@ impl Tool for Netlink {
             let file = sandbox.sockets.open(guest, socket, call.closes_on_exec());
             let file = file.await?;
             let waker = file.lock().set_waker(file.waker());
-            return Ok(waker.map(|()| file.number.into()).or(Err(fail(Errno::EIO)))?);
+            return Ok(waker
+                .map(|()| file.number.into())
+                .or(Err(fail(Errno::EIO)))?);
         };
         let Some(file) = sandbox.sockets.get(guest.pid(), number) else {
             guest.tail_inject(syscall).await
         };
         let pid = guest.pid().as_raw().cast_unsigned();
-        let refresh = |r: &[u8]| sandbox.devices.lock().unwrap().refresh(&sandbox.provider, r);
+        let refresh = |r: &[u8]| {
+            sandbox
+                .devices
+                .lock()
+                .unwrap()
+                .refresh(&sandbox.provider, r)
+        };
         loop {
             let memory = Memory(guest.memory().into());
             let outcome = file.lock().call_with(&mut call, pid, &memory, refresh);
