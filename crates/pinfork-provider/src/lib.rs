@@ -2,8 +2,9 @@
 //!
 //! Bytes go in and bytes come out: there is no I/O, thread or global here. Make one [`Provider`]
 //! for each network namespace from an [`Inventory`] of devices, and put a [`Socket`] behind each
-//! `socket(AF_NETLINK, _, NETLINK_RDMA)` of a guest. The socket's methods are the guest's system
-//! calls, and its mistakes come back as Linux's [`Errno`].
+//! `socket(AF_NETLINK, _, NETLINK_RDMA)` of a guest. Module [`syscall`] takes the guest's raw
+//! system calls, and is where most embedders start. The socket's own methods, shown below, take
+//! plain bytes. Either way, a guest's mistakes come back as Linux's [`Errno`].
 //!
 //! libibverbs asks this socket whether fork copies pinned pages, and stops protecting them if it
 //! hears 1. The provider says 1 only while it holds [`Evidence`](pinfork_mm::Evidence), which only
@@ -38,6 +39,7 @@
 //! | Sockets of one provider | [`Provider::DEFAULT_SOCKET_LIMIT`], or what the embedder sets | `ENFILE` |
 //! | One request | `SO_SNDBUF` less 32 bytes, at most [`Socket::MAX_REQUEST`] | `EMSGSIZE` |
 //! | Replies queued on one socket | `SO_RCVBUF`, at most 416 KiB, and one datagram | `ENOBUFS` |
+//! | Monitor events on their way to one socket | 512, which is more than `SO_RCVBUF` holds | `ENOBUFS` |
 //! | Dumps on one socket | one | `EBUSY` |
 //!
 //! # Features

@@ -142,11 +142,6 @@ impl Provider {
         self.change_and_tell(|facts| facts.inventory = inventory, |_, _| events.into())
     }
 
-    /// Whether any socket [hears monitor events](Socket::hears_events).
-    pub fn has_listeners(&self) -> Result<bool, ProviderError> {
-        self.with_listeners(|listeners| !listeners.is_empty())
-    }
-
     /// Sets how many sockets may be open at once. Those already open stay so.
     pub fn set_socket_limit(&self, limit: usize) {
         self.0.socket_limit.store(limit, Ordering::Relaxed);

@@ -55,10 +55,10 @@ fn count_to_end(socket: &mut Socket) -> usize {
 fn only_members_with_a_port_hear_and_are_woken() {
     let provider = Provider::new(Inventory::default());
     let unbound = member(&provider);
-    assert_eq!(provider.has_listeners(), Ok(false));
     let (hearing, mut left) = (listener(&provider), listener(&provider));
     set(&mut left.0, libc::NETLINK_DROP_MEMBERSHIP, &GROUP);
-    assert_eq!(provider.has_listeners(), Ok(true));
+    let hear = [&hearing, &unbound, &left].map(|each| each.0.hears_events());
+    assert_eq!(hear, [true, false, false]);
     set_devices(&provider, 2);
     set_devices(&provider, 2);
     let found = [hearing, unbound, left].map(|(mut socket, wakes)| {
@@ -66,7 +66,6 @@ fn only_members_with_a_port_hear_and_are_woken() {
         (readable, count_to_end(&mut socket), wakes.0.load(Relaxed))
     });
     assert_eq!(found, [(true, 2, 1), (false, 0, 0), (false, 0, 0)]);
-    assert_eq!(provider.has_listeners(), Ok(false));
 }
 
 #[test]
@@ -133,8 +132,8 @@ fn a_waker_may_call_the_provider() {
     struct Asks(Provider, AtomicUsize);
     impl Wake for Asks {
         fn wake(self: Arc<Self>) {
-            self.1
-                .store(self.0.has_listeners().unwrap().into(), Relaxed);
+            self.0.copy_on_fork().unwrap();
+            self.1.fetch_add(1, Relaxed);
         }
     }
     let provider = Provider::new(Inventory::default());

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use pinfork_devices::Devices;
 use pinfork_mm::Identity;
 use pinfork_mm::host::{self, PinSources};
-use pinfork_provider::Provider;
+use pinfork_provider::{Provider, Socket};
 use reverie::process::Command;
 use reverie_ptrace::TracerBuilder;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -23,41 +23,30 @@ use crate::descriptors::Descriptors;
 /// Reverie makes its tools with `Default`, so what they share is a static.
 static SANDBOX: OnceLock<Sandbox> = OnceLock::new();
 
-struct Sandbox {
-    provider: Provider,
-    devices: Mutex<Devices>,
-    sockets: Descriptors<pinfork_provider::Socket>,
+type Sandbox = (Provider, Mutex<Devices>, Descriptors<Socket>);
+
+fn new_sandbox() -> Result<Sandbox> {
+    let mut devices = Devices::host()?;
+    let provider = Provider::new(devices.read()?);
+    // The host kernel forks reverie's guests.
+    provider.tie_to(&Identity::HOST)?;
+    provider.require_complete_evidence()?;
+    let report = host::confirm(&PinSources::default());
+    if let Some(evidence) = report.verdict().evidence() {
+        provider.set_evidence(evidence.clone())?;
+    }
+    let answer = provider.copy_on_fork()?;
+    if !answer.is_on() {
+        eprintln!("reverie: {answer}. It was {}", report.verdict());
+    }
+    Ok((provider, devices.into(), Descriptors::default()))
 }
 
-impl Sandbox {
-    fn new() -> Result<Self> {
-        let mut devices = Devices::host()?;
-        let provider = Provider::new(devices.read()?);
-        // The host kernel forks reverie's guests.
-        provider.tie_to(&Identity::HOST)?;
-        provider.require_complete_evidence()?;
-        let report = host::confirm(&PinSources::default());
-        if let Some(evidence) = report.verdict().evidence() {
-            provider.set_evidence(evidence.clone())?;
-        }
-        let answer = provider.copy_on_fork()?;
-        if !answer.is_on() {
-            eprintln!("reverie: {answer}. It was {}", report.verdict());
-        }
-        Ok(Self {
-            provider,
-            devices: devices.into(),
-            sockets: Descriptors::default(),
-        })
-    }
-
-    fn forward_monitor_events(&self) -> Option<()> {
-        let events = self.devices.lock().ok()?.events()?.try_clone_to_owned();
-        let events = events.ok()?;
-        loop {
-            let _ = poll(&mut [PollFd::new(&events, PollFlags::IN)], None);
-            self.devices.lock().ok()?.update(&self.provider);
-        }
+fn forward_monitor_events((provider, devices, _): &Sandbox) -> Option<()> {
+    let events = devices.lock().ok()?.events()?.try_clone_to_owned().ok()?;
+    loop {
+        let _ = poll(&mut [PollFd::new(&events, PollFlags::IN)], None);
+        devices.lock().ok()?.update(provider);
     }
 }
 
@@ -68,11 +57,11 @@ async fn run() -> Result<reverie::ExitStatus> {
     let mut command = Command::new(&program);
     command.args(arguments);
 
-    let sandbox = Sandbox::new()?;
+    let sandbox = new_sandbox()?;
     let sandbox = SANDBOX.get_or_init(|| sandbox);
     let tracer = TracerBuilder::<netlink::Netlink>::new(command).spawn();
     let tracer = (tracer.await).with_context(|| format!("cannot run {program:?}"))?;
-    thread::spawn(|| sandbox.forward_monitor_events());
+    thread::spawn(|| forward_monitor_events(sandbox));
     Ok(tracer.wait().await?.0)
 }
 

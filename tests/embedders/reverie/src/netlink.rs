@@ -39,7 +39,7 @@ impl Tool for Netlink {
     where
         G: Guest<Self>,
     {
-        let sandbox = crate::SANDBOX.wait();
+        let (provider, devices, sockets) = crate::SANDBOX.wait();
         let fail = |errno: Errno| reverie::Errno::new(errno.raw());
         let (number, a) = syscall.into_parts();
         let arguments = [a.arg0, a.arg1, a.arg2, a.arg3, a.arg4, a.arg5].map(|a| a as u64);
@@ -47,25 +47,16 @@ impl Tool for Netlink {
             guest.tail_inject(syscall).await
         };
         let Some(number) = call.descriptor() else {
-            let socket = sandbox.provider.open(&call).map_err(fail)?;
-            let file = sandbox.sockets.open(guest, socket, call.closes_on_exec());
-            let file = file.await?;
-            let waker = file.lock().set_waker(file.waker());
-            return Ok(waker
-                .map(|()| file.number.into())
-                .or(Err(fail(Errno::EIO)))?);
+            let socket = provider.open(&call).map_err(fail)?;
+            let file = sockets.open(guest, socket, call.closes_on_exec()).await?;
+            (file.lock().set_waker(file.waker())).map_err(|error| fail(error.into()))?;
+            return Ok(file.number.into());
         };
-        let Some(file) = sandbox.sockets.get(guest.pid(), number) else {
+        let Some(file) = sockets.get(guest.pid(), number) else {
             guest.tail_inject(syscall).await
         };
         let pid = guest.pid().as_raw().cast_unsigned();
-        let refresh = |r: &[u8]| {
-            sandbox
-                .devices
-                .lock()
-                .unwrap()
-                .refresh(&sandbox.provider, r)
-        };
+        let refresh = |request: &[u8]| devices.lock().unwrap().refresh(provider, request);
         loop {
             let memory = Memory(guest.memory().into());
             let outcome = file.lock().call_with(&mut call, pid, &memory, refresh);
