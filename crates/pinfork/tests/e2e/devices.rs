@@ -96,21 +96,41 @@ fn a_bad_file_stops_the_run_with_its_name_the_place_and_the_cause() {
 }
 
 #[test]
-fn a_card_that_only_sysfs_shows_is_listed_and_followed() {
-    require!(Need::UserNamespaces);
-    if fs::read_dir("/sys/class/infiniband").is_ok_and(|mut cards| cards.next().is_some()) {
+fn cards_that_only_sysfs_shows_are_left_to_sysfs_and_get_no_invented_index() {
+    require!(Need::UserNamespaces, Need::Program("rdma"));
+    if fs::exists("/sys/class/infiniband").unwrap() {
         return cannot_run("netlink would list this machine's own cards");
     }
-    // One second is what the mirror promises.
-    let guest = r#""$0" query; echo '1: DOWN' >$1/state; sleep 1; "$0" query"#;
-    let host = r#"port=/sys/class/infiniband/mlx5_0/ports/1
-        mount -t tmpfs none /sys/class && mkdir -p $port && echo '4: ACTIVE' >$port/state &&
-        exec "$0" run -- sh -ec "$1" "$0" $port"#;
-    let tables =
-        run(Command::new("unshare").args(["-rm", "sh", "-c", host, PINFORK, guest])).success();
-    let rows = tables.lines().filter(|line| line.starts_with("mlx5_0"));
-    let states: Vec<_> = rows
-        .filter_map(|row| row.split_whitespace().nth(2))
-        .collect();
-    assert_eq!(states, ["ACTIVE", "DOWN"], "{tables}");
+    let host = r#"mount -t tmpfs none /sys/class && mkdir /sys/class/infiniband &&
+        cd /sys/class/infiniband && mkdir mlx5_0 mlx5_1 && exec "$0" run "$@""#;
+    let on_host = |args: &[&str]| {
+        run(Command::new("unshare")
+            .args(["-rm", "sh", "-c", host, PINFORK])
+            .args(args))
+    };
+
+    let listed = on_host(&["--", "rdma", "dev"]);
+    assert!(listed.stderr.contains("not supported"), "{listed:?}");
+    let table = on_host(&[]).success();
+    assert!(
+        table.contains("from sysfs\n") && table.contains("\nmlx5_1 "),
+        "{table}"
+    );
+
+    let only = on_host(&["--only", "mlx5_1"]);
+    assert!(only.stderr.contains("no device can be hidden"), "{only:?}");
+    let unknown = on_host(&["--only", "mlx5_2"]).stderr;
+    assert!(
+        unknown.contains("the devices are mlx5_0, mlx5_1"),
+        "{unknown}"
+    );
+
+    // One second is what pinfork promises.
+    let after = on_host(&[
+        "--",
+        "sh",
+        "-ec",
+        "! rdma dev; rmdir mlx5_*; sleep 1; rdma dev",
+    ]);
+    assert_eq!(after.success(), "");
 }
