@@ -49,7 +49,7 @@ pub mod manager;
 #[cfg(feature = "host")]
 mod sys;
 
-pub use experiment::confirm;
+pub use experiment::{Experiment, confirm};
 pub use experiment::evidence::{Evidence, Gap};
 pub use experiment::identity::Identity;
 pub use experiment::report::{Obstacle, Outcome, Refutation, Report, Verdict};

@@ -1,176 +1,172 @@
-//! A parent and its children, in which one or more steps run side by side.
+//! The address spaces that scripts run in: one script alone, or several side by side.
 
+use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
-use core::iter::Peekable;
 
-use super::steps::Move;
-use super::stop::{Operation, Stop, Went, failed};
+use super::failure::{Call, Failure, StepResult, failed, implemented};
+use super::op::{FIRST, Op};
 use super::trial::Trial;
-use crate::{Backing, Step, Subject};
+use crate::{Backing, Feature, Step, Subject};
 
+/// A first process and its descendants, each under a key that is never used again.
 pub(super) struct Family<'a, S: Subject + ?Sized> {
     pub(super) subject: &'a mut S,
-    pub(super) parent: S::Space,
-    pub(super) children: Vec<S::Space>,
+    spaces: BTreeMap<usize, S::Space>,
+    forks: usize,
 }
 
-/// A step that is under way.
-struct Running<S: Subject + ?Sized> {
-    /// Its place among the results.
-    index: usize,
-    trial: Trial<S>,
-    script: Peekable<vec::IntoIter<Move>>,
+/// A step and the operations of one of its scripts.
+pub(crate) struct Script {
+    pub(super) step: Step,
+    pub(super) ops: Vec<Op>,
+    /// Loads and stores take whole pages, and not just their edges: more bytes, in fewer calls.
+    pub(super) whole: bool,
 }
 
-/// Runs `step` in an address space of its own.
-pub(crate) fn run_alone<S: Subject + ?Sized>(subject: &mut S, step: Step) -> Went<S> {
-    run_together(subject, &[step]).remove(0)
-}
-
-/// Runs `steps` in one address space, each in a mapping of its own, and says how each went.
-///
-/// They share their forks, so any number of steps takes three. All that was made is released,
-/// however they end.
-pub(crate) fn run_together<S: Subject + ?Sized>(subject: &mut S, steps: &[Step]) -> Vec<Went<S>> {
-    let mut family = match subject.new_space() {
-        Ok(parent) => Family {
-            subject,
-            parent,
-            children: Vec::new(),
-        },
-        Err(error) => return vec![Err(failed(Operation::NewSpace)(error)); steps.len()],
-    };
-    let mut results = vec![Err(Stop::Nonsense("no end to the step")); steps.len()];
-    let mut running = Vec::new();
-    for (index, &step) in steps.iter().enumerate() {
-        match family.start(index, step) {
-            Ok(started) => running.extend(family.advance(started, None, &mut results)),
-            Err(stop) => results[index] = Err(stop),
+/// Runs `script` in a family of its own, and releases all that it made, however it ends.
+pub(super) fn run_alone<S: Subject + ?Sized>(subject: &mut S, script: &Script) -> StepResult<S> {
+    let mut trial = Trial::new(script, page_size(subject, Backing::Base)?);
+    let mut family = Family::new(subject)?;
+    let mut result = Ok(());
+    for op in &script.ops {
+        match trial.apply(op, &mut family) {
+            Ok(()) => {}
+            // The short step for that method reports it.
+            Err(Failure::Missing(..)) if script.step.is_long() => {}
+            // A fault may lie just short of a limit, so the script goes on without what was refused.
+            Err(refusal @ Failure::Error(Call::Map | Call::Pin | Call::Fork, _))
+                if script.step.is_long() =>
+            {
+                result = result.and(Err(refusal));
+            }
+            Err(failure) => {
+                if result.is_ok() || matches!(failure, Failure::Refuted(..)) {
+                    result = Err(failure);
+                }
+                break;
+            }
         }
     }
-    while !running.is_empty() {
-        // Children exit only once no step has a use for them.
-        let event = match running
-            .iter_mut()
-            .any(|r| r.script.peek() == Some(&Move::Fork))
-        {
-            true => (Move::Fork, family.fork()),
-            false => (Move::ChildrenExit, family.end_children()),
-        };
-        let advance = |step| family.advance(step, Some(&event), &mut results);
-        running = running.into_iter().filter_map(advance).collect();
-    }
-    let ended = family.end_children();
-    let ended = ended.and(
-        family
-            .subject
-            .exit(family.parent)
-            .map_err(failed(Operation::Exit)),
-    );
-    results
-        .into_iter()
-        .map(|went| went.and(ended.clone()))
-        .collect()
+    let released = trial.release(&mut family);
+    result.and(released).and(family.exit_from(FIRST))
 }
 
-impl<S: Subject + ?Sized> Family<'_, S> {
-    pub(super) fn page_size(&self, backing: Backing) -> Went<S, usize> {
-        // The limit on ordinary pages bounds what the experiment allocates.
-        let limit = if backing == Backing::Base {
-            2 << 20
-        } else {
-            1 << 30
+/// Runs `scripts` in one family, each in mappings of its own, and says how each went.
+///
+/// They share their forks, so any number takes three. Only the first process may fork in them.
+pub(super) fn run_together<S: Subject + ?Sized>(
+    subject: &mut S,
+    scripts: &[Script],
+) -> StepResult<S, Vec<StepResult<S>>> {
+    let page_size = page_size(subject, Backing::Base)?;
+    let mut family = Family::new(subject)?;
+    let mut results = vec![Ok(()); scripts.len()];
+    let mut running: Vec<_> = (scripts.iter().zip(&mut results))
+        .map(|(script, result)| (Trial::new(script, page_size), &script.ops[..], result))
+        .collect();
+    let mut shared = Ok(());
+    while shared.is_ok() {
+        running.retain_mut(|(trial, ops, result)| {
+            while let [op, rest @ ..] = ops
+                && !matches!(op, Op::Fork { .. } | Op::Exit(_))
+                && result.is_ok()
+            {
+                (**result, *ops) = (trial.apply(op, &mut family), rest);
+            }
+            let goes_on = result.is_ok() && !ops.is_empty();
+            if !goes_on {
+                **result = result.clone().and(trial.release(&mut family));
+            }
+            goes_on
+        });
+        if running.is_empty() {
+            break;
+        }
+        // Children exit only once no script has a use for them.
+        let forks = (running.iter()).any(|(_, ops, _)| matches!(ops[0], Op::Fork { .. }));
+        shared = match forks {
+            true => family.fork(FIRST).map(drop),
+            false => family.exit_from(FIRST + 1),
         };
-        let size = self.subject.page_size(backing);
-        size.filter(|size| size.is_power_of_two() && (64..=limit).contains(size))
-            .ok_or(Stop::Nonsense("an impossible page size"))
+        for (trial, ops, _) in &mut running {
+            if shared.is_ok() && forks == matches!(ops[0], Op::Fork { .. }) {
+                trial.witness(&ops[0], family.forks);
+                *ops = &ops[1..];
+            }
+        }
     }
+    for (mut trial, _, result) in running {
+        *result = shared.clone().and(trial.release(&mut family));
+    }
+    let ended = family.exit_from(FIRST);
+    Ok(results.into_iter().map(|r| r.and(ended.clone())).collect())
+}
 
-    fn start(&mut self, index: usize, step: Step) -> Went<S, Running<S>> {
-        let page = self.page_size(Backing::Base)?;
-        Ok(Running {
-            index,
-            trial: Trial::new(self, step, page)?,
-            script: step.script(page).into_iter().peekable(),
+pub(super) fn page_size<S: Subject + ?Sized>(subject: &S, backing: Backing) -> StepResult<S, usize> {
+    // The limit on ordinary pages bounds what the experiment allocates.
+    let limit = match backing {
+        Backing::Base => 2 << 20,
+        _ => 1 << 30,
+    };
+    let size = subject.page_size(backing);
+    size.filter(|size| size.is_power_of_two() && (64..=limit).contains(size))
+        .ok_or(Failure::Nonsense("an impossible page size"))
+}
+
+impl<'a, S: Subject + ?Sized> Family<'a, S> {
+    fn new(subject: &'a mut S) -> StepResult<S, Self> {
+        let first = subject.new_space().map_err(failed(Call::NewSpace))?;
+        Ok(Self {
+            subject,
+            spaces: BTreeMap::from([(FIRST, first)]),
+            forks: 0,
         })
     }
 
-    /// Takes a step past `event`, if it was waiting for that, and on to the next fork or exit.
-    /// Returns it unless it has ended, in which case it has its place in `results`.
-    fn advance(
+    /// The subject and one of its living spaces.
+    pub(super) fn enter(&mut self, key: usize) -> (&mut S, &mut S::Space) {
+        let space = self.spaces.get_mut(&key);
+        (self.subject, space.expect("a trial forgets what has exited"))
+    }
+
+    /// Returns the child's key.
+    pub(super) fn fork(&mut self, parent: usize) -> StepResult<S, usize> {
+        let (subject, parent) = self.enter(parent);
+        let child = subject.fork(parent).map_err(failed(Call::Fork))?;
+        self.forks += 1;
+        self.spaces.insert(self.forks, child);
+        Ok(self.forks)
+    }
+
+    /// Forks with memory for only `spare` pages. `None` if the fork failed, as it may.
+    pub(super) fn fork_short_of_memory(
         &mut self,
-        mut step: Running<S>,
-        event: Option<&(Move, Went<S>)>,
-        results: &mut [Went<S>],
-    ) -> Option<Running<S>> {
-        let mut went = Ok(());
-        if let Some((event, result)) = event
-            && let Some(next) = step.script.next_if_eq(event)
-        {
-            went = result.clone().and_then(|()| step.trial.make(next, self));
-        }
-        let is_own = |next: &Move| !matches!(next, Move::Fork | Move::ChildrenExit);
-        while went.is_ok()
-            && let Some(next) = step.script.next_if(is_own)
-        {
-            went = step.trial.make(next, self);
-        }
-        if went.is_ok() && step.script.peek().is_some() {
-            return Some(step);
-        }
-        results[step.index] = went.and(step.trial.release(self));
-        None
+        parent: usize,
+        spare: usize,
+    ) -> StepResult<S, Option<usize>> {
+        let limit = |family: &mut Self, pages| {
+            let (subject, parent) = family.enter(parent);
+            let (limited, feature) = (subject.limit_memory(parent, pages), Feature::MemoryLimit);
+            implemented(limited, Call::LimitMemory, "limit_memory", Some(feature))
+        };
+        limit(self, Some(spare))?;
+        let child = self.fork(parent).ok();
+        limit(self, None)?;
+        Ok(child)
     }
 
-    fn fork(&mut self) -> Went<S> {
-        let child = self.subject.fork(&mut self.parent);
-        self.children.push(child.map_err(failed(Operation::Fork))?);
-        Ok(())
+    pub(super) fn exit(&mut self, key: usize) -> StepResult<S> {
+        let exited = self.spaces.remove(&key).map(|s| self.subject.exit(s));
+        exited.unwrap_or(Ok(())).map_err(failed(Call::Exit))
     }
 
-    fn end_children(&mut self) -> Went<S> {
-        let mut went = Ok(());
-        for child in self.children.drain(..) {
-            went = went.and(self.subject.exit(child).map_err(failed(Operation::Exit)));
+    /// Ends every space from `key` on, the youngest first, even after one has failed.
+    fn exit_from(&mut self, key: usize) -> StepResult<S> {
+        let mut result = Ok(());
+        for key in (key..=self.forks).rev() {
+            result = result.and(self.exit(key));
         }
-        went
-    }
-}
-
-#[cfg(test)]
-#[path = "../../tests/experiment/model.rs"]
-mod model;
-
-#[cfg(test)]
-mod tests {
-    use super::model::{Model, ONLY_CAUGHT_BY};
-    use super::*;
-
-    #[test]
-    fn steps_that_share_three_forks_still_catch_their_bugs() {
-        let mut sound = Model::new(None);
-        assert!(
-            run_together(&mut sound, Step::ALL)
-                .iter()
-                .all(Result::is_ok)
-        );
-        assert_eq!(
-            (sound.forks, sound.live_pins, sound.live_spaces()),
-            (3, 0, 0)
-        );
-        for (step, bug) in ONLY_CAUGHT_BY {
-            let results = run_together(&mut Model::new(Some(bug)), Step::ALL);
-            let (_, went) = Step::ALL
-                .iter()
-                .zip(results)
-                .find(|(s, _)| **s == step)
-                .unwrap();
-            assert!(matches!(went, Err(Stop::Refuted(_))), "{bug:?}");
-        }
-        for bug in super::model::CAUGHT_FIRST_BY.map(|(_, bug)| bug) {
-            let results = run_together(&mut Model::new(Some(bug)), Step::ALL);
-            assert!(results.iter().any(Result::is_err), "{bug:?}");
-        }
+        result
     }
 }

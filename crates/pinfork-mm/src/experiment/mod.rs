@@ -1,39 +1,233 @@
 //! The experiment: do pinned pages stay put when this subject forks?
+//!
+//! Every [`Step`] is one or more scripts of operations (`short`, `thresholds`, `walk`). A `trial`
+//! carries a script out on the subject and on a `model`, and compares the bytes.
 
+mod area;
 pub(crate) mod evidence;
-pub(crate) mod family;
+pub(crate) mod failure;
+mod family;
 pub(crate) mod identity;
+mod model;
+mod op;
 pub(crate) mod report;
+pub(crate) mod short;
+mod shrink;
 pub(crate) mod steps;
-pub(crate) mod stop;
 pub(crate) mod subject;
+mod thresholds;
 mod trial;
+mod walk;
+mod writer;
 
 use alloc::format;
+use alloc::string::ToString;
+use alloc::vec;
+use alloc::vec::Vec;
 
-use crate::{Backing, Obstacle, Outcome, Report, Subject};
-use stop::Stop;
+use crate::{Backing, Feature, Gap, Identity, Obstacle, Report, Step, Subject};
+use failure::{Call, Failure, StepResult};
+use family::{Script, page_size, run_alone, run_together};
+use report::{Finding, Findings};
 
-/// Runs every [`Step`](crate::Step) on `subject`, each in an address space of its own.
+/// The largest huge page that the walk asks for.
+const MAX_WALKED_HUGE_PAGE: usize = 2 << 20;
+
+/// Runs every [`Step`] on `subject`, as [`Experiment::default`] does.
 ///
 /// The evidence is about that subject alone. It says nothing about a guest that something else
 /// forks.
 pub fn confirm<S: Subject + ?Sized>(subject: &mut S) -> Report {
-    let identity = subject
-        .identity()
-        .filter(|named| *named != crate::Identity::HOST);
-    Report::judge(identity.unwrap_or_else(crate::Identity::unique), |step| {
-        if step.backing() != Backing::Base && subject.page_size(step.backing()).is_none() {
-            return Outcome::Skipped("the subject has no such pages".into());
+    Experiment::default().run(subject)
+}
+
+/// How to run the experiment. By default it makes about 2,500 forks, always the same.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Experiment {
+    seed: u64,
+    brief: bool,
+    pub(crate) reach: Reach,
+}
+
+/// Which processes can map, pin and fork. All can load, store and exit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    AnyProcess,
+    #[cfg_attr(not(feature = "host"), expect(dead_code))]
+    FirstProcess,
+}
+
+impl Default for Experiment {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            brief: false,
+            reach: Reach::AnyProcess,
         }
-        let advice = "mend the subject, or give it what it lacks, and confirm again";
-        match family::run_alone(subject, step) {
-            Ok(()) => Outcome::Passed,
-            Err(Stop::Refuted(refutation)) => Outcome::Refuted(refutation),
-            Err(stop) => Outcome::Blocked(Obstacle::new(
-                format!("in step {}, {stop}", step.name()),
-                advice,
-            )),
+    }
+}
+
+impl Experiment {
+    /// Takes another [walk](Step::Walk). The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Runs every step in about 50 forks, with lower counts and a much shorter walk.
+    ///
+    /// This is for each start of a sandbox whose own tests run the whole experiment. The evidence
+    /// lists that as [assumed](crate::Evidence::assumed).
+    pub fn brief(self) -> Self {
+        Self {
+            brief: true,
+            ..self
         }
-    })
+    }
+
+    /// Runs it on `subject`.
+    pub fn run<S: Subject + ?Sized>(&self, subject: &mut S) -> Report {
+        let identity = subject.identity().filter(|named| *named != Identity::HOST);
+        self.findings(subject)
+            .judge(identity.unwrap_or_else(Identity::unique))
+    }
+
+    pub(crate) fn findings<S: Subject + ?Sized>(&self, subject: &mut S) -> Findings {
+        if subject.lacks(Feature::Fork) {
+            return self.findings_without_fork(subject);
+        }
+        let mut steps = Step::ALL.to_vec();
+        steps.retain(|step| {
+            step.backing() == Backing::Base || subject.page_size(step.backing()).is_some()
+        });
+        let mut shared = match self.brief {
+            true => self.try_together(subject, &steps),
+            false => Vec::new(),
+        };
+        let mut findings = Findings::of(Step::ALL, |step| {
+            if !steps.contains(&step) {
+                return Finding::Assumed("the subject has no such pages".into());
+            }
+            let result = match shared.iter().position(|(other, _)| *other == step) {
+                Some(index) => shared.swap_remove(index).1,
+                None => self.try_step(subject, step),
+            };
+            self.find(subject, step, result)
+        });
+        if self.brief {
+            let why = "this was the brief experiment, which stands for the whole one";
+            findings.gaps.assumed.push(Gap::new(None, why));
+        }
+        findings
+    }
+
+    fn findings_without_fork<S: Subject + ?Sized>(&self, subject: &mut S) -> Findings {
+        Findings::of(Step::ALL, |step| match step {
+            Step::NoFork => {
+                let result = self.try_step(subject, step);
+                self.find(subject, step, result)
+            }
+            Step::ParentWrites => match self.try_step(subject, step) {
+                Err(Failure::Error(Call::Fork, _)) => Finding::Assumed(NO_FORK.into()),
+                Ok(()) => blocked(step, &Failure::<&str>::Nonsense("a child, though it lacks fork")),
+                result => self.find(subject, step, result),
+            },
+            _ => Finding::Assumed(NO_FORK.into()),
+        })
+    }
+
+    fn find<S: Subject + ?Sized>(&self, subject: &mut S, step: Step, tried: StepResult<S>) -> Finding {
+        match tried {
+            Ok(()) => Finding::Passed,
+            Err(Failure::Refuted(refutation, _)) => Finding::Refuted(*refutation),
+            Err(Failure::Missing(_, Some(feature))) if subject.lacks(feature) => {
+                Finding::Assumed("the subject declares that no guest can do this".into())
+            }
+            Err(missing @ Failure::Missing(..)) => Finding::LeftOut(missing.to_string()),
+            // A limit is met again, and a passing error is not.
+            Err(failure) if failure.may_be_a_limit(step) => match self.try_step(subject, step) {
+                Err(Failure::Refuted(refutation, _)) => Finding::Refuted(*refutation),
+                Err(again) if again.may_be_a_limit(step) && step.seeks_limits() => {
+                    Finding::Assumed(format!("no guest gets further than this: {failure}"))
+                }
+                Err(again) if again.may_be_a_limit(step) => Finding::LeftOut(failure.to_string()),
+                _ => blocked(step, &failure),
+            },
+            Err(failure) => blocked(step, &failure),
+        }
+    }
+
+    /// Runs each script of `step` in a family of its own. One that meets a limit spoils no other.
+    pub(crate) fn try_step<S: Subject + ?Sized>(&self, subject: &mut S, step: Step) -> StepResult<S> {
+        let mut result = Ok(());
+        for script in self.scripts(subject, step)? {
+            match run_alone(subject, &script) {
+                Ok(()) => {}
+                Err(failure) if failure.may_be_a_limit(step) => result = result.and(Err(failure)),
+                Err(failure) => return Err(self.shrink(subject, &script, failure)),
+            }
+        }
+        result
+    }
+
+    /// Runs those of `steps` that can share their forks, which are most of the cost. One that then
+    /// cannot finish, as when there is no room for all their pins, is not among the results.
+    pub(crate) fn try_together<S: Subject + ?Sized>(
+        &self,
+        subject: &mut S,
+        steps: &[Step],
+    ) -> Vec<(Step, StepResult<S>)> {
+        let steps = steps.iter().filter(|step| step.can_share_forks());
+        let scripts: Vec<_> = (steps.flat_map(|&step| self.scripts(subject, step)))
+            .flatten()
+            .collect();
+        let results = run_together(subject, &scripts).unwrap_or_default();
+        let mut finished = Vec::new();
+        for (script, result) in scripts.iter().zip(results) {
+            if !matches!(result, Err(Failure::Error(..))) {
+                let result = result.map_err(|failure| self.shrink(subject, script, failure));
+                finished.push((script.step, result));
+            }
+        }
+        finished
+    }
+
+    fn scripts<S: Subject + ?Sized>(&self, subject: &S, step: Step) -> StepResult<S, Vec<Script>> {
+        let scripts = match step {
+            Step::ManyPins => thresholds::many_pins(self),
+            Step::LargePins => thresholds::large_pins(self, page_size(subject, Backing::Base)?),
+            Step::ManyForks => thresholds::many_forks(self),
+            Step::Walk => {
+                let mut huge = vec![Backing::TransparentHuge, Backing::Hugetlb];
+                huge.retain(|&kind| page_size(subject, kind).is_ok_and(|s| s <= MAX_WALKED_HUGE_PAGE));
+                walk::rounds(self, &huge)
+            }
+            _ => vec![short::script(step)],
+        };
+        let whole = self.brief || !step.is_long();
+        Ok((scripts.into_iter().map(|ops| Script { step, ops, whole })).collect())
+    }
+
+    fn shrink<S: Subject + ?Sized>(
+        &self,
+        subject: &mut S,
+        script: &Script,
+        failure: Failure<S::Error>,
+    ) -> Failure<S::Error> {
+        let Failure::Refuted(refutation, ops) = failure else {
+            return failure;
+        };
+        let budget = if self.brief { 2_000 } else { 400_000 };
+        let shortest = shrink::shrink(subject, Script { ops, ..*script }, *refutation, budget);
+        Failure::Refuted(shortest.into(), Vec::new())
+    }
+}
+
+const NO_FORK: &str = "the subject has no fork";
+
+fn blocked(step: Step, failure: &Failure<impl core::fmt::Display>) -> Finding {
+    Finding::Blocked(Obstacle::new(
+        format!("in step {}, {failure}", step.name()),
+        "mend the subject, or give it what it lacks, and confirm again",
+    ))
 }

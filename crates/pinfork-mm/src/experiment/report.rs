@@ -1,27 +1,63 @@
 //! What an experiment found.
 
 use alloc::string::String;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 
-use super::stop::Operation;
-use crate::{Evidence, Step};
+use super::evidence::Gaps;
+use super::failure::Call;
+use crate::{Evidence, Gap, Identity, Step};
 
-/// How each step went, and what follows from that.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Report {
-    steps: Vec<(Step, Outcome)>,
-    verdict: Verdict,
+/// How many operations of a sequence a refutation displays.
+const OPERATIONS_SHOWN: usize = 16;
+
+/// An [`Outcome`], with what a skip means for the evidence.
+pub(crate) enum Finding {
+    Passed,
+    Refuted(Refutation),
+    Blocked(Obstacle),
+    LeftOut(String),
+    Assumed(String),
 }
 
-impl Report {
-    /// Draws the verdict from `outcome` of every step. This is the only place that makes evidence.
-    pub(crate) fn judge(
-        subject: crate::Identity,
-        mut outcome: impl FnMut(Step) -> Outcome,
-    ) -> Self {
-        let steps: Vec<_> = Step::ALL.iter().map(|&s| (s, outcome(s))).collect();
+/// A report that awaits its verdict.
+#[derive(Default)]
+pub(crate) struct Findings {
+    steps: Vec<(Step, Outcome)>,
+    pub(crate) gaps: Gaps,
+}
+
+impl Findings {
+    /// Has `find` try each of `steps`, but no long one once the verdict is settled.
+    pub(crate) fn of(steps: &[Step], mut find: impl FnMut(Step) -> Finding) -> Self {
+        let mut findings = Self::default();
+        for &step in steps {
+            let mut outcomes = findings.steps.iter().map(|(_, outcome)| outcome);
+            let is_settled = outcomes.any(|o| matches!(o, Outcome::Refuted(_) | Outcome::Blocked(_)));
+            let skip = |gaps: &mut Vec<Gap>, why: String| {
+                gaps.push(Gap::new(Some(step), &why));
+                Outcome::Skipped(why)
+            };
+            let finding = match is_settled && step.is_long() {
+                true => Finding::LeftOut("an earlier step has ruled out a confirmation".into()),
+                false => find(step),
+            };
+            let outcome = match finding {
+                Finding::Passed => Outcome::Passed,
+                Finding::Refuted(refutation) => Outcome::Refuted(refutation),
+                Finding::Blocked(obstacle) => Outcome::Blocked(obstacle),
+                Finding::LeftOut(why) => skip(&mut findings.gaps.left_out, why),
+                Finding::Assumed(why) => skip(&mut findings.gaps.assumed, why),
+            };
+            findings.steps.push((step, outcome));
+        }
+        findings
+    }
+
+    /// Draws the verdict. This is the only place that makes evidence.
+    pub(crate) fn judge(self, subject: Identity) -> Report {
+        let (steps, gaps) = (self.steps, Arc::new(self.gaps));
         let mut obstacle = None;
         let mut refutation = None;
         for (_, outcome) in &steps {
@@ -34,11 +70,26 @@ impl Report {
         let verdict = match (refutation, obstacle) {
             (Some(refutation), _) => Verdict::Refuted(refutation.clone()),
             (None, Some(obstacle)) => Verdict::Unconfirmed(obstacle.clone()),
-            (None, None) => Verdict::Confirmed(Evidence::new(subject, Default::default())),
+            (None, None) => Verdict::Confirmed(Evidence::new(subject, gaps.clone())),
         };
-        Self { steps, verdict }
+        Report {
+            steps,
+            verdict,
+            gaps,
+        }
     }
+}
 
+/// How each step went, and what follows from that.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Report {
+    steps: Vec<(Step, Outcome)>,
+    verdict: Verdict,
+    gaps: Arc<Gaps>,
+}
+
+impl Report {
     /// The conclusion.
     pub fn verdict(&self) -> &Verdict {
         &self.verdict
@@ -47,6 +98,16 @@ impl Report {
     /// Every step in order, with its outcome.
     pub fn steps(&self) -> impl ExactSizeIterator<Item = (Step, &Outcome)> {
         self.steps.iter().map(|(step, outcome)| (*step, outcome))
+    }
+
+    /// As [`Evidence::left_out`], whatever the verdict.
+    pub fn left_out(&self) -> &[Gap] {
+        &self.gaps.left_out
+    }
+
+    /// As [`Evidence::assumed`], whatever the verdict.
+    pub fn assumed(&self) -> &[Gap] {
+        &self.gaps.assumed
     }
 }
 
@@ -102,7 +163,8 @@ pub enum Outcome {
     Refuted(Refutation),
     /// The step could not run to its end, which rules out a confirmation.
     Blocked(Obstacle),
-    /// The step was left out, and the text says why the verdict does not need it.
+    /// The step did not run in full, and the text says why. It is among the report's
+    /// [`left_out`](Report::left_out) or [`assumed`](Report::assumed).
     Skipped(String),
 }
 
@@ -110,11 +172,12 @@ pub enum Outcome {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refutation {
     pub(super) step: Step,
-    pub(super) load: Operation,
-    pub(super) after: Operation,
+    pub(super) load: Call,
+    pub(super) after: Call,
     pub(super) offset: usize,
     pub(super) expected: Vec<u8>,
     pub(super) found: Vec<u8>,
+    pub(super) sequence: Vec<String>,
 }
 
 impl Refutation {
@@ -137,6 +200,12 @@ impl Refutation {
     pub fn found(&self) -> &[u8] {
         &self.found
     }
+
+    /// The shortest sequence of operations that was found to show a wrong byte, as lines for a
+    /// person. The last is the load that saw it.
+    pub fn sequence(&self) -> &[String] {
+        &self.sequence
+    }
 }
 
 impl fmt::Display for Refutation {
@@ -145,7 +214,13 @@ impl fmt::Display for Refutation {
         write!(f, "in step {step}, after {after}, {load} gave ")?;
         self.found.iter().try_for_each(|b| write!(f, "{b:02x}"))?;
         write!(f, " at offset {} instead of ", self.offset)?;
-        self.expected.iter().try_for_each(|b| write!(f, "{b:02x}"))
+        self.expected.iter().try_for_each(|b| write!(f, "{b:02x}"))?;
+        // The name of a short step says what happened, and that of a long one does not.
+        match &self.sequence[..] {
+            _ if !self.step.is_long() => Ok(()),
+            all if all.len() <= OPERATIONS_SHOWN => write!(f, " ({})", all.join("; ")),
+            all => write!(f, " (it takes {} operations)", all.len()),
+        }
     }
 }
 

@@ -1,14 +1,8 @@
-//! The steps, each a short script aimed at one way in which a memory manager goes wrong.
+//! The steps: their names, and what each claims.
 
-use alloc::vec;
-use alloc::vec::Vec;
 use core::fmt;
-use core::ops::Range;
 
 use crate::{Access, Backing};
-
-/// How many ordinary pages a step works on.
-pub(crate) const PAGES: usize = 3;
 
 /// One part of the experiment. Displays as the claim that it tests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,6 +34,31 @@ pub enum Step {
     TransparentHugePage,
     /// Part of a hugetlb page is pinned. Catches Linux 5.9 to 5.11.
     HugetlbPage,
+    /// A child and a grandchild each pin and fork. Catches state that a fork does not pass on.
+    PinsInChildren,
+    /// New pages are mapped over a pin. Catches a "device" that follows addresses.
+    ReplacedPages,
+    /// Pinned pages are made read-only and writable again, without a fork and across one.
+    /// Catches Linux 5.10.
+    Protect,
+    /// A mapping is split under a pin. Catches a mark that only one part keeps.
+    SplitMapping,
+    /// Pinned pages move to another address. Catches pins that are recorded by address.
+    Remap,
+    /// A shared mapping of a file is pinned. Catches a fork that copies what it should share.
+    SharedFile,
+    /// A private mapping of a file is pinned. Catches a pin on the file's own page.
+    PrivateFile,
+    /// A fork has no memory for the copy. Catches one that shares the page instead of failing.
+    ForkWithoutMemory,
+    /// Up to 1,030 pins on one page, on scattered pages and in many mappings.
+    ManyPins,
+    /// Pins of up to 17 MiB, across page tables.
+    LargePins,
+    /// Up to 260 children, at once and in turn, and 18 generations.
+    ManyForks,
+    /// A seeded sequence of all the operations, across children and grandchildren.
+    Walk,
 }
 
 impl Step {
@@ -57,6 +76,18 @@ impl Step {
         Self::ChildExits,
         Self::TransparentHugePage,
         Self::HugetlbPage,
+        Self::PinsInChildren,
+        Self::ReplacedPages,
+        Self::Protect,
+        Self::SplitMapping,
+        Self::Remap,
+        Self::SharedFile,
+        Self::PrivateFile,
+        Self::ForkWithoutMemory,
+        Self::ManyPins,
+        Self::LargePins,
+        Self::ManyForks,
+        Self::Walk,
     ];
 
     /// A name that never changes, such as `parent-writes`.
@@ -75,6 +106,18 @@ impl Step {
             Self::ChildExits => "child-exits",
             Self::TransparentHugePage => "transparent-huge-page",
             Self::HugetlbPage => "hugetlb-page",
+            Self::PinsInChildren => "pins-in-children",
+            Self::ReplacedPages => "replaced-pages",
+            Self::Protect => "protect",
+            Self::SplitMapping => "split-mapping",
+            Self::Remap => "remap",
+            Self::SharedFile => "shared-file",
+            Self::PrivateFile => "private-file",
+            Self::ForkWithoutMemory => "fork-without-memory",
+            Self::ManyPins => "many-pins",
+            Self::LargePins => "large-pins",
+            Self::ManyForks => "many-forks",
+            Self::Walk => "walk",
         }
     }
 
@@ -93,61 +136,25 @@ impl Step {
         }
     }
 
-    /// Its moves, where an ordinary page has `page` bytes.
-    pub(super) fn script(self, page: usize) -> Vec<Move> {
-        use Move::{CheckChildren, ChildrenExit, ChildrenWrite, DeviceWrites, Fill, Fork};
-        use Move::{ParentWrites, Pin, UnpinOldest};
-        let pages = |first: usize, count: usize| first * page..(first + count) * page;
-        let (fill, pin) = (Fill(pages(0, PAGES)), Pin(pages(0, PAGES)));
-        // The device goes first, as the parent's store would end any sharing before it was seen.
-        let then_both_write = |moves: &[Move]| [moves, &[DeviceWrites, ParentWrites]].concat();
-        match self {
-            Self::NoFork => vec![fill, pin, ParentWrites, DeviceWrites],
-            Self::ParentWrites => vec![fill, pin, Fork, ParentWrites],
-            Self::DeviceWrites => {
-                // On one page the child goes first, on the others the device.
-                let child = ChildrenWrite(pages(2, 1));
-                vec![fill, pin, Fork, child, DeviceWrites, CheckChildren]
-            }
-            Self::PinAfterFork => then_both_write(&[fill, Fork, pin]),
-            // The last page is untouched, since a pin must not hold a shared zero page.
-            Self::ReadOnlyPin => vec![Fill(pages(0, 2)), pin, Fork, ParentWrites],
-            Self::ReadOnlyPinAfterFork => vec![fill, Fork, pin, ParentWrites],
-            Self::TwoForks => then_both_write(&[fill, pin, Fork, DeviceWrites, Fork]),
-            // Fewer bytes than two pages hold, yet on three pages.
-            Self::PartialPin => then_both_write(&[fill, Pin(page - 7..2 * page + 9), Fork]),
-            Self::OverlappingPins => {
-                then_both_write(&[fill, Pin(pages(0, 2)), Pin(pages(1, 2)), UnpinOldest, Fork])
-            }
-            Self::ScatteredPins => {
-                then_both_write(&[fill, Pin(pages(0, 1)), Pin(pages(2, 1)), Fork])
-            }
-            Self::ChildExits => then_both_write(&[fill, pin, Fork, ChildrenExit, Fork]),
-            Self::TransparentHugePage | Self::HugetlbPage => {
-                then_both_write(&[fill, Pin(pages(1, 1)), Fork])
-            }
-        }
+    /// Whether every subject must get through it, whatever its limits.
+    pub(crate) fn is_basic(self) -> bool {
+        self as usize <= Self::HugetlbPage as usize
     }
-}
 
-/// One line of a step's script. Ranges are offsets into the step's [`PAGES`] pages.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Move {
-    /// The parent stores, and nothing is checked.
-    Fill(Range<usize>),
-    Pin(Range<usize>),
-    UnpinOldest,
-    /// The child lives on.
-    Fork,
-    ChildrenExit,
-    /// The parent stores everywhere. The device must see it, and each child must be as it was.
-    ParentWrites,
-    /// The device stores through each pin. The parent must see it.
-    DeviceWrites,
-    /// The device's store has left each child as it was.
-    CheckChildren,
-    /// Each child stores. Neither the device nor the parent may see it.
-    ChildrenWrite(Range<usize>),
+    /// Whether it asks for so much that a sound subject may well refuse.
+    pub(crate) fn seeks_limits(self) -> bool {
+        matches!(self, Self::ManyPins | Self::LargePins | Self::ManyForks)
+    }
+
+    pub(crate) fn is_long(self) -> bool {
+        self.seeks_limits() || self == Self::Walk
+    }
+
+    /// A hugetlb pool with just one free page would fail everyone's fork.
+    pub(super) fn can_share_forks(self) -> bool {
+        let alone = [Self::HugetlbPage, Self::PinsInChildren, Self::ForkWithoutMemory];
+        !self.is_long() && !alone.contains(&self)
+    }
 }
 
 impl fmt::Display for Step {
@@ -166,6 +173,18 @@ impl fmt::Display for Step {
             Self::ChildExits => "a pin holds once a child has exited",
             Self::TransparentHugePage => "a pin on a transparent huge page holds",
             Self::HugetlbPage => "a pin on a hugetlb page holds",
+            Self::PinsInChildren => "pins hold in a child and in a grandchild",
+            Self::ReplacedPages => "a pin keeps its pages when others replace them",
+            Self::Protect => "a pin holds when its pages are read-only for a while",
+            Self::SplitMapping => "a pin holds when its mapping is split",
+            Self::Remap => "a pin holds when its pages move to another address",
+            Self::SharedFile => "a pinned page of a shared file stays shared with the child",
+            Self::PrivateFile => "a pin on a private mapping of a file holds",
+            Self::ForkWithoutMemory => "a fork with no memory for the copy leaves the pin as it was",
+            Self::ManyPins => "many pins hold",
+            Self::LargePins => "large pins hold",
+            Self::ManyForks => "a pin holds across many forks",
+            Self::Walk => "random operations give the bytes that a model predicts",
         })
     }
 }

@@ -14,9 +14,9 @@ use crate::Identity;
 /// evidence is then not [complete](crate::Evidence::is_complete), except where you declare that the
 /// kernel [`lacks`](Self::lacks) the feature.
 ///
-/// An error leaves the verdict unconfirmed. But past the basic steps, a request that is refused
-/// again when the step is repeated counts as a limit of the subject's, and leaves the evidence
-/// incomplete. All fits in 48 MiB of 4 KiB pages, 1,030 pins and 20 address spaces.
+/// An error leaves the verdict unconfirmed. But after [`Step::HugetlbPage`](crate::Step), a request
+/// that is refused again when the step is repeated counts as one of the subject's limits, and the
+/// evidence says so. None is met with 48 MiB of 4 KiB pages, 1,030 pins and 257 address spaces.
 ///
 /// Any space may be asked to pin and to fork, and a parent may exit before its children. The
 /// experiment hands a space's pins to [`unpin`](Self::unpin) before it hands the space to

@@ -1,196 +1,320 @@
-//! One step's mapping and pins, and what the parent, its children and the device should read there.
+//! Carrying out one script's operations on the subject and on the model, and comparing the two.
 //!
-//! Only bytes are compared, never frame numbers, and no two stores write the same bytes.
+//! Only bytes are compared, never frame numbers.
 
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
-use core::ops::Range;
+use core::mem;
 
-use super::family::Family;
-use super::steps::{Move, PAGES};
-use super::stop::{Operation, Stop, Went, failed};
-use crate::{Refutation, Step, Subject};
+use super::area::{self, end_of};
+use super::failure::{Call, Failure, StepResult, failed, implemented};
+use super::family::{Family, Script};
+use super::model::{Model, View};
+use super::op::{FIRST, Layout, Op, Pages};
+use crate::{Access, Feature, Refutation, Step, Subject};
 
 /// How many bytes a refutation shows.
 const SHOWN: usize = 8;
+/// What a partial pin takes of its first and last page: on three pages, fewer bytes than two hold.
+const PARTIAL: (usize, usize) = (7, 9);
 
 pub(super) struct Trial<S: Subject + ?Sized> {
     step: Step,
-    /// The address of offset 0.
-    start: u64,
-    /// What the parent, and so the device, should read.
-    expected: Vec<u8>,
-    /// The number of each child that was forked for this trial, and what it should read.
-    children: Vec<(usize, Vec<u8>)>,
-    /// Each pin, and the offsets that it covers.
-    pins: Vec<(S::Pin, Range<usize>)>,
-    stores: u8,
+    whole: bool,
+    model: Model,
+    /// The key in the family of each living process.
+    keys: BTreeMap<usize, usize>,
+    pins: BTreeMap<usize, Held<S::Pin>>,
+    /// The operations that had an effect.
+    done: Vec<Op>,
+    last_store: Call,
+}
+
+struct Held<P> {
+    pin: P,
+    process: usize,
+    access: Access,
+    view: View,
 }
 
 impl<S: Subject + ?Sized> Trial<S> {
-    /// Maps memory for `step`, in which an ordinary page has `page` bytes.
-    pub(super) fn new(family: &mut Family<'_, S>, step: Step, page: usize) -> Went<S, Self> {
-        let used = PAGES * page;
-        let backing_page = family.page_size(step.backing())?;
-        let len = used.next_multiple_of(backing_page);
-        let address = family.subject.map(&mut family.parent, len, step.backing());
-        let address = address.map_err(failed(Operation::Map))?;
-        let end = address.checked_add(len as u64);
-        let end = end.filter(|end| end.is_multiple_of(backing_page as u64));
-        Ok(Self {
-            step,
-            // The end of a huge page, since a fork that looks only at its head would miss a pin there.
-            start: end.ok_or(Stop::Nonsense("an impossible address"))? - used as u64,
-            expected: vec![0; used],
-            children: Vec::new(),
-            pins: Vec::new(),
-            stores: 0,
+    pub(super) fn new(script: &Script, page_size: usize) -> Self {
+        Self {
+            step: script.step,
+            whole: script.whole,
+            model: Model::new(page_size),
+            keys: BTreeMap::from([(FIRST, FIRST)]),
+            pins: BTreeMap::new(),
+            done: Vec::new(),
+            last_store: Call::Map,
+        }
+    }
+
+    /// Carries out `op`, or as much of it as makes sense now.
+    pub(super) fn apply(&mut self, op: &Op, family: &mut Family<'_, S>) -> StepResult<S> {
+        let result = match op {
+            Op::Map(area, layout) => self.map(area, *layout, family),
+            Op::Store(pages) => self.store(pages, family),
+            Op::Load(pages) => self.load(pages, family),
+            Op::Pin {
+                pin,
+                pages,
+                access,
+                partial,
+            } => self.pin(*pin, pages, *access, *partial, family),
+            Op::Unpin(pin) => self.unpin(|number, _| number == *pin, family.subject),
+            Op::DeviceStore(pin) => self.device_store(*pin, family.subject),
+            Op::DeviceLoad(pin) => self.device_load(*pin, family.subject),
+            Op::Fork { parent, spare, .. } => return self.fork(op, *parent, *spare, family),
+            Op::Exit(process) => self.exit(*process, family),
+            Op::Replace(pages) => self.replace(pages, family),
+            Op::Protect(pages, access) => self.protect(pages, *access, family),
+            Op::Remap(pages) => self.remap(pages, family),
+        };
+        if matches!(result, Ok(()) | Err(Failure::Refuted(..))) {
+            self.done.push(op.clone());
+        }
+        result.map_err(|failure| match failure {
+            Failure::Refuted(found, _) => Failure::Refuted(found, mem::take(&mut self.done)),
+            other => other,
         })
     }
 
-    /// Makes a move. For a fork or an exit, `family` has just carried it out.
-    pub(super) fn make(&mut self, next: Move, family: &mut Family<'_, S>) -> Went<S> {
-        let all = 0..self.expected.len();
-        match next {
-            Move::Fill(range) => self.parent_stores(range, family)?,
-            Move::Pin(range) => {
-                let (address, access) = (self.start + range.start as u64, self.step.access());
-                let pin = family
-                    .subject
-                    .pin(&mut family.parent, address, range.len(), access);
-                self.pins
-                    .push((pin.map_err(failed(Operation::Pin))?, range));
+    /// Takes note of a fork or an exit that the family has carried out. A child has `key` there.
+    pub(super) fn witness(&mut self, op: &Op, key: usize) {
+        match *op {
+            Op::Fork { parent, child, .. } => {
+                self.keys.insert(child, key);
+                self.model.fork(parent, child);
             }
-            Move::UnpinOldest => {
-                let (pin, _) = self.pins.remove(0);
-                family
-                    .subject
-                    .unpin(pin)
-                    .map_err(failed(Operation::Unpin))?;
-            }
-            Move::Fork => (self.children).push((family.children.len() - 1, self.expected.clone())),
-            Move::ChildrenExit => self.children.clear(),
-            Move::ParentWrites => {
-                self.parent_stores(all, family)?;
-                self.check_device(Operation::ParentStore, family)?;
-                self.check_children(Operation::ParentStore, family)?;
-            }
-            Move::DeviceWrites => {
-                for (pin, range) in &mut self.pins {
-                    let bytes = stamp(&mut self.stores, &mut self.expected, range.clone());
-                    let stored = family.subject.device_write(pin, 0, bytes);
-                    stored.map_err(failed(Operation::DeviceStore))?;
-                }
-                self.check_parent(Operation::DeviceStore, family)?;
-            }
-            Move::CheckChildren => self.check_children(Operation::DeviceStore, family)?,
-            Move::ChildrenWrite(range) => {
-                let address = self.start + range.start as u64;
-                for (child, expected) in &mut self.children {
-                    let bytes = stamp(&mut self.stores, expected, range.clone());
-                    let stored = family
-                        .subject
-                        .write(&mut family.children[*child], address, bytes);
-                    stored.map_err(failed(Operation::ChildStore))?;
-                }
-                self.check_device(Operation::ChildStore, family)?;
-                self.check_parent(Operation::ChildStore, family)?;
-            }
+            Op::Exit(process) => self.forget(process),
+            _ => {}
+        }
+        self.done.push(op.clone());
+    }
+
+    /// Releases every pin.
+    pub(super) fn release(&mut self, family: &mut Family<'_, S>) -> StepResult<S> {
+        self.unpin(|_, _| true, family.subject)
+    }
+
+    fn map(&mut self, area: &Pages, layout: Layout, family: &mut Family<'_, S>) -> StepResult<S> {
+        let Some(&key) = self.keys.get(&area.process) else {
+            return Ok(());
+        };
+        area::map(family.enter(key), &mut self.model, area, layout)
+    }
+
+    fn fork(
+        &mut self,
+        op: &Op,
+        parent: usize,
+        spare: Option<usize>,
+        family: &mut Family<'_, S>,
+    ) -> StepResult<S> {
+        let child = match (self.keys.get(&parent), spare) {
+            (None, _) => return Ok(()),
+            (Some(&key), None) => Some(family.fork(key)?),
+            (Some(&key), Some(spare)) => family.fork_short_of_memory(key, spare)?,
+        };
+        match child {
+            Some(key) => self.witness(op, key),
+            None => self.done.push(op.clone()),
         }
         Ok(())
     }
 
-    /// Releases every pin, even after one has failed.
-    pub(super) fn release(self, family: &mut Family<'_, S>) -> Went<S> {
-        let mut went = Ok(());
-        for (pin, _) in self.pins {
-            went = went.and(family.subject.unpin(pin).map_err(failed(Operation::Unpin)));
-        }
-        went
-    }
-
-    fn parent_stores(&mut self, range: Range<usize>, family: &mut Family<'_, S>) -> Went<S> {
-        let address = self.start + range.start as u64;
-        let bytes = stamp(&mut self.stores, &mut self.expected, range);
-        let stored = family.subject.write(&mut family.parent, address, bytes);
-        stored.map_err(failed(Operation::ParentStore))
-    }
-
-    fn check_device(&mut self, after: Operation, family: &mut Family<'_, S>) -> Went<S> {
-        let look = Look(self.step, Operation::DeviceLoad, after);
-        self.pins.iter_mut().try_for_each(|(pin, range)| {
-            look.compare(&self.expected, range.clone(), |found| {
-                family.subject.device_read(pin, 0, found)
-            })
-        })
-    }
-
-    fn check_parent(&self, after: Operation, family: &mut Family<'_, S>) -> Went<S> {
-        let look = Look(self.step, Operation::ParentLoad, after);
-        look.compare(&self.expected, 0..self.expected.len(), |found| {
-            family.subject.read(&mut family.parent, self.start, found)
-        })
-    }
-
-    fn check_children(&self, after: Operation, family: &mut Family<'_, S>) -> Went<S> {
-        let look = Look(self.step, Operation::ChildLoad, after);
-        self.children.iter().try_for_each(|(child, expected)| {
-            look.compare(expected, 0..expected.len(), |found| {
-                family
-                    .subject
-                    .read(&mut family.children[*child], self.start, found)
-            })
-        })
-    }
-}
-
-/// A step, the load that it checks, and the store that came before.
-#[derive(Clone, Copy)]
-struct Look(Step, Operation, Operation);
-
-impl Look {
-    fn compare<E>(
-        self,
-        expected: &[u8],
-        range: Range<usize>,
-        read: impl FnOnce(&mut [u8]) -> Result<(), E>,
-    ) -> Result<(), Stop<E>> {
-        let Self(step, load, after) = self;
-        let expected = &expected[range.clone()];
-        // No stamp has a zero in it, so a read that does nothing cannot pass.
-        let mut found = vec![0; expected.len()];
-        read(&mut found).map_err(failed(load))?;
-        if found == expected {
+    fn exit(&mut self, process: usize, family: &mut Family<'_, S>) -> StepResult<S> {
+        let Some(&key) = self.keys.get(&process) else {
             return Ok(());
-        }
-        let first = found
-            .iter()
-            .zip(expected)
-            .take_while(|(a, b)| a == b)
-            .count();
-        let shown = first..expected.len().min(first + SHOWN);
-        Err(Stop::Refuted(Refutation {
-            step,
-            load,
-            after,
-            offset: range.start + first,
-            expected: expected[shown.clone()].to_vec(),
-            found: found[shown].to_vec(),
-        }))
+        };
+        self.unpin(|_, owner| owner == process, family.subject)?;
+        self.forget(process);
+        family.exit(key)
     }
-}
 
-/// Puts new bytes in `range` of `memory` and returns them.
-///
-/// Each byte differs from what any earlier store put at its offset, and is not 0. The period is a
-/// prime, so that neighbouring pages differ too.
-fn stamp<'m>(stores: &mut u8, memory: &'m mut [u8], range: Range<usize>) -> &'m [u8] {
-    const PERIOD: u8 = 251;
-    *stores += 1;
-    let mut period: Vec<u8> = (1..=PERIOD).collect();
-    period.rotate_left((range.start + 16 * usize::from(*stores)) % usize::from(PERIOD));
-    for chunk in memory[range.clone()].chunks_mut(period.len()) {
-        chunk.copy_from_slice(&period[..chunk.len()]);
+    fn forget(&mut self, process: usize) {
+        self.keys.remove(&process);
+        self.model.exit(process);
     }
-    &memory[range]
+
+    fn pin(
+        &mut self,
+        number: usize,
+        pages: &Pages,
+        access: Access,
+        partial: bool,
+        family: &mut Family<'_, S>,
+    ) -> StepResult<S> {
+        let view = self.model.contiguous(pages);
+        let Some(mut view) = view.filter(|view| view.is_writable() || access == Access::ReadOnly)
+        else {
+            return Ok(());
+        };
+        if partial {
+            let (page, bytes) = (self.model.page_size, &view.bytes);
+            let start = bytes.start + page - PARTIAL.0;
+            view.bytes = start..(bytes.end - page + PARTIAL.1).max(start + 1);
+        }
+        let (subject, space) = family.enter(self.keys[&pages.process]);
+        let address = view.address(view.bytes.start);
+        let pin = subject.pin(space, address, view.bytes.len(), access);
+        let held = Held {
+            pin: pin.map_err(failed(Call::Pin))?,
+            process: pages.process,
+            access,
+            view,
+        };
+        self.pins.insert(number, held);
+        Ok(())
+    }
+
+    /// Releases the pins that are `chosen` by number and process, even after one has failed.
+    fn unpin(&mut self, chosen: impl Fn(usize, usize) -> bool, subject: &mut S) -> StepResult<S> {
+        let mut result = Ok(());
+        for (_, held) in (self.pins).extract_if(.., |&number, held| chosen(number, held.process)) {
+            result = result.and(subject.unpin(held.pin).map_err(failed(Call::Unpin)));
+        }
+        result
+    }
+
+    fn store(&mut self, pages: &Pages, family: &mut Family<'_, S>) -> StepResult<S> {
+        let Some(view) = self.model.view(pages, |_, _| true) else {
+            return Ok(());
+        };
+        let (view, stamp) = (view.only_writable(), self.model.next_stamp());
+        let (subject, space) = family.enter(self.keys[&pages.process]);
+        self.last_store = match pages.process {
+            FIRST => Call::ParentStore,
+            _ => Call::ChildStore,
+        };
+        view.parts(self.whole).iter().try_for_each(|part| {
+            let bytes = stamp(part);
+            self.model.store(&view, part, &bytes);
+            let stored = subject.write(space, view.address(part.start), &bytes);
+            stored.map_err(failed(self.last_store))
+        })
+    }
+
+    fn device_store(&mut self, number: usize, subject: &mut S) -> StepResult<S> {
+        let held = self.pins.get_mut(&number);
+        let Some(Held { pin, view, .. }) = held.filter(|held| held.access == Access::ReadWrite)
+        else {
+            return Ok(());
+        };
+        let stamp = self.model.next_stamp();
+        self.last_store = Call::DeviceStore;
+        view.parts(self.whole).iter().try_for_each(|part| {
+            let bytes = stamp(part);
+            self.model.store(view, part, &bytes);
+            let stored = subject.device_write(pin, part.start - view.bytes.start, &bytes);
+            stored.map_err(failed(Call::DeviceStore))
+        })
+    }
+
+    fn load(&self, pages: &Pages, family: &mut Family<'_, S>) -> StepResult<S> {
+        let Some(view) = self.model.view(pages, |_, _| true) else {
+            return Ok(());
+        };
+        let (subject, space) = family.enter(self.keys[&pages.process]);
+        let call = match pages.process {
+            FIRST => Call::ParentLoad,
+            _ => Call::ChildLoad,
+        };
+        self.compare(&view, call, |offset, found| {
+            subject.read(space, view.address(offset), found)
+        })
+    }
+
+    fn device_load(&mut self, number: usize, subject: &mut S) -> StepResult<S> {
+        let Some(mut held) = self.pins.remove(&number) else {
+            return Ok(());
+        };
+        let result = self.compare(&held.view, Call::DeviceLoad, |offset, found| {
+            subject.device_read(&mut held.pin, offset - held.view.bytes.start, found)
+        });
+        self.pins.insert(number, held);
+        result
+    }
+
+    /// Has `read` fetch each part of `view`, by its offset in the area.
+    fn compare(
+        &self,
+        view: &View,
+        load: Call,
+        mut read: impl FnMut(usize, &mut [u8]) -> Result<(), S::Error>,
+    ) -> StepResult<S> {
+        for part in view.parts(self.whole) {
+            let expected = self.model.load(view, &part);
+            // No store writes this byte, so a read that does nothing cannot pass.
+            let mut found = vec![u8::MAX; part.len()];
+            read(part.start, &mut found).map_err(failed(load))?;
+            if found == expected {
+                continue;
+            }
+            let first = (found.iter().zip(&expected)).take_while(|(a, b)| a == b);
+            let first = first.count();
+            let shown = first..part.len().min(first + SHOWN);
+            let refutation = Refutation {
+                step: self.step,
+                load,
+                after: self.last_store,
+                offset: part.start + first,
+                expected: expected[shown.clone()].to_vec(),
+                found: found[shown].to_vec(),
+                sequence: Vec::new(),
+            };
+            return Err(Failure::Refuted(Box::new(refutation), Vec::new()));
+        }
+        Ok(())
+    }
+
+    fn replace(&mut self, pages: &Pages, family: &mut Family<'_, S>) -> StepResult<S> {
+        let Some(view) = self.model.contiguous(pages) else {
+            return Ok(());
+        };
+        let (subject, space) = family.enter(self.keys[&pages.process]);
+        let (address, len) = (view.address(view.bytes.start), view.bytes.len());
+        let replaced = subject.replace(space, address, len);
+        implemented(replaced, Call::Change, "replace", None)?;
+        let zeros = self.model.mapping(address, len / self.model.page_size);
+        for (page, mut new) in self.model.split(pages, &view).iter_mut().zip(zeros) {
+            new.watched = page.watched;
+            *page = new;
+        }
+        Ok(())
+    }
+
+    fn protect(&mut self, pages: &Pages, to: Access, family: &mut Family<'_, S>) -> StepResult<S> {
+        let Some(view) = self.model.contiguous(pages) else {
+            return Ok(());
+        };
+        let (subject, space) = family.enter(self.keys[&pages.process]);
+        let changed = subject.protect(space, view.address(view.bytes.start), view.bytes.len(), to);
+        implemented(changed, Call::Change, "protect", Some(Feature::Protect))?;
+        for page in self.model.split(pages, &view) {
+            page.writable = to == Access::ReadWrite;
+        }
+        Ok(())
+    }
+
+    fn remap(&mut self, pages: &Pages, family: &mut Family<'_, S>) -> StepResult<S> {
+        let Some(view) = self.model.view(pages, |_, next| !next.starts_mapping) else {
+            return Ok(());
+        };
+        let (subject, space) = family.enter(self.keys[&pages.process]);
+        let (old, len) = (view.address(view.bytes.start), view.bytes.len());
+        let moved = subject.remap(space, old, len);
+        let new = implemented(moved, Call::Change, "remap", Some(Feature::Remap))?;
+        end_of(new, len, self.model.page_size)?;
+        if new == old {
+            return Err(Failure::Nonsense("the old address for pages that should move"));
+        }
+        for page in self.model.split(pages, &view) {
+            page.address = page.address - old + new;
+        }
+        Ok(())
+    }
 }

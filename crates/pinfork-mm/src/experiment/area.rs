@@ -1,0 +1,99 @@
+//! Asking a subject for the memory of an area.
+
+use super::failure::{Call, Failure, StepResult, failed, implemented};
+use super::family::page_size;
+use super::model::{Model, Page, TABLE, is_landmark};
+use super::op::{Layout, Pages};
+use crate::{Backing, Feature, Sharing, Subject};
+
+/// No area is larger, so a subject with large ordinary pages gets fewer of them.
+const MAX_LEN: usize = 128 << 20;
+
+/// Maps `area` in `space`, and adds it to the model.
+pub(super) fn map<S: Subject + ?Sized>(
+    (subject, space): (&mut S, &mut S::Space),
+    model: &mut Model,
+    area: &Pages,
+    layout: Layout,
+) -> StepResult<S> {
+    let page = model.page_size;
+    let count = area.range.len().min(MAX_LEN / page);
+    let (len, half) = (count * page, count / 2 * page);
+    // Returns the address of a mapping of at least `len` bytes, and its end.
+    let mut anonymous = |len: usize, backing| {
+        let unit = page_size(subject, backing)?;
+        let len = len.next_multiple_of(unit);
+        let address = subject.map(space, len, backing).map_err(failed(Call::Map))?;
+        Ok::<_, Failure<_>>((address, end_of(address, len, unit)?))
+    };
+    let mut pages = match layout {
+        Layout::Plain | Layout::Large => model.mapping(anonymous(len, Backing::Base)?.0, count),
+        Layout::Pair => {
+            let (a, b) = (anonymous(half, Backing::Base)?, anonymous(half, Backing::Base)?);
+            let halves = [a.min(b), a.max(b)].map(|(start, _)| model.mapping(start, count / 2));
+            halves.concat()
+        }
+        Layout::AcrossTables => {
+            let span = (TABLE * page).min(MAX_LEN);
+            let (start, _) = anonymous(len + span, Backing::Base)?;
+            let border = (start + half as u64).next_multiple_of(span as u64);
+            model.mapping(border - half as u64, count)
+        }
+        Layout::EndOfHugePage(backing) => {
+            model.mapping(anonymous(len, backing)?.1 - len as u64, count)
+        }
+        Layout::AcrossHugePages(backing) => {
+            let side = (len - half).next_multiple_of(page_size(subject, backing)?);
+            let start = subject.map(space, 2 * side, backing);
+            let start = start.map_err(failed(Call::Map))?;
+            end_of(start, 2 * side, page)?;
+            model.mapping(start + (side - half) as u64, count)
+        }
+        Layout::File(sharing) => return map_file((subject, space), model, area, sharing),
+    };
+    if layout == Layout::Large {
+        watch_landmarks(&mut pages, page);
+    }
+    model.add_area(area, pages);
+    Ok(())
+}
+
+fn map_file<S: Subject + ?Sized>(
+    (subject, space): (&mut S, &mut S::Space),
+    model: &mut Model,
+    area: &Pages,
+    sharing: Sharing,
+) -> StepResult<S> {
+    let all = 0..area.range.len() * model.page_size;
+    let contents = model.next_stamp()(&all);
+    let feature = match sharing {
+        Sharing::Private => Feature::PrivateFiles,
+        Sharing::Shared => Feature::SharedFiles,
+    };
+    let mapped = subject.map_file(space, &contents, sharing);
+    let address = implemented(mapped, Call::Map, "map_file", Some(feature))?;
+    end_of(address, all.len(), model.page_size)?;
+    let mut pages = model.mapping(address, area.range.len());
+    (pages.iter_mut()).for_each(|page| page.shared = sharing == Sharing::Shared);
+    model.add_area(area, pages);
+    if let Some(view) = model.contiguous(area) {
+        model.store(&view, &all, &contents);
+    }
+    Ok(())
+}
+
+/// The end of `len` bytes that a subject has put at `address`, which must be aligned to `unit`.
+pub(super) fn end_of<E>(address: u64, len: usize, unit: usize) -> Result<u64, Failure<E>> {
+    let end = address.checked_add(len as u64);
+    end.filter(|end| end.is_multiple_of(unit as u64))
+        .ok_or(Failure::Nonsense("an impossible address"))
+}
+
+/// Landmarks count from the start of the area, and page tables from address 0.
+fn watch_landmarks(pages: &mut [Page], page_size: usize) {
+    let count = pages.len();
+    for (number, page) in pages.iter_mut().enumerate() {
+        let next_in_table = (page.address / page_size as u64 + 1) % TABLE as u64;
+        page.watched = next_in_table <= 1 || is_landmark(number, count);
+    }
+}

@@ -1,0 +1,104 @@
+//! Why a script did not pass.
+
+use alloc::boxed::Box;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::fmt;
+
+use super::op::Op;
+use crate::{Feature, Refutation, Step, Subject};
+
+pub(crate) type StepResult<S, T = ()> = Result<T, Failure<<S as Subject>::Error>>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure<E> {
+    /// With the operations that were carried out.
+    #[error("{0}")]
+    Refuted(Box<Refutation>, Vec<Op>),
+    /// The error is shared because one fork may serve several steps.
+    #[error("{0} failed: {1}")]
+    Error(Call, Rc<E>),
+    /// A method is not implemented. Declaring that the kernel lacks the feature would excuse it.
+    #[error("the subject does not implement `{0}`")]
+    Missing(&'static str, Option<Feature>),
+    #[error("the subject gave {0}")]
+    Nonsense(&'static str),
+}
+
+impl<E> Failure<E> {
+    /// Whether a sound subject that is short of something could fail so, in a step that asks for
+    /// more than the basic ones do.
+    pub(crate) fn may_be_a_limit(&self, step: Step) -> bool {
+        match self {
+            Self::Error(Call::NewSpace | Call::Map | Call::Pin | Call::Fork, _) => !step.is_basic(),
+            Self::Error(Call::ParentStore | Call::ChildStore | Call::Change, _) => step.is_long(),
+            _ => false,
+        }
+    }
+}
+
+impl<E> Clone for Failure<E> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Refuted(refutation, ops) => Self::Refuted(refutation.clone(), ops.clone()),
+            Self::Error(call, error) => Self::Error(*call, error.clone()),
+            Self::Missing(method, feature) => Self::Missing(method, *feature),
+            Self::Nonsense(what) => Self::Nonsense(what),
+        }
+    }
+}
+
+pub(super) fn failed<E>(call: Call) -> impl FnOnce(E) -> Failure<E> {
+    move |error| Failure::Error(call, Rc::new(error))
+}
+
+/// The result of one of the methods that a subject may leave unwritten.
+pub(super) fn implemented<T, E>(
+    result: Result<Option<T>, E>,
+    call: Call,
+    method: &'static str,
+    feature: Option<Feature>,
+) -> Result<T, Failure<E>> {
+    (result.map_err(failed(call))?).ok_or(Failure::Missing(method, feature))
+}
+
+/// A call to the subject.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Call {
+    NewSpace,
+    Map,
+    /// Replace, protect or remap.
+    Change,
+    Pin,
+    Unpin,
+    LimitMemory,
+    Fork,
+    Exit,
+    ParentStore,
+    DeviceStore,
+    ChildStore,
+    ParentLoad,
+    DeviceLoad,
+    ChildLoad,
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NewSpace => "making a space",
+            Self::Map => "mapping",
+            Self::Change => "changing a mapping",
+            Self::Pin => "pinning",
+            Self::Unpin => "unpinning",
+            Self::LimitMemory => "limiting memory",
+            Self::Fork => "forking",
+            Self::Exit => "an exit",
+            Self::ParentStore => "the parent's store",
+            Self::DeviceStore => "the device's store",
+            Self::ChildStore => "a child's store",
+            Self::ParentLoad => "the parent's load",
+            Self::DeviceLoad => "the device's load",
+            Self::ChildLoad => "a child's load",
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! Cutting a refuting script down to the operations that matter.
+
+use alloc::string::ToString;
+use alloc::vec::Vec;
+
+use super::failure::Failure;
+use super::family::{Script, run_alone};
+use super::op::Op;
+use crate::{Refutation, Subject};
+
+/// Pairs of operations are left out of scripts of up to this length.
+const PAIRS_UP_TO: usize = 24;
+
+struct Shrinker<'a, S: Subject + ?Sized> {
+    subject: &'a mut S,
+    /// The shortest so far that is refuted.
+    script: Script,
+    refutation: Refutation,
+    /// How many more operations may be carried out.
+    budget: usize,
+}
+
+/// Gives `refutation` its sequence: a part of `script` that still shows a wrong byte, and from
+/// which, unless `budget` operations did not suffice, no one or two can be left out.
+pub(super) fn shrink<S: Subject + ?Sized>(
+    subject: &mut S,
+    script: Script,
+    refutation: Refutation,
+    budget: usize,
+) -> Refutation {
+    let mut shrinker = Shrinker {
+        subject,
+        script,
+        refutation,
+        budget,
+    };
+    while shrinker.leave_out_runs() | shrinker.merge_processes() || shrinker.leave_out_a_pair() {}
+    Refutation {
+        sequence: shrinker.script.ops.iter().map(Op::to_string).collect(),
+        ..shrinker.refutation
+    }
+}
+
+/// Each method says whether it made the script shorter.
+impl<S: Subject + ?Sized> Shrinker<'_, S> {
+    fn leave_out_runs(&mut self) -> bool {
+        let before = self.script.ops.len();
+        let mut run = before;
+        while run > 1 {
+            run = run.div_ceil(2);
+            let mut start = 0;
+            while start < self.script.ops.len() && self.budget > 0 {
+                if !self.try_without(|index| (start..start + run).contains(&index)) {
+                    start += run;
+                }
+            }
+        }
+        self.script.ops.len() < before
+    }
+
+    /// Leaves out a fork, and has the parent do what the child did.
+    fn merge_processes(&mut self) -> bool {
+        (0..self.script.ops.len()).any(|index| {
+            let Op::Fork { parent, child, .. } = self.script.ops[index] else {
+                return false;
+            };
+            let mut ops = self.script.ops.clone();
+            ops.remove(index);
+            ops.iter_mut().for_each(|op| op.rename(child, parent));
+            self.attempt(ops)
+        })
+    }
+
+    fn leave_out_a_pair(&mut self) -> bool {
+        let len = self.script.ops.len();
+        let mut pairs = (0..len).flat_map(|a| (0..a).map(move |b| [a, b]));
+        len <= PAIRS_UP_TO && pairs.any(|pair| self.try_without(|index| pair.contains(&index)))
+    }
+
+    fn try_without(&mut self, is_left_out: impl Fn(usize) -> bool) -> bool {
+        let ops = self.script.ops.iter().enumerate();
+        let kept = ops.filter(|(index, _)| !is_left_out(*index));
+        self.attempt(kept.map(|(_, op)| op.clone()).collect())
+    }
+
+    fn attempt(&mut self, ops: Vec<Op>) -> bool {
+        if self.budget == 0 {
+            return false;
+        }
+        self.budget = self.budget.saturating_sub(ops.len() + 1);
+        let shorter = Script { ops, ..self.script };
+        let Err(Failure::Refuted(refutation, done)) = run_alone(self.subject, &shorter) else {
+            return false;
+        };
+        self.script.ops = done;
+        // A short step's own bytes are those that its claim is about.
+        if self.script.step.is_long() {
+            self.refutation = *refutation;
+        }
+        true
+    }
+}

@@ -1,0 +1,150 @@
+//! Scripts whose counts and sizes pass the limits that implementations tend to have.
+
+use alloc::vec::Vec;
+
+use super::op::{FIRST, Layout, Op, Pages};
+use super::writer::Writer;
+use super::{Experiment, Reach};
+use crate::Access;
+
+/// Past a counter of 8 bits.
+const OVER_256: usize = 260;
+/// Past Linux's `GUP_PIN_COUNTING_BIAS`, and a table of 1,024 entries.
+const OVER_1024: usize = 1030;
+
+fn script(write: impl FnOnce(&mut Writer)) -> Vec<Op> {
+    let mut w = Writer::new();
+    write(&mut w);
+    w.ops
+}
+
+/// A child is forked, both write, and the child exits.
+fn survive_a_fork(w: &mut Writer, areas: &[Pages]) {
+    let child = w.fork(FIRST);
+    areas.iter().for_each(|area| w.both_write(area));
+    w.exit(child);
+}
+
+pub(super) fn many_pins(experiment: &Experiment) -> Vec<Vec<Op>> {
+    let (stacked, apart, mappings) = match experiment.brief {
+        true => (OVER_256, 34, 10),
+        false => (OVER_1024, OVER_1024, OVER_256),
+    };
+    let on_one_page = script(|w| {
+        let area = w.map(FIRST, 1, Layout::Plain);
+        w.store(&area);
+        // A counter that wraps reads 0 at a power of two.
+        for count in 1..=stacked {
+            w.pin(&area);
+            if count >= 256 && count.is_power_of_two() {
+                w.fork(FIRST);
+                w.store(&area);
+                w.ops.push(Op::DeviceLoad(0));
+            }
+        }
+        // One that saturates reads 0 too early on the way down.
+        (1..stacked).for_each(|_| w.unpin(0));
+        survive_a_fork(w, &[area]);
+    });
+    let on_every_other_page = script(|w| {
+        let area = [w.map(FIRST, 2 * apart, Layout::Plain)];
+        w.store(&area[0]);
+        (0..apart).for_each(|pin| w.pin(&area[0].part(2 * pin..2 * pin + 1)));
+        survive_a_fork(w, &area);
+        if !experiment.brief {
+            (0..apart / 2).for_each(|index| w.unpin(index));
+            survive_a_fork(w, &area);
+        }
+    });
+    let in_many_mappings = script(|w| {
+        for _ in 0..mappings {
+            let area = w.map(FIRST, 1, Layout::Plain);
+            w.store(&area);
+            w.pin(&area);
+        }
+        survive_a_fork(w, &w.areas.clone());
+    });
+    [on_one_page, on_every_other_page, in_many_mappings].into()
+}
+
+pub(super) fn large_pins(experiment: &Experiment, page_size: usize) -> Vec<Vec<Op>> {
+    // Over 4 MiB and two page tables; then over 16 MiB or, with tiny pages, a counter of 16 bits.
+    let sizes = [1100, ((17 << 20) / page_size).min(66_000)];
+    let sizes = &sizes[..if experiment.brief { 1 } else { 2 }];
+    let mut scripts = Vec::new();
+    for &count in sizes {
+        let large = |write: &dyn Fn(&mut Writer, &Pages)| {
+            script(|w| {
+                let area = w.map(FIRST, count, Layout::Large);
+                w.store(&area);
+                write(w, &area);
+                w.both_write(&area);
+            })
+        };
+        scripts.push(large(&|w, area| {
+            w.pin(&area.part(1..count));
+            w.fork(FIRST);
+        }));
+        if experiment.brief {
+            break;
+        }
+        for access in [Access::ReadWrite, Access::ReadOnly] {
+            scripts.push(large(&|w, area| {
+                w.fork(FIRST);
+                w.pin_as(area, access, false);
+            }));
+        }
+        // A small pin far into a large mapping, once a large one has gone.
+        scripts.push(large(&|w, area| {
+            w.pin(area);
+            w.pin(&area.part(count - 1..count));
+            w.unpin(0);
+            w.fork(FIRST);
+        }));
+    }
+    scripts
+}
+
+pub(super) fn many_forks(experiment: &Experiment) -> Vec<Vec<Op>> {
+    let (count, generations) = if experiment.brief { (9, 0) } else { (OVER_256, 18) };
+    let on_two_pages = |write: &dyn Fn(&mut Writer, &Pages, &Pages)| {
+        script(|w| {
+            let area = w.map(FIRST, 2, Layout::Plain);
+            w.store(&area);
+            write(w, &area.part(0..1), &area.part(1..2));
+            w.both_write(&area);
+        })
+    };
+    let mut scripts = Vec::new();
+    // With the parent, so many share the second page when it is pinned that 8 bits count to 1.
+    scripts.push(on_two_pages(&|w, early, late| {
+        w.pin(early);
+        (0..count.min(256)).for_each(|_| _ = w.fork(FIRST));
+        w.pin(late);
+    }));
+    if experiment.brief {
+        return scripts;
+    }
+    scripts.push(on_two_pages(&|w, early, late| {
+        w.pin(early);
+        for _ in 0..count {
+            let child = w.fork(FIRST);
+            w.cpu_writes(early);
+            w.exit(child);
+        }
+        w.pin(late);
+        w.fork(FIRST);
+    }));
+    if experiment.reach == Reach::AnyProcess {
+        scripts.push(on_two_pages(&|w, early, _| {
+            let mut parent = FIRST;
+            for _ in 0..generations {
+                w.pin(&early.of(parent));
+                let child = w.fork(parent);
+                w.both_write(&early.of(parent));
+                parent = child;
+            }
+        }));
+    }
+    scripts
+}
