@@ -7,7 +7,8 @@
 //! stores and compares bytes on any memory manager that implements [`Subject`]. Only a passed
 //! experiment yields [`Evidence`], which `pinfork-provider` needs in order to say `COPY_ON_FORK=1`.
 //!
-//! Confirm whatever forks the guest. For a process that the host kernel forks:
+//! Evidence names its subject, and says what was left out. Confirm whatever forks the guest: a
+//! sandbox kernel is best confirmed through module `probe`. For a process that the host kernel forks:
 //!
 //! ```
 //! # #[cfg(feature = "host")] {
@@ -28,24 +29,25 @@
 //!
 //! # Features
 //!
-//! With neither, the crate is `no_std` + `alloc` and has no unsafe code. Both are on by default,
-//! and need Linux.
+//! With none, the crate is `no_std` + `alloc` and has no unsafe code. All are on by default. Each
+//! brings in those before it, and the last two need `std` and Linux.
 //!
+//! - `probe`: module `probe`, a guest program through which a sandbox kernel earns its evidence.
 //! - `host`: module `host`, the host's long-term pins and the experiment on its kernel.
 //! - `manager`: module `manager`, a memory manager for sandbox kernels that passes the experiment.
 
-#![cfg_attr(not(any(feature = "host", test)), no_std, forbid(unsafe_code))]
+#![cfg_attr(not(any(feature = "host", test)), no_std)]
+#![cfg_attr(not(feature = "probe"), forbid(unsafe_code))]
 
 extern crate alloc;
-// For the toy memory manager, which unit tests share with `tests/`.
-#[cfg(test)]
-extern crate self as pinfork_mm;
 
 mod experiment;
 #[cfg(feature = "host")]
 pub mod host;
 #[cfg(feature = "manager")]
 pub mod manager;
+#[cfg(all(feature = "probe", any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub mod probe;
 #[cfg(feature = "host")]
 mod sys;
 

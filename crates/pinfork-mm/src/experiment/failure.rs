@@ -35,6 +35,31 @@ impl<E> Failure<E> {
             _ => false,
         }
     }
+
+    /// Whether it takes a change of protection to show the wrong byte, and no fork.
+    #[cfg(feature = "host")]
+    pub(crate) fn is_refuted_by_protect_alone(&self) -> bool {
+        matches!(self, Self::Refuted(_, ops)
+            if ops.iter().any(|op| matches!(op, Op::Protect(..)))
+                && !ops.iter().any(|op| matches!(op, Op::Fork { .. })))
+    }
+
+    /// A refutation by the script of [`Step::Protect`], with or without its fork.
+    #[cfg(all(test, feature = "host"))]
+    pub(crate) fn of_protect(forks: bool) -> Self {
+        let mut ops = super::short::script(Step::Protect);
+        ops.retain(|op| forks || !matches!(op, Op::Fork { .. }));
+        let refutation = Refutation {
+            step: Step::Protect,
+            load: Call::DeviceLoad,
+            after: Call::ParentStore,
+            offset: 0,
+            expected: vec![1],
+            found: vec![2],
+            sequence: Vec::new(),
+        };
+        Self::Refuted(Box::new(refutation), ops)
+    }
 }
 
 impl<E> Clone for Failure<E> {

@@ -11,7 +11,7 @@ pub(crate) mod identity;
 mod model;
 mod op;
 pub(crate) mod report;
-pub(crate) mod short;
+mod short;
 mod shrink;
 pub(crate) mod steps;
 pub(crate) mod subject;
@@ -47,12 +47,14 @@ pub fn confirm<S: Subject + ?Sized>(subject: &mut S) -> Report {
 pub struct Experiment {
     seed: u64,
     brief: bool,
-    pub(crate) reach: Reach,
+    /// Of the walk.
+    rounds: usize,
+    reach: Reach,
 }
 
 /// Which processes can map, pin and fork. All can load, store and exit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reach {
+enum Reach {
     AnyProcess,
     #[cfg_attr(not(feature = "host"), expect(dead_code))]
     FirstProcess,
@@ -63,12 +65,21 @@ impl Default for Experiment {
         Self {
             seed: 0,
             brief: false,
+            rounds: 96,
             reach: Reach::AnyProcess,
         }
     }
 }
 
 impl Experiment {
+    #[cfg(feature = "host")]
+    pub(crate) const ON_THE_HOST: Self = Self {
+        seed: 0,
+        brief: true,
+        rounds: 6,
+        reach: Reach::FirstProcess,
+    };
+
     /// Takes another [walk](Step::Walk). The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -81,6 +92,7 @@ impl Experiment {
     pub fn brief(self) -> Self {
         Self {
             brief: true,
+            rounds: 2,
             ..self
         }
     }
@@ -218,8 +230,7 @@ impl Experiment {
             return failure;
         };
         let budget = if self.brief { 2_000 } else { 400_000 };
-        let shortest = shrink::shrink(subject, Script { ops, ..*script }, *refutation, budget);
-        Failure::Refuted(shortest.into(), Vec::new())
+        shrink::shrink(subject, Script { ops, ..*script }, *refutation, budget)
     }
 }
 

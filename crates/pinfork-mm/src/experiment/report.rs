@@ -55,6 +55,15 @@ impl Findings {
         findings
     }
 
+    #[cfg(feature = "host")]
+    pub(crate) fn all_blocked(steps: &[Step], by: &Obstacle) -> Self {
+        let steps = steps.iter().map(|&step| (step, Outcome::Blocked(by.clone())));
+        Self {
+            steps: steps.collect(),
+            gaps: Gaps::default(),
+        }
+    }
+
     /// Draws the verdict. This is the only place that makes evidence.
     pub(crate) fn judge(self, subject: Identity) -> Report {
         let (steps, gaps) = (self.steps, Arc::new(self.gaps));

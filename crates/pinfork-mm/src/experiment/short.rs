@@ -7,7 +7,7 @@ use super::writer::Writer;
 use crate::{Access, Backing, Sharing, Step};
 
 /// How many ordinary pages a short step works on.
-pub(crate) const PAGES: usize = 3;
+const PAGES: usize = 3;
 
 pub(super) fn script(step: Step) -> Vec<Op> {
     let mut w = Writer::new();

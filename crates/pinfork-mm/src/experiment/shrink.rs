@@ -27,7 +27,7 @@ pub(super) fn shrink<S: Subject + ?Sized>(
     script: Script,
     refutation: Refutation,
     budget: usize,
-) -> Refutation {
+) -> Failure<S::Error> {
     let mut shrinker = Shrinker {
         subject,
         script,
@@ -35,10 +35,9 @@ pub(super) fn shrink<S: Subject + ?Sized>(
         budget,
     };
     while shrinker.leave_out_runs() | shrinker.merge_processes() || shrinker.leave_out_a_pair() {}
-    Refutation {
-        sequence: shrinker.script.ops.iter().map(Op::to_string).collect(),
-        ..shrinker.refutation
-    }
+    let (ops, mut refutation) = (shrinker.script.ops, shrinker.refutation);
+    refutation.sequence = ops.iter().map(Op::to_string).collect();
+    Failure::Refuted(refutation.into(), ops)
 }
 
 /// Each method says whether it made the script shorter.

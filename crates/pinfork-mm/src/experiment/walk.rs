@@ -37,7 +37,7 @@ pub(super) fn rounds(experiment: &Experiment, huge: &[Backing]) -> Vec<Vec<Op>> 
         walk.check_everything();
         walk.w.ops
     };
-    (0..if experiment.brief { 2 } else { 96 }).map(round).collect()
+    (0..experiment.rounds).map(round).collect()
 }
 
 struct Walk<'a> {
@@ -183,7 +183,11 @@ impl Walk<'_> {
             _ => {
                 self.w.protect(&pages, Access::ReadOnly);
                 for _ in 0..self.below(3) {
-                    if self.rng.bool() { self.fork() } else { self.pin() }
+                    // io_uring cannot pin pages that are read-only.
+                    match self.rng.bool() || self.experiment.reach == Reach::FirstProcess {
+                        true => self.fork(),
+                        false => self.pin(),
+                    }
                 }
                 self.w.protect(&pages, Access::ReadWrite);
             }
@@ -226,10 +230,10 @@ impl Walk<'_> {
 
     /// A process that may map, pin and fork: more often than not, one that has pins.
     fn actor(&mut self) -> usize {
-        match self.experiment.reach {
-            Reach::FirstProcess => FIRST,
-            Reach::AnyProcess if self.below(3) == 0 => self.any_process(),
-            Reach::AnyProcess => self.pinned_pages().process,
+        match (self.experiment.reach, self.below(3)) {
+            (Reach::FirstProcess, _) => FIRST,
+            (Reach::AnyProcess, 0) => self.any_process(),
+            (Reach::AnyProcess, _) => self.pinned_pages().process,
         }
     }
 

@@ -1,6 +1,7 @@
 //! The ordered chain of pin sources, and the rules for falling back along it.
 
 use std::ops::Deref;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, mem};
@@ -45,6 +46,8 @@ pub struct PinSources {
 struct Link {
     source: Arc<dyn PinSource>,
     owner: Arc<Owner>,
+    /// Where its devices are, for one that takes milliseconds to find that there is none.
+    devices: Option<&'static Path>,
 }
 
 impl Deref for Link {
@@ -72,10 +75,11 @@ impl Default for PinSources {
             warned: Arc::default(),
             owner: Arc::new(Owner::new()),
         };
-        empty
-            .with(IoUring::buffers2())
-            .with(IoUring::buffers())
-            .with(Verbs::default())
+        let mut verbs = empty.link(Verbs::default());
+        verbs.devices = Some(Path::new("/dev/infiniband"));
+        let mut chain = empty.with(IoUring::buffers2()).with(IoUring::buffers());
+        chain.sources.push(verbs);
+        chain
     }
 }
 
@@ -198,10 +202,23 @@ impl PinSources {
         self
     }
 
+    /// A chain of one for each later source that might do what that of `provenance` cannot.
+    pub(super) fn after(&self, provenance: &Provenance) -> Vec<Self> {
+        let from_it = (self.sources.iter()).skip_while(|s| Some(s.name()) != provenance.source());
+        let worth_trying =
+            |link: &&Link| link.name() != sources::BUFFERS && link.devices.is_none_or(Path::exists);
+        let alone = |link: &Link| Self {
+            sources: vec![link.clone()],
+            ..self.clone()
+        };
+        from_it.skip(1).filter(worth_trying).map(alone).collect()
+    }
+
     fn link(&self, source: impl PinSource + 'static) -> Link {
         Link {
             source: Arc::new(source),
             owner: self.owner.clone(),
+            devices: None,
         }
     }
 

@@ -1,16 +1,22 @@
-//! The experiment on the host kernel, and the rules for the steps that a host cannot try.
+//! The experiment on the host kernel: which steps run, and with which pin source.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
-use super::subject::{Error, Host, Patience};
-use super::sys::mapping::Mapping;
-use super::{HostPin, PinErrorKind, PinSources, Property, Provenance, Span, sys};
-use crate::experiment::family::{run_alone, run_together};
-use crate::experiment::stop::{Operation, Stop};
-use crate::{Access, Backing, Obstacle, Outcome, Report, Step, Verdict};
+use rustix::param::page_size;
 
-/// The first Linux that copies every kind of pinned page at fork. 5.9 left out hugetlb.
-const COMPLETE_SINCE: (u32, u32) = (5, 12);
+use super::kernel::{Kernel, Untried, advice};
+use super::subject::{Error, Host, Patience};
+use super::sys::mapping::Pinnable;
+use super::{HostPin, PinSources, Property, Provenance, Span};
+use crate::experiment::report::{Finding, Findings};
+use crate::{Access, Experiment, Gap, Identity, Obstacle, Report, Step, Verdict};
+
+/// The steps that no host can try, and why.
+const BEYOND_REACH: [(Step, &str); 2] = [
+    (Step::PinsInChildren, "only the calling process can pin"),
+    (Step::ForkWithoutMemory, "the host's memory cannot be used up on purpose"),
+];
 
 /// What the experiment found on the host, and with which pins.
 #[derive(Clone, Debug)]
@@ -18,6 +24,8 @@ const COMPLETE_SINCE: (u32, u32) = (5, 12);
 pub struct HostReport {
     report: Report,
     provenance: Provenance,
+    /// The steps that the first source could not try, and the source that did.
+    handed_on: Vec<(Step, String)>,
 }
 
 impl HostReport {
@@ -31,17 +39,24 @@ impl HostReport {
         &self.report
     }
 
-    /// The pin source that was used, and those that were passed over.
+    /// The first pin source that works, and those that were passed over.
     pub fn provenance(&self) -> &Provenance {
         &self.provenance
+    }
+
+    /// The source that pinned for `step`: the first, unless that could not and a later one could.
+    pub fn source_of(&self, step: Step) -> Option<&str> {
+        let later = self.handed_on.iter().find(|(other, _)| *other == step);
+        later.map_or(self.provenance.source(), |(_, source)| Some(source))
     }
 }
 
 /// Runs the experiment on the kernel that runs this process, with real pins across real forks.
 ///
-/// The pins come from the first source that works, and its verdict is final. A step that the host
-/// cannot try, for want of a huge page or of read-only pins, is left out on Linux 5.12 and later
-/// and blocks the confirmation before that. Memory that a GPU driver pins is not covered.
+/// The pins come from the first source that works, and a step that it cannot try goes to one that
+/// can. Linux 5.12 and later is [assumed](Report::assumed) to pass the steps that none can try, and
+/// the long ones, which only [`confirm_thoroughly`] runs there. An older kernel must pass every
+/// step up to [`Step::HugetlbPage`]. Memory that a GPU driver pins is not covered.
 ///
 /// Any thread may call it. It runs no fork handler, raises no `SIGCHLD`, and leaves no child,
 /// descriptor or pin behind. Still, call it early:
@@ -53,211 +68,133 @@ impl HostReport {
 /// - When the kernel frees an io_uring, shortly afterwards, it interrupts the calling thread once.
 ///   A call that is never restarted, such as `epoll_wait`, may then fail with `EINTR`.
 pub fn confirm(sources: &PinSources) -> HostReport {
-    let sources = sources.clone().require(Property::HoldsFrames);
-    let mut patience = Patience::new();
-    let mut provenance = Provenance::default();
-    let report = match control_pin(&sources, &mut patience, &mut provenance) {
-        // It lives to the end, which keeps the source open from one step to the next.
-        Ok(_control) => run_steps(sources.narrowed_to(&provenance), &provenance, patience),
-        Err(error) => {
-            let obstacle = Obstacle::new(error.to_string(), advice(&error));
-            Report::judge(crate::Identity::HOST, |_| {
-                Outcome::Blocked(obstacle.clone())
-            })
-        }
-    };
-    HostReport { report, provenance }
+    run(sources, false)
 }
 
-/// A fork is most of the cost, so the steps share theirs. One that then cannot finish, as when the
-/// memlock limit has no room for all their pins, is run again alone.
-fn run_steps(sources: PinSources, provenance: &Provenance, patience: Patience) -> Report {
-    let release = sys::kernel_release();
-    let can_pin = |step: Step| {
-        step.access() != Access::ReadOnly || !provenance.lost().contains(&Property::ReadOnly)
-    };
-    // A hugetlb pool with just one free page would fail everyone's fork.
-    let mut together = Step::ALL.to_vec();
-    together.retain(|&step| can_pin(step) && step != Step::HugetlbPage);
-    let mut host = Host {
-        sources,
-        patience: Patience::default(),
-    };
-    let results = run_together(&mut host, &together);
-    host.patience = patience;
-    Report::judge(crate::Identity::HOST, |step| {
-        if !can_pin(step) {
-            return untried("this pin source cannot pin read-only", &release);
+/// As [`confirm`], with many pins, large pins, many forks and a walk too: about 80 forks in all.
+///
+/// Use it where the "host" may be a sandbox, whose `uname` vouches for nothing.
+pub fn confirm_thoroughly(sources: &PinSources) -> HostReport {
+    run(sources, true)
+}
+
+fn run(sources: &PinSources, thorough: bool) -> HostReport {
+    let (sources, kernel) = (sources.clone().require(Property::HoldsFrames), Kernel::running());
+    let is_short = !thorough && kernel.is_trusted();
+    let mut steps = Step::ALL.to_vec();
+    steps.retain(|&step| BEYOND_REACH.iter().all(|(other, _)| *other != step));
+    steps.retain(|step| !(is_short && step.is_long()));
+
+    let (mut provenance, mut handed_on) = (Provenance::default(), Vec::new());
+    let mut findings = match Pinner::open(&sources, Patience::new(), &mut provenance) {
+        Ok(first) => {
+            let later = sources.after(&provenance);
+            run_steps(first, &later, &steps, &kernel, &mut handed_on)
         }
-        let went = together.iter().zip(&results).find(|(s, _)| **s == step);
-        match went.map(|(_, went)| outcome(step, went.clone(), &release)) {
-            None | Some(Outcome::Blocked(_)) => outcome(step, run_alone(&mut host, step), &release),
-            Some(outcome) => outcome,
+        Err(error) => {
+            let obstacle = Obstacle::new(error.to_string(), advice(&error));
+            Findings::all_blocked(&steps, &obstacle)
         }
+    };
+    let gaps = match kernel.is_trusted() {
+        true => &mut findings.gaps.assumed,
+        false => &mut findings.gaps.left_out,
+    };
+    gaps.extend(BEYOND_REACH.map(|(step, why)| Gap::new(Some(step), why)));
+    let long = Step::ALL.iter().filter(|step| is_short && step.is_long());
+    gaps.extend(long.map(|&step| Gap::new(Some(step), "only the thorough experiment runs it")));
+    HostReport {
+        report: findings.judge(Identity::HOST),
+        provenance,
+        handed_on,
+    }
+}
+
+fn run_steps(
+    mut first: Pinner,
+    later: &[PinSources],
+    steps: &[Step],
+    kernel: &Kernel,
+    handed_on: &mut Vec<(Step, String)>,
+) -> Findings {
+    // Together the steps wait for no locked memory, as one that finds none is run again alone.
+    let mut together = steps.to_vec();
+    together.retain(|&step| first.can_pin_for(step));
+    let patience = std::mem::take(&mut first.host.patience);
+    let mut shared = Experiment::ON_THE_HOST.try_together(&mut first.host, &together);
+    first.host.patience = patience;
+
+    let mut later: Vec<_> = later.iter().map(|one| (one, OnceCell::new())).collect();
+    Findings::of(steps, |step| {
+        let tried = match shared.iter().position(|(other, _)| *other == step) {
+            Some(index) => kernel.interpret(step, shared.swap_remove(index).1),
+            None => first.attempt(step, kernel),
+        };
+        tried.unwrap_or_else(|untried| {
+            for (source, pinner) in later.iter_mut().filter(|_| untried.is_about_the_source) {
+                let open = || Pinner::open(source, Patience::default(), &mut Provenance::default());
+                pinner.get_or_init(|| open().ok());
+                // A later source that fails leaves the verdict as it would be without that source.
+                if let Some(Some(pinner)) = pinner.get_mut()
+                    && let Ok(found @ (Finding::Passed | Finding::Refuted(_))) =
+                        pinner.attempt(step, kernel)
+                {
+                    handed_on.extend(source.names().map(|name| (step, name.to_owned())));
+                    return found;
+                }
+            }
+            kernel.excuse(step, &untried.why)
+        })
     })
 }
 
-/// Chooses the source, and checks its claim to hold frames.
-///
-/// A "device" that goes through the page tables follows the parent to its new page, so it would
-/// pass every step on any kernel. Here it is caught following the address to other pages.
-fn control_pin(
-    sources: &PinSources,
-    patience: &mut Patience,
-    provenance: &mut Provenance,
-) -> Result<HostPin, Error> {
-    const MARK: &[u8] = b"the frame that was pinned";
-    let mapping = Arc::new(Mapping::private(sys::page_size())?);
-    let span = Span::new(mapping.clone(), 0..MARK.len())?;
-    span.store(0, MARK)?;
-    let mut pin =
-        patience.retry(|| sources.pin_traced(span.clone(), Access::ReadWrite, provenance))?;
-    mapping.replace_pages()?;
-    let mut found = [0; MARK.len()];
-    pin.read(0, &mut found)?;
-    match found == MARK {
-        true => Ok(pin),
-        false => Err(Error::FollowsAddresses),
-    }
+/// The host, with one pin source that has been seen to hold frames.
+struct Pinner {
+    host: Host,
+    /// It lives to the end, which keeps the source open from one step to the next.
+    control: HostPin,
 }
 
-fn outcome(step: Step, went: Result<(), Stop<Error>>, release: &str) -> Outcome {
-    let stop = match went {
-        Ok(()) => return Outcome::Passed,
-        Err(Stop::Refuted(refutation)) => return Outcome::Refuted(refutation),
-        Err(stop) => stop,
-    };
-    if let Some(why) = want_of_huge_pages(step, &stop) {
-        return untried(why, release);
-    }
-    let advice = match &stop {
-        Stop::Failed(_, error) => advice(error),
-        _ => TRY_AGAIN.to_owned(),
-    };
-    Outcome::Blocked(Obstacle::new(
-        format!("in step {}, {stop}", step.name()),
-        advice,
-    ))
-}
-
-/// Whether a step stopped only because the host could not spare what it needs.
-fn want_of_huge_pages(step: Step, stop: &Stop<Error>) -> Option<&'static str> {
-    let Stop::Failed(operation, error) = stop else {
-        return None;
-    };
-    match (step.backing(), operation, error.raw_os_error()) {
-        (Backing::Base, ..) => None,
-        (_, Operation::Map, _) => Some("no such page could be had"),
-        (_, Operation::Pin, Some(libc::ENOMEM)) => Some("the memlock limit has no room for one"),
-        // libibverbs' workaround cannot advise on part of a hugetlb page.
-        (Backing::Hugetlb, Operation::Pin, _) => Some("this pin source would not take one"),
-        (Backing::Hugetlb, Operation::Fork, Some(libc::ENOMEM)) => {
-            Some("the pool has no page for the child's copy")
+impl Pinner {
+    /// Chooses the first of `sources` that works, and checks its claim to hold frames.
+    ///
+    /// A "device" that goes through the page tables follows the parent to its new page, so it would
+    /// pass on any kernel. Here it is caught following the address to other pages.
+    fn open(
+        sources: &PinSources,
+        mut patience: Patience,
+        provenance: &mut Provenance,
+    ) -> Result<Self, Error> {
+        const MARK: &[u8] = b"the frame that was pinned";
+        let mapping = Arc::new(Pinnable::private(page_size())?);
+        let span = Span::new(mapping.clone(), 0..MARK.len())?;
+        span.store(0, MARK)?;
+        let mut control =
+            patience.retry(|| sources.pin_traced(span.clone(), Access::ReadWrite, provenance))?;
+        mapping.replace(0..page_size())?;
+        let mut found = [0; MARK.len()];
+        control.read(0, &mut found)?;
+        if found != MARK {
+            return Err(Error::FollowsAddresses);
         }
-        _ => None,
-    }
-}
-
-fn untried(why: &str, release: &str) -> Outcome {
-    let (major, minor) = COMPLETE_SINCE;
-    let mut numbers = (release.split(|c: char| !c.is_ascii_digit())).map(|n| n.parse().ok());
-    match numbers.next().flatten().zip(numbers.next().flatten()) {
-        Some(version) if version >= COMPLETE_SINCE => Outcome::Skipped(format!(
-            "{why}; Linux has handled the case since {major}.{minor}"
-        )),
-        _ => Outcome::Blocked(Obstacle::new(
-            format!(
-                "a step could not be tried ({why}), and Linux {} is too old to be trusted without it",
-                release.escape_debug()
-            ),
-            format!(
-                "use Linux {major}.{minor} or later, or let every step run: that takes the verbs pin \
-                 source, transparent huge pages, 2 free pages in vm.nr_hugepages and `ulimit -l 8192`"
-            ),
-        )),
-    }
-}
-
-const TRY_AGAIN: &str = "try again, or with another pin source";
-
-fn advice(error: &Error) -> String {
-    let kind = match error {
-        Error::Pin(error) => Some(error.kind()),
-        Error::FollowsAddresses => return "use a pin source that takes real pins".to_owned(),
-        Error::Io(_) => None,
-    };
-    match (kind, error.raw_os_error(), sys::memlock_limit()) {
-        (Some(PinErrorKind::Failed), Some(libc::ENOMEM), Some(limit)) => {
-            return format!(
-                "raise the memlock limit (`ulimit -l`, or `--ulimit memlock=` for a container): \
-                 it is {} KiB, which all of this user's io_uring programs share",
-                limit / 1024
-            );
-        }
-        (Some(PinErrorKind::Unavailable | PinErrorKind::Refused), ..) => {
-            "allow io_uring (see the seccomp profile and kernel.io_uring_disabled), or provide \
-             libibverbs and an RDMA device with an active port"
-        }
-        (Some(PinErrorKind::Inherited), ..) => "make the pin sources in the process that uses them",
-        (_, Some(libc::EMFILE | libc::ENFILE), _) => "raise the limit on open files (`ulimit -n`)",
-        (_, Some(libc::EAGAIN), _) => "raise the limit on processes (`ulimit -u`, or pids.max)",
-        (_, Some(libc::ENOMEM), _) => "free some memory, or confirm before the process has grown",
-        (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS), _) => {
-            "look for a seccomp filter or a security module that forbids the call"
-        }
-        _ => TRY_AGAIN,
-    }
-    .to_owned()
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io;
-    use std::rc::Rc;
-
-    use super::*;
-
-    fn failed(step: Step, operation: Operation, errno: i32, release: &str) -> Outcome {
-        let error = io::Error::from_raw_os_error(errno);
-        outcome(
-            step,
-            Err(Stop::Failed(operation, Rc::new(error.into()))),
-            release,
-        )
+        let sources = sources.clone().narrowed_to(provenance);
+        let host = Host { sources, patience };
+        Ok(Self { host, control })
     }
 
-    #[test]
-    fn hugetlb_may_go_untried_only_from_linux_5_12() {
-        let skipped = |release| {
-            let outcome = failed(Step::HugetlbPage, Operation::Map, libc::ENOMEM, release);
-            matches!(outcome, Outcome::Skipped(_))
-        };
-        for new in ["5.12.0", "5.12-rc1", "6.1.0-18-amd64", "10.0"] {
-            assert!(skipped(new), "{new}");
-        }
-        for old in [
-            "5.11.22",
-            "5.9.0",
-            "4.18.0-553.el8",
-            "2.6.72",
-            "6",
-            "",
-            "linux-6.1",
-        ] {
-            assert!(!skipped(old), "{old}");
-        }
+    fn can_pin_for(&self, step: Step) -> bool {
+        let lost = self.control.provenance().lost();
+        step.access() != Access::ReadOnly || !lost.contains(&Property::ReadOnly)
     }
 
-    #[test]
-    fn no_version_excuses_any_other_failure() {
-        for (step, operation) in [
-            (Step::ParentWrites, Operation::Map),
-            (Step::TwoForks, Operation::Pin),
-            (Step::TransparentHugePage, Operation::Fork),
-            (Step::HugetlbPage, Operation::ChildLoad),
-        ] {
-            let outcome = failed(step, operation, libc::ENOMEM, "6.12.0");
-            assert!(matches!(outcome, Outcome::Blocked(_)), "{outcome:?}");
+    fn attempt(&mut self, step: Step, kernel: &Kernel) -> Result<Finding, Untried> {
+        if !self.can_pin_for(step) {
+            return Err(Untried::by_the_source("this pin source cannot pin read-only"));
         }
+        // The long steps come last, and ask for more than many a limit will ever allow.
+        if step.is_long() {
+            self.host.patience = Patience::default();
+        }
+        kernel.interpret(step, Experiment::ON_THE_HOST.try_step(&mut self.host, step))
     }
 }

@@ -17,6 +17,7 @@ mod chain;
 mod confirm;
 mod error;
 mod fallback;
+mod kernel;
 mod pin;
 mod source;
 mod sources;
@@ -26,13 +27,10 @@ mod sys;
 mod tests;
 
 pub use chain::{PinSources, UnknownSource};
-pub use confirm::{HostReport, confirm};
+pub use confirm::{HostReport, confirm, confirm_thoroughly};
 pub use error::{PinError, PinErrorKind};
 pub use fallback::Fallback;
 pub use pin::{HostPin, PassedOver, Provenance};
 pub use source::{DevicePin, PinSource, Property};
 pub use sys::owner::Owner;
 pub use sys::span::{Mapped, Span};
-
-#[allow(unused_imports, reason = "for the manager, which is optional")]
-pub(crate) use sys::{check, uninterrupted};

@@ -8,7 +8,7 @@ use pinfork_testkit::cannot_run;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata};
 
-use super::sys::mapping::Mapping;
+use super::sys::mapping::Pinnable;
 use super::{HostPin, PinErrorKind, PinSources, Property, Span};
 use crate::Access;
 
@@ -21,8 +21,8 @@ fn only(name: &str) -> PinSources {
         .unwrap()
 }
 
-fn memory(len: usize) -> (Arc<Mapping>, Span) {
-    let mapping = Arc::new(Mapping::private(len + 3).unwrap());
+fn memory(len: usize) -> (Arc<Pinnable>, Span) {
+    let mapping = Arc::new(Pinnable::private(len + 3).unwrap());
     (mapping.clone(), Span::new(mapping, 3..len + 3).unwrap())
 }
 

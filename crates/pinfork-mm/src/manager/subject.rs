@@ -7,13 +7,13 @@ use super::{
     Address, AddressSpace, Advice, Cpu, Error, Manager, Mapping, PAGE_SIZE, Pin, Placement,
     Protection, Remap,
 };
-use crate::{Access, Backing, Identity, Report, Sharing, Subject};
+use crate::{Access, Backing, Experiment, Gap, Identity, Report, Sharing, Subject};
 
 /// What a guest gets for [`Advice::HugePage`].
 const HUGE_PAGE_SIZE: u64 = 2 << 20;
 
 impl Manager {
-    /// Runs [the experiment](crate::confirm) on this manager alone, with page tables in software.
+    /// Runs the [brief](Experiment::brief) experiment on this manager alone, with page tables in software.
     ///
     /// That leaves out your [`Platform`](super::Platform), so the evidence is not
     /// [complete](crate::Evidence::is_complete). Use [`subject`](Self::subject) or the
@@ -21,7 +21,11 @@ impl Manager {
     ///
     /// Its forks count in the [`counters`](Self::counters) and draw on the reserve, as a guest's do.
     pub fn confirm(&self) -> Report {
-        crate::confirm(&mut self.subject(|| Ok(SoftwareCpu::new(self))))
+        let mut subject = self.subject(|| Ok(SoftwareCpu::new(self)));
+        let mut findings = Experiment::default().brief().findings(&mut subject);
+        let why = "no load or store went through the Platform that guests run on";
+        findings.gaps.left_out.push(Gap::new(None, why));
+        findings.judge(self.identity().clone())
     }
 
     /// This manager on your platform, for [`confirm`](crate::confirm). Each of the experiment's
@@ -67,7 +71,13 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
     fn page_size(&self, backing: Backing) -> Option<usize> {
         match backing {
             Backing::Base => PAGE_SIZE.try_into().ok(),
-            Backing::TransparentHuge => HUGE_PAGE_SIZE.try_into().ok(),
+            Backing::TransparentHuge => {
+                // Options::addresses may leave no room for one.
+                let space = self.manager.address_space(()).ok()?;
+                let (len, none) = (2 * HUGE_PAGE_SIZE, Protection::NONE);
+                (space.map(Placement::Anywhere, len, none, Mapping::Private)).ok()?;
+                HUGE_PAGE_SIZE.try_into().ok()
+            }
             Backing::Hugetlb => None,
         }
     }
@@ -163,6 +173,11 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
         };
         let address = process.map(Placement::Anywhere, contents.len() as u64, mapping)?;
         Ok(Some(address.get()))
+    }
+
+    fn limit_memory(&mut self, of: &mut Running<C>, pages: Option<usize>) -> io::Result<Option<()>> {
+        let bytes = pages.map(|pages| pages as u64 * PAGE_SIZE);
+        Ok(Some(of.space.set_fork_copy_limit(bytes)?))
     }
 }
 

@@ -12,18 +12,25 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
-use std::{io, mem, ptr};
+use std::{io, ptr};
 
-use libc::{c_int, c_ulong, pid_t};
+use libc::c_ulong;
+use rustix::io::retry_on_intr;
+use rustix::mm::{MapFlags, MsyncFlags, msync};
+use rustix::param::page_size;
+use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
+use rustix::thread::futex;
 
-use super::mapping::Mapping;
+use super::check;
 use super::span::Span;
-use super::{check, page_size, uninterrupted};
+use crate::sys::Mapping;
 
+/// How many bytes a child copies at a time.
+const CAPACITY: usize = 256 << 10;
 /// How long either side waits for the other. A child needs microseconds of CPU time to answer.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// How often a waiting parent looks whether the child has died.
-const GLANCE: Duration = Duration::from_millis(20);
+const DEATH_CHECK: Duration = Duration::from_millis(20);
 
 /// The start of the memory that both sides share. The bytes to copy follow it.
 #[repr(C)]
@@ -43,18 +50,15 @@ const EXIT: u32 = 4;
 /// A living child. Dropping it ends and reaps it.
 pub(in crate::host) struct Child {
     /// `None` once reaped.
-    pid: Option<pid_t>,
+    pid: Option<Pid>,
     shared: Mapping,
-    capacity: usize,
 }
 
 impl Child {
-    /// Forks a child that can copy up to `capacity` bytes at a time.
-    pub(in crate::host) fn fork(capacity: usize) -> io::Result<Self> {
+    pub(in crate::host) fn fork() -> io::Result<Self> {
         let mut child = Self {
             pid: None,
-            shared: Mapping::shared(size_of::<Mailbox>() + capacity)?,
-            capacity,
+            shared: Mapping::anonymous(size_of::<Mailbox>() + CAPACITY, MapFlags::SHARED)?,
         };
         let page = page_size();
         // The embedder's signal handlers must not run in the child.
@@ -72,41 +76,47 @@ impl Child {
             child.serve(page);
         }
         set_signal_mask(mask);
-        child.pid = pid_t::try_from(pid?).ok();
+        child.pid = pid?.try_into().ok().and_then(Pid::from_raw);
         Ok(child)
     }
 
     /// Has the child load from its copy of `span`.
     pub(in crate::host) fn load(&mut self, span: &Span, bytes: &mut [u8]) -> io::Result<()> {
-        self.describe(span, bytes.len())?;
-        self.ask(LOAD)?;
-        // SAFETY: `describe` checked the length, and the child is idle.
-        unsafe { ptr::copy_nonoverlapping(self.data(), bytes.as_mut_ptr(), bytes.len()) };
+        for (part, bytes) in span.chunks(CAPACITY).zip(bytes.chunks_mut(CAPACITY)) {
+            self.describe(&part, bytes.len())?;
+            self.ask(LOAD)?;
+            // SAFETY: `describe` checked the length, and the child is idle.
+            unsafe { ptr::copy_nonoverlapping(self.data(), bytes.as_mut_ptr(), bytes.len()) };
+        }
         Ok(())
     }
 
     /// Has the child store to its copy of `span`.
     pub(in crate::host) fn store(&mut self, span: &Span, bytes: &[u8]) -> io::Result<()> {
-        self.describe(span, bytes.len())?;
-        // SAFETY: `describe` checked the length, and the child is idle.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.data(), bytes.len()) };
-        self.ask(STORE)
+        for (part, bytes) in span.chunks(CAPACITY).zip(bytes.chunks(CAPACITY)) {
+            self.describe(&part, bytes.len())?;
+            // SAFETY: `describe` checked the length, and the child is idle.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.data(), bytes.len()) };
+            self.ask(STORE)?;
+        }
+        Ok(())
     }
 
     fn mailbox(&self) -> &Mailbox {
         // SAFETY: the mapping is aligned, large enough and zeroed, and every field is atomic.
-        unsafe { &*self.shared.as_ptr().cast() }
+        unsafe { self.shared.whole().cast().as_ref() }
     }
 
     fn data(&self) -> *mut u8 {
-        self.shared.as_ptr().wrapping_add(size_of::<Mailbox>())
+        let start = self.shared.whole().cast::<u8>().as_ptr();
+        start.wrapping_add(size_of::<Mailbox>())
     }
 
     fn describe(&self, span: &Span, len: usize) -> io::Result<()> {
         if self.pid.is_none() {
             return Err(io::Error::other("the child is gone"));
         }
-        if len > span.len().min(self.capacity) {
+        if len > span.len().min(CAPACITY) {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         let mailbox = self.mailbox();
@@ -124,8 +134,8 @@ impl Child {
             match self.mailbox().state.load(Acquire) {
                 IDLE => return Ok(()),
                 UNMAPPED => return Err(io::Error::other("the child did not inherit the memory")),
-                _ if wait(&self.mailbox().state, request, GLANCE) => {}
-                _ if self.reap(libc::WNOHANG) => return Err(io::Error::other("the child died")),
+                _ if wait(&self.mailbox().state, request, DEATH_CHECK) => {}
+                _ if self.reap(WaitOptions::NOHANG) => return Err(io::Error::other("the child died")),
                 _ if asked.elapsed() > PATIENCE => {
                     self.kill();
                     return Err(io::Error::other("the child did not answer"));
@@ -136,36 +146,32 @@ impl Child {
     }
 
     /// Whether the child is gone.
-    fn reap(&mut self, flags: c_int) -> bool {
-        if let Some(pid) = self.pid {
-            // SAFETY: a null status is allowed.
-            let wait =
-                || check(unsafe { libc::waitpid(pid, ptr::null_mut(), libc::__WALL | flags) });
-            match uninterrupted(wait) {
-                Ok(0) => return false,
+    fn reap(&mut self, options: WaitOptions) -> bool {
+        // A child that sends no signal is found only with this.
+        let options = options | WaitOptions::from_bits_retain(libc::__WALL.cast_unsigned());
+        if self.pid.is_some() {
+            match retry_on_intr(|| process::waitpid(self.pid, options)) {
+                Ok(None) => return false,
                 // ECHILD: a thread that waits with __WALL was quicker.
-                Ok(_) | Err(_) => self.pid = None,
+                Ok(Some(_)) | Err(_) => self.pid = None,
             }
         }
         true
     }
 
     fn kill(&mut self) {
-        if let (false, Some(pid)) = (self.reap(libc::WNOHANG), self.pid) {
-            // SAFETY: the call takes no pointer. The child is not reaped, so the id is still its own.
-            unsafe { libc::kill(pid, libc::SIGKILL) };
-            self.reap(0);
+        // The child is not reaped, so the id is still its own.
+        if let (false, Some(pid)) = (self.reap(WaitOptions::NOHANG), self.pid) {
+            let _ = process::kill_process(pid, Signal::KILL);
+            self.reap(WaitOptions::empty());
         }
     }
 
     /// The whole life of the child.
     fn serve(&self, page: usize) -> ! {
-        // SAFETY: these calls take no pointer.
-        unsafe {
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as c_ulong);
-            // A hugetlb pool that runs dry kills it with SIGBUS, which is not worth a core file.
-            libc::prctl(libc::PR_SET_DUMPABLE, 0 as c_ulong);
-        }
+        let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+        // A hugetlb pool that runs dry kills it with SIGBUS, which is not worth a core file.
+        let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
         let mailbox = self.mailbox();
         loop {
             match mailbox.state.load(Acquire) {
@@ -185,7 +191,7 @@ impl Child {
         let memory = ptr::with_exposed_provenance_mut::<u8>(address);
         let first_page = memory.wrapping_sub(address % page).cast();
         // SAFETY: an asynchronous msync does nothing but fail where there is no mapping.
-        if unsafe { libc::msync(first_page, len + address % page, libc::MS_ASYNC) } != 0 {
+        if unsafe { msync(first_page, len + address % page, MsyncFlags::ASYNC) }.is_err() {
             return UNMAPPED;
         }
         let (from, to) = match request {
@@ -209,20 +215,14 @@ impl Drop for Child {
 
 fn post(state: &AtomicU32, value: u32) {
     state.store(value, Release);
-    // SAFETY: the futex word is alive.
-    unsafe { libc::syscall(libc::SYS_futex, state.as_ptr(), libc::FUTEX_WAKE, 1) };
+    let _ = futex::wake(state, futex::Flags::empty(), 1);
 }
 
 /// Sleeps while `state` holds `value`. Returns whether it no longer does, or may not.
 fn wait(state: &AtomicU32, value: u32, limit: Duration) -> bool {
-    // SAFETY: the structure is plain integers.
-    let mut timeout: libc::timespec = unsafe { mem::zeroed() };
-    timeout.tv_sec = limit.as_secs().try_into().unwrap_or_default();
-    timeout.tv_nsec = limit.subsec_nanos().cast_signed().into();
-    let word = state.as_ptr();
-    // SAFETY: the futex word and the timeout are alive.
-    let result = unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAIT, value, &timeout) };
-    result == 0 || state.load(Relaxed) != value
+    let timeout = futex::Timespec::try_from(limit).ok();
+    futex::wait(state, futex::Flags::empty(), value, timeout.as_ref()).is_ok()
+        || state.load(Relaxed) != value
 }
 
 /// Sets this thread's signal mask and returns the old one. The C library's function would leave its

@@ -1,62 +1,49 @@
-//! Anonymous mappings of our own.
+//! The kinds of memory that the experiment pins, and what it does to them.
 
-use std::io;
-use std::ptr::{self, NonNull};
+use std::fs::File;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::ptr::NonNull;
 
-use libc::{MAP_ANONYMOUS, MAP_PRIVATE, c_int};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+use rustix::param::page_size;
 
+use super::check;
 use super::span::Mapped;
-use super::{check, page_size};
+use crate::sys::Mapping;
+use crate::{Access, Sharing};
 
-/// Readable and writable anonymous memory, unmapped on drop.
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// A mapping that can be pinned.
 #[derive(Debug)]
-pub(in crate::host) struct Mapping {
-    start: NonNull<u8>,
-    len: usize,
-}
+pub(in crate::host) struct Pinnable(Mapping);
 
-// SAFETY: it owns its memory, which is reached only through raw pointers.
-unsafe impl Send for Mapping {}
-// SAFETY: as above.
-unsafe impl Sync for Mapping {}
-
-// SAFETY: it is mapped for reading and writing until `drop`, and hands out no reference.
-unsafe impl Mapped for Mapping {
+// SAFETY: it is mapped until `drop`, and hands out no reference. It is writable but for the spells
+// that `protect`'s caller answers for.
+unsafe impl Mapped for Pinnable {
     fn memory(&self) -> NonNull<[u8]> {
-        NonNull::slice_from_raw_parts(self.start, self.len)
+        self.0.whole()
     }
 }
 
-impl Mapping {
+impl Pinnable {
     /// Private memory in ordinary pages.
     pub(in crate::host) fn private(len: usize) -> io::Result<Self> {
-        let mapping = Self::new(len, MAP_PRIVATE)?;
-        // io_uring would charge a huge page whole. A kernel that refuses the advice has none.
-        let _ = mapping.advise(libc::MADV_NOHUGEPAGE);
-        Ok(mapping)
-    }
-
-    /// Memory that forked children share.
-    pub(super) fn shared(len: usize) -> io::Result<Self> {
-        Self::new(len, libc::MAP_SHARED)
-    }
-
-    /// A page that reads as zeros in a forked child.
-    pub(super) fn wiped_on_fork() -> io::Result<Self> {
-        let mapping = Self::new(page_size(), MAP_PRIVATE)?;
-        mapping.advise(libc::MADV_WIPEONFORK)?;
+        let mapping = Self(Mapping::anonymous(len, MapFlags::PRIVATE)?);
+        mapping.keep_pages_small();
         Ok(mapping)
     }
 
     /// One transparent huge page of `len` bytes, or an error if the kernel gave ordinary ones.
     pub(in crate::host) fn transparent_huge(len: usize) -> io::Result<Self> {
-        let mut mapping = Self::new(2 * len, MAP_PRIVATE)?;
-        mapping.shrink_to(mapping.start.align_offset(len), len);
-        mapping.advise(libc::MADV_HUGEPAGE)?;
+        let mapping = Self(Mapping::anonymous(2 * len, MapFlags::PRIVATE)?.aligned(len, len));
+        mapping.0.advise(Advice::LinuxHugepage)?;
         mapping.touch()?;
-        let mut resident = vec![0; len / page_size()];
+        let (start, mut resident) = (mapping.start(), vec![0; len / page_size()]);
         // SAFETY: `resident` has a byte for each page.
-        check(unsafe { libc::mincore(mapping.as_ptr().cast(), len, resident.as_mut_ptr()) })?;
+        check(unsafe { libc::mincore(start, len, resident.as_mut_ptr()) })?;
         match resident.iter().all(|page| page & 1 == 1) {
             true => Ok(mapping),
             false => Err(io::Error::other("the kernel gave no huge page")),
@@ -65,84 +52,80 @@ impl Mapping {
 
     /// One hugetlb page of `len` bytes.
     pub(in crate::host) fn hugetlb(len: usize) -> io::Result<Self> {
-        let size = len.trailing_zeros().cast_signed() << libc::MAP_HUGE_SHIFT;
-        let mapping = Self::new(len, MAP_PRIVATE | libc::MAP_HUGETLB | size)?;
+        let huge = MapFlags::hugetlb_with_size_log2(len.ilog2());
+        let flags = MapFlags::PRIVATE | huge.ok_or(io::ErrorKind::InvalidInput)?;
+        let mapping = Self(Mapping::anonymous(len, flags)?);
+        if !mapping.start().addr().is_multiple_of(len) {
+            return Err(io::Error::other("the kernel ignored MAP_HUGETLB"));
+        }
         mapping.touch()?;
         Ok(mapping)
     }
 
-    fn new(len: usize, flags: c_int) -> io::Result<Self> {
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { map(ptr::null_mut(), len, flags) }?;
-        Ok(Self { start, len })
-    }
-
-    pub(in crate::host) fn as_ptr(&self) -> *mut u8 {
-        self.start.as_ptr()
+    /// A new file of `contents`.
+    pub(in crate::host) fn file(contents: &[u8], sharing: Sharing) -> io::Result<Self> {
+        let mut file = File::from(memfd_create("pinfork-experiment", MemfdFlags::CLOEXEC)?);
+        file.write_all(contents)?;
+        let mapping = Self(Mapping::anonymous(contents.len(), MapFlags::PRIVATE)?);
+        let flags = match sharing {
+            Sharing::Private => MapFlags::PRIVATE | MapFlags::FIXED,
+            Sharing::Shared => MapFlags::SHARED | MapFlags::FIXED,
+        };
+        // SAFETY: the range is ours, and is readable and writable afterwards.
+        unsafe { mm::mmap(mapping.start(), contents.len(), READ_WRITE, flags, file, 0) }?;
+        Ok(mapping)
     }
 
     /// Undoes `MADV_DONTFORK`.
     pub(in crate::host) fn let_children_inherit(&self) -> io::Result<()> {
-        self.advise(libc::MADV_DOFORK)
+        self.0.advise(Advice::LinuxDoFork)
     }
 
-    /// Puts new, zeroed, private pages at the same address.
-    pub(in crate::host) fn replace_pages(&self) -> io::Result<()> {
-        // SAFETY: the range is ours, stays readable and writable, and lies behind no reference.
-        unsafe { map(self.as_ptr(), self.len, MAP_PRIVATE | libc::MAP_FIXED) }.map(drop)
+    /// Puts new, zeroed, private pages at `range`.
+    pub(in crate::host) fn replace(&self, range: Range<usize>) -> io::Result<()> {
+        let (part, flags) = (self.0.part(range), MapFlags::PRIVATE | MapFlags::FIXED);
+        // SAFETY: the range is ours, and is readable and writable afterwards.
+        unsafe { mm::mmap_anonymous(part.as_ptr().cast(), part.len(), READ_WRITE, flags) }?;
+        self.keep_pages_small();
+        Ok(())
     }
 
-    fn advise(&self, advice: c_int) -> io::Result<()> {
-        // SAFETY: the range is ours, and no advice given in this file unmaps it here.
-        check(unsafe { libc::madvise(self.as_ptr().cast(), self.len, advice) }).map(drop)
+    /// Sets what the CPU may do to `range`. A store there while it is read-only kills the process.
+    pub(in crate::host) fn protect(&self, range: Range<usize>, access: Access) -> io::Result<()> {
+        let part = self.0.part(range);
+        let flags = match access {
+            Access::ReadOnly => MprotectFlags::READ,
+            Access::ReadWrite => MprotectFlags::READ | MprotectFlags::WRITE,
+        };
+        // SAFETY: the range is ours, and lies behind no reference.
+        Ok(unsafe { mm::mprotect(part.as_ptr().cast(), part.len(), flags) }?)
+    }
+
+    /// Moves the pages of `range` to the start of a new mapping.
+    ///
+    /// The range stays mapped. In a hole, another thread could map what our `drop` then unmapped.
+    pub(in crate::host) fn move_out(&self, range: Range<usize>) -> io::Result<Self> {
+        let (part, flags) = (self.0.part(range), MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP);
+        // The spare page keeps the moved ones from ever continuing another mapping.
+        let (target, len) = (Self::private(part.len() + page_size())?, part.len());
+        // SAFETY: both ranges are ours, and both are mapped afterwards.
+        unsafe { mm::mremap_fixed(part.as_ptr().cast(), len, len, flags, target.start()) }?;
+        Ok(target)
+    }
+
+    fn start(&self) -> *mut libc::c_void {
+        self.0.whole().as_ptr().cast()
+    }
+
+    /// io_uring would charge a huge page whole. A kernel that refuses the advice has none.
+    fn keep_pages_small(&self) {
+        let _ = self.0.advise(Advice::LinuxNoHugepage);
     }
 
     /// Has the kernel store to the first bytes. Where a cgroup allows no hugetlb page, that is
     /// `EFAULT`, while a store of our own would be `SIGBUS`.
     fn touch(&self) -> io::Result<()> {
         // SAFETY: the mapping is larger than a `utsname`.
-        check(unsafe { libc::uname(self.as_ptr().cast()) }).map(drop)
+        check(unsafe { libc::uname(self.start().cast()) }).map(drop)
     }
-
-    /// Unmaps all but `len` bytes at `offset`.
-    fn shrink_to(&mut self, offset: usize, len: usize) {
-        let at = |offset| self.start.map_addr(|start| start.saturating_add(offset));
-        let part = |start, len| Self { start, len };
-        let (head, tail) = (
-            part(at(0), offset),
-            part(at(offset + len), self.len - offset - len),
-        );
-        (self.start, self.len) = (at(offset), len);
-        drop((head, tail));
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        if self.len > 0 {
-            // SAFETY: the range is ours, and whatever uses it keeps `self` alive.
-            unsafe { libc::munmap(self.as_ptr().cast(), self.len) };
-        }
-    }
-}
-
-/// # Safety
-///
-/// With `MAP_FIXED`, the range must be the caller's to replace.
-unsafe fn map(address: *mut u8, len: usize, flags: c_int) -> io::Result<NonNull<u8>> {
-    let protection = libc::PROT_READ | libc::PROT_WRITE;
-    // SAFETY: the caller vouches for a fixed address.
-    let start = unsafe {
-        libc::mmap(
-            address.cast(),
-            len,
-            protection,
-            flags | MAP_ANONYMOUS,
-            -1,
-            0,
-        )
-    };
-    NonNull::new(start.cast())
-        .filter(|_| start != libc::MAP_FAILED)
-        .ok_or_else(io::Error::last_os_error)
 }

@@ -1,8 +1,11 @@
 //! Telling a process from its forked children, with no global and no `pthread_atfork`.
 
 use std::process;
+use std::sync::atomic::{AtomicU8, Ordering};
 
-use super::mapping::Mapping;
+use rustix::mm::{Advice, MapFlags};
+
+use crate::sys::Mapping;
 
 /// The process that made this value.
 ///
@@ -19,22 +22,28 @@ impl Owner {
     /// The calling process.
     #[allow(clippy::new_without_default, reason = "no process is a default")]
     pub fn new() -> Self {
-        let mark = Mapping::wiped_on_fork().ok();
-        if let Some(mark) = &mark {
-            // SAFETY: the page is writable, and nobody else has it yet.
-            unsafe { mark.as_ptr().write_volatile(1) };
+        let mark = Mapping::anonymous(1, MapFlags::PRIVATE).ok();
+        let owner = Self {
+            pid: process::id(),
+            mark: mark.filter(|page| page.advise(Advice::LinuxWipeOnFork).is_ok()),
+        };
+        if let Some(mark) = owner.mark() {
+            mark.store(1, Ordering::Relaxed);
         }
-        let pid = process::id();
-        Self { pid, mark }
+        owner
     }
 
     /// Whether the caller is that process. Takes no lock, and as a rule makes no system call.
     pub fn is_here(&self) -> bool {
-        match &self.mark {
-            // SAFETY: the page is readable, and is never written again.
-            Some(mark) => unsafe { mark.as_ptr().read_volatile() == 1 },
+        match self.mark() {
+            Some(mark) => mark.load(Ordering::Relaxed) == 1,
             None => process::id() == self.pid,
         }
+    }
+
+    fn mark(&self) -> Option<&AtomicU8> {
+        // SAFETY: the byte is writable while `self` lives, and is reached in no other way.
+        Some(unsafe { AtomicU8::from_ptr(self.mark.as_ref()?.whole().as_ptr().cast()) })
     }
 }
 
@@ -42,13 +51,13 @@ impl Owner {
 mod tests {
     use std::sync::Arc;
 
-    use super::*;
     use crate::Access;
+    use crate::host::sys::mapping::Pinnable;
     use crate::host::{PinSources, Span};
 
     #[test]
     fn a_forked_child_can_neither_use_nor_release_a_pin() {
-        let span = Span::new(Arc::new(Mapping::private(1).unwrap()), 0..1).unwrap();
+        let span = Span::new(Arc::new(Pinnable::private(1).unwrap()), 0..1).unwrap();
         let mut pin = match PinSources::default().pin(span.clone(), Access::ReadWrite) {
             Ok(pin) => pin,
             Err(error) => return pinfork_testkit::cannot_run(&error.to_string()),

@@ -2,7 +2,9 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use rustix::pipe::{PIPE_BUF, PipeFlags, SpliceFlags, fcntl_getpipe_size, pipe_with, tee};
 
 use super::check;
 use super::span::Span;
@@ -15,18 +17,12 @@ pub(in crate::host) struct Pipe {
 
 impl Pipe {
     pub(in crate::host) fn new() -> io::Result<Self> {
-        let mut ends = [0; 2];
         // io_uring hands a file that might block to a worker thread, and we start no threads.
-        // SAFETY: `ends` has room for two descriptors.
-        check(unsafe { libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC | libc::O_NONBLOCK) })?;
-        // SAFETY: both are new, so nothing else owns them.
-        let [reader, writer] = ends.map(|end| unsafe { File::from_raw_fd(end) });
-        // SAFETY: the call takes no pointer.
-        let capacity = unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ) };
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         Ok(Self {
-            reader,
-            writer,
-            capacity: usize::try_from(capacity).unwrap_or(libc::PIPE_BUF),
+            capacity: fcntl_getpipe_size(&writer).unwrap_or(PIPE_BUF),
+            reader: reader.into(),
+            writer: writer.into(),
         })
     }
 
@@ -60,25 +56,23 @@ impl Pipe {
     #[doc(alias = "vmsplice")]
     pub(in crate::host) fn refer_to(&self, span: &Span) -> io::Result<()> {
         let (writer, flags) = (self.writer.as_raw_fd(), libc::SPLICE_F_NONBLOCK);
+        // rustix would want a slice, which must not cover a span.
         // SAFETY: the span is readable, and the pipe only ever reads it.
         let result = unsafe { libc::vmsplice(writer, &span.iovec(), 1, flags) };
-        whole(result, span.len())
+        whole(check(result)?.cast_unsigned(), span.len())
     }
 
     /// Another pipe that refers to the same first `len` bytes.
     #[doc(alias = "tee")]
     pub(in crate::host) fn duplicate(&self, len: usize) -> io::Result<Self> {
         let other = Self::new()?;
-        let (from, to) = (self.reader.as_raw_fd(), other.writer.as_raw_fd());
-        // SAFETY: the call takes no pointer.
-        let result = unsafe { libc::tee(from, to, len, libc::SPLICE_F_NONBLOCK) };
-        whole(result, len)?;
+        whole(tee(&self.reader, &other.writer, len, SpliceFlags::NONBLOCK)?, len)?;
         Ok(other)
     }
 }
 
-fn whole(result: isize, len: usize) -> io::Result<()> {
-    match check(result)?.cast_unsigned() == len {
+fn whole(moved: usize, len: usize) -> io::Result<()> {
+    match moved == len {
         true => Ok(()),
         false => Err(io::Error::from_raw_os_error(libc::EMSGSIZE)),
     }

@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::check;
+use rustix::mm::{mlock, munlock};
 
 /// A mapping in this process that may be handed to a device.
 ///
@@ -89,12 +89,12 @@ impl Span {
 
     pub(in crate::host) fn lock(&self) -> io::Result<()> {
         // SAFETY: locking changes no byte.
-        check(unsafe { libc::mlock(self.as_ptr().cast(), self.len()) }).map(drop)
+        Ok(unsafe { mlock(self.as_ptr().cast(), self.len()) }?)
     }
 
     pub(in crate::host) fn unlock(&self) {
         // SAFETY: unlocking changes no byte. It fails only for memory that is not mapped.
-        unsafe { libc::munlock(self.as_ptr().cast(), self.len()) };
+        let _ = unsafe { munlock(self.as_ptr().cast(), self.len()) };
     }
 }
 

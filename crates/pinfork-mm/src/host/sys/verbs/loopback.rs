@@ -10,7 +10,7 @@ use std::{io, ptr, thread};
 
 use super::abi::{self, AhAttr, Gid, GlobalRoute, Opaque, PortAttr};
 use super::{Device, Handle, Registration};
-use crate::host::sys::mapping::Mapping;
+use crate::host::sys::mapping::Pinnable;
 use crate::host::{PinError, PinErrorKind, Span};
 
 /// The size of the buffer. It counts against `RLIMIT_MEMLOCK`.
@@ -60,7 +60,7 @@ impl Loopback {
     fn connect(device: &Arc<Device>, address: AhAttr, mtu: c_uint) -> Result<Self, PinError> {
         let f = &device.functions;
         let failed = |call| move |error| PinError::at_setup(call, &error);
-        let buffer = Mapping::private(BUFFER).and_then(|m| Span::new(Arc::new(m), 0..BUFFER));
+        let buffer = Pinnable::private(BUFFER).and_then(|m| Span::new(Arc::new(m), 0..BUFFER));
         let buffer = buffer.map_err(failed("mmap"))?;
         let buffer = Registration::with_flags(device, buffer, abi::ACCESS_LOCAL_WRITE | REMOTE)
             .map_err(failed("ibv_reg_mr"))?;

@@ -1,0 +1,227 @@
+//! What a step's failure means on the host, and what the kernel's version vouches for.
+
+use std::ops::Range;
+
+use super::PinErrorKind;
+use super::subject::{Error, memlock_limit};
+use crate::experiment::failure::{Call, Failure};
+use crate::experiment::report::Finding;
+use crate::{Backing, Obstacle, Step};
+
+type Version = (u32, u32);
+
+/// The first Linux that copies every kind of pinned page at fork. 5.9 left out hugetlb.
+const TRUSTED_SINCE: Version = (5, 12);
+/// Until `PG_anon_exclusive`, a store to a pinned page that had been read-only made a copy of it.
+const LOSES_PINS_WITHOUT_FORK: Range<Version> = TRUSTED_SINCE..(5, 19);
+
+/// A step could not run, for a reason that is no fault of the kernel's.
+pub(super) struct Untried {
+    pub(super) why: String,
+    /// Another pin source might do better.
+    pub(super) is_about_the_source: bool,
+}
+
+impl Untried {
+    pub(super) fn by_the_source(why: impl Into<String>) -> Self {
+        Self {
+            why: why.into(),
+            is_about_the_source: true,
+        }
+    }
+}
+
+pub(super) struct Kernel {
+    /// What `uname -r` prints.
+    release: String,
+}
+
+impl Kernel {
+    pub(super) fn running() -> Self {
+        let release = rustix::system::uname().release().to_string_lossy().into();
+        Self { release }
+    }
+
+    fn version(&self) -> Version {
+        let mut numbers = (self.release.split(|c: char| !c.is_ascii_digit())).map(str::parse);
+        let mut next = || numbers.next()?.ok();
+        next().zip(next()).unwrap_or_default()
+    }
+
+    pub(super) fn is_trusted(&self) -> bool {
+        self.version() >= TRUSTED_SINCE
+    }
+
+    pub(super) fn interpret(
+        &self,
+        step: Step,
+        result: Result<(), Failure<Error>>,
+    ) -> Result<Finding, Untried> {
+        let failure = match result {
+            Ok(()) => return Ok(Finding::Passed),
+            // Such a kernel says 1 itself, and a 0 would not save the page, since no fork loses it.
+            Err(failure)
+                if failure.is_refuted_by_protect_alone()
+                    && LOSES_PINS_WITHOUT_FORK.contains(&self.version()) =>
+            {
+                return Ok(Finding::LeftOut(format!(
+                    "Linux before 5.19 loses a pin on pages that are made read-only, fork or no \
+                     fork: {failure}"
+                )));
+            }
+            Err(Failure::Refuted(refutation, _)) => return Ok(Finding::Refuted(*refutation)),
+            Err(failure) => failure,
+        };
+        let advice = match &failure {
+            Failure::Error(call, error) => match shortage(step, &failure, *call, error) {
+                Some(why) => {
+                    let is_about_the_source = *call == Call::Pin;
+                    return Err(Untried {
+                        why,
+                        is_about_the_source,
+                    });
+                }
+                None => advice(error),
+            },
+            _ => TRY_AGAIN.to_owned(),
+        };
+        let cause = format!("in step {}, {failure}", step.name());
+        Ok(Finding::Blocked(Obstacle::new(cause, advice)))
+    }
+
+    /// What follows when no source could try `step`.
+    pub(super) fn excuse(&self, step: Step, why: &str) -> Finding {
+        let (major, minor) = TRUSTED_SINCE;
+        if self.is_trusted() {
+            return Finding::Assumed(format!(
+                "{why}; Linux has handled the case since {major}.{minor}"
+            ));
+        }
+        if !step.is_basic() {
+            return Finding::LeftOut(why.to_owned());
+        }
+        Finding::Blocked(Obstacle::new(
+            format!(
+                "a step could not be tried ({why}), and Linux {} is too old to be trusted without it",
+                self.release.escape_debug()
+            ),
+            format!(
+                "use Linux {major}.{minor} or later, or let every step run: that takes the verbs pin \
+                 source, transparent huge pages, 2 free pages in vm.nr_hugepages and `ulimit -l 8192`"
+            ),
+        ))
+    }
+}
+
+/// Whether a step stopped only because the host could not spare what it needs.
+fn shortage(step: Step, failure: &Failure<Error>, call: Call, error: &Error) -> Option<String> {
+    let why = match (step.backing(), call, error.raw_os_error()) {
+        (Backing::Base, Call::Map | Call::Change | Call::Pin | Call::Fork, _)
+            if !step.is_basic() =>
+        {
+            return Some(failure.to_string());
+        }
+        (Backing::Base, ..) => return None,
+        (_, Call::Map, _) => "no such page could be had",
+        (_, Call::Pin, Some(libc::ENOMEM)) => "the memlock limit has no room for one",
+        // libibverbs' workaround cannot advise on part of a hugetlb page.
+        (Backing::Hugetlb, Call::Pin, _) => "this pin source would not take one",
+        (Backing::Hugetlb, Call::Fork, Some(libc::ENOMEM)) => {
+            "the pool has no page for the child's copy"
+        }
+        _ => return None,
+    };
+    Some(why.to_owned())
+}
+
+const TRY_AGAIN: &str = "try again, or with another pin source";
+
+pub(super) fn advice(error: &Error) -> String {
+    let kind = match error {
+        Error::Pin(error) => Some(error.kind()),
+        Error::FollowsAddresses => return "use a pin source that takes real pins".to_owned(),
+        Error::Io(_) => None,
+    };
+    match (kind, error.raw_os_error(), memlock_limit()) {
+        (Some(PinErrorKind::Failed), Some(libc::ENOMEM), Some(limit)) => {
+            return format!(
+                "raise the memlock limit (`ulimit -l`, or `--ulimit memlock=` for a container): \
+                 it is {} KiB, which all of this user's io_uring programs share",
+                limit / 1024
+            );
+        }
+        (Some(PinErrorKind::Unavailable | PinErrorKind::Refused), ..) => {
+            "allow io_uring (see the seccomp profile and kernel.io_uring_disabled), or provide \
+             libibverbs and an RDMA device with an active port"
+        }
+        (Some(PinErrorKind::Inherited), ..) => "make the pin sources in the process that uses them",
+        (_, Some(libc::EMFILE | libc::ENFILE), _) => "raise the limit on open files (`ulimit -n`)",
+        (_, Some(libc::EAGAIN), _) => "raise the limit on processes (`ulimit -u`, or pids.max)",
+        (_, Some(libc::ENOMEM), _) => "free some memory, or confirm before the process has grown",
+        (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS), _) => {
+            "look for a seccomp filter or a security module that forbids the call"
+        }
+        _ => TRY_AGAIN,
+    }
+    .to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+    use std::rc::Rc;
+
+    use super::*;
+
+    fn failed(step: Step, call: Call, release: &str) -> Finding {
+        let error = Rc::new(io::Error::from_raw_os_error(libc::ENOMEM).into());
+        let release = release.to_owned();
+        let kernel = Kernel { release };
+        let tried = kernel.interpret(step, Err(Failure::Error(call, error)));
+        tried.unwrap_or_else(|untried| kernel.excuse(step, &untried.why))
+    }
+
+    #[test]
+    fn hugetlb_may_go_untried_only_from_linux_5_12() {
+        let untried = |release| failed(Step::HugetlbPage, Call::Map, release);
+        for new in ["5.12.0", "5.12-rc1", "6.1.0-18-amd64", "10.0"] {
+            assert!(matches!(untried(new), Finding::Assumed(_)), "{new}");
+        }
+        for old in ["5.11.22", "5.9.0", "4.18.0-553.el8", "2.6.72", "6", "", "linux-6.1"] {
+            assert!(matches!(untried(old), Finding::Blocked(_)), "{old}");
+        }
+    }
+
+    #[test]
+    fn an_old_kernel_that_cannot_try_a_later_step_has_incomplete_evidence() {
+        let found = failed(Step::Remap, Call::Change, "4.18.0-553.el8");
+        assert!(matches!(found, Finding::LeftOut(_)));
+    }
+
+    #[test]
+    fn no_version_excuses_any_other_failure() {
+        for (step, call) in [
+            (Step::ParentWrites, Call::Map),
+            (Step::TwoForks, Call::Pin),
+            (Step::TransparentHugePage, Call::Fork),
+            (Step::HugetlbPage, Call::ChildLoad),
+            (Step::Walk, Call::ChildLoad),
+        ] {
+            let found = failed(step, call, "6.12.0");
+            assert!(matches!(found, Finding::Blocked(_)), "{step:?}");
+        }
+    }
+
+    #[test]
+    fn only_linux_5_12_to_5_18_is_forgiven_a_pin_that_protect_alone_loses() {
+        let is_refuted = |release: &str, failure| {
+            let release = release.to_owned();
+            let found = Kernel { release }.interpret(Step::Protect, Err(failure));
+            matches!(found, Ok(Finding::Refuted(_)))
+        };
+        for (release, refuted) in [("5.10.0", true), ("5.15.0", false), ("5.19.0", true)] {
+            assert_eq!(is_refuted(release, Failure::of_protect(false)), refuted);
+            assert!(is_refuted(release, Failure::of_protect(true)));
+        }
+    }
+}

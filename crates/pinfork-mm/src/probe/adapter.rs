@@ -1,0 +1,229 @@
+//! The experiment's operations as the guest's system calls.
+
+use super::guest::{Guest, LAUNCHER, Result, system_call};
+use super::sys::{DATA, DATA_LEN, number};
+use super::{ProbeError, Sandbox};
+use crate::{Access, Backing, Feature, Identity, Sharing, Subject};
+
+const PROT_READ: u64 = 1;
+const PROT_READ_WRITE: u64 = 3;
+const MAP_SHARED: u64 = 1;
+const MAP_PRIVATE: u64 = 2;
+const MAP_FIXED: u64 = 0x10;
+const MAP_PRIVATE_ANONYMOUS: u64 = MAP_PRIVATE | 0x20;
+const MAP_HUGETLB: u64 = 0x4_0000;
+const MAP_HUGE_SHIFT: u32 = 26;
+const MREMAP_MAYMOVE_FIXED: u64 = 3;
+const MADV_HUGEPAGE: u64 = 14;
+const ENOMEM: i32 = 12;
+const ENOSYS: i32 = 38;
+const NO_FILE: u64 = u64::MAX;
+
+/// A running probe guest, as a subject of the experiment. Dropping it ends the guest.
+#[derive(Debug)]
+pub struct Probe<S: Sandbox> {
+    guest: Guest<S>,
+    has_hugetlb: bool,
+}
+
+/// One of the probe guest's processes.
+#[derive(Debug)]
+pub struct Process(usize);
+
+impl<S: Sandbox> Probe<S> {
+    /// Takes over the guest that has just been launched in `sandbox`.
+    pub fn new(sandbox: S) -> core::result::Result<Self, ProbeError<S::Error>> {
+        let mut probe = Self {
+            guest: Guest::new(sandbox)?,
+            has_hugetlb: true,
+        };
+        probe.has_hugetlb = probe.finds_hugetlb()?;
+        Ok(probe)
+    }
+
+    /// Whether `MAP_HUGETLB` means anything to the kernel.
+    fn finds_hugetlb(&mut self) -> Result<S, bool> {
+        let Some(huge) = self.page_size(Backing::Hugetlb) else {
+            return Ok(false);
+        };
+        let address = match self.mmap(LAUNCHER, 0, 1, hugetlb_flags(huge), NO_FILE) {
+            Err(ProbeError::Call { errno, .. }) => return Ok(errno == ENOMEM),
+            mapped => mapped?,
+        };
+        // The byte took a whole huge page only if less than that cannot be unmapped.
+        let mut unmap = |len| self.call(LAUNCHER, "munmap", number::MUNMAP, [address, len]);
+        Ok(unmap(1).is_err() && unmap(huge as u64).is_ok())
+    }
+
+    fn call<const N: usize>(
+        &mut self,
+        seat: usize,
+        name: &'static str,
+        number: i64,
+        arguments: [u64; N],
+    ) -> Result<S, u64> {
+        (self.guest).call(seat, name, system_call(number, arguments), &[])
+    }
+
+    fn mmap(&mut self, seat: usize, at: u64, len: usize, flags: u64, file: u64) -> Result<S, u64> {
+        let arguments = [at, len as u64, PROT_READ_WRITE, flags, file, 0];
+        self.call(seat, "mmap", number::MMAP, arguments)
+    }
+
+    fn fill(&mut self, seat: usize, file: u64, mut contents: &[u8]) -> Result<S> {
+        while !contents.is_empty() {
+            let part = &contents[..contents.len().min(DATA_LEN)];
+            let write = system_call(number::WRITE, [file, DATA, part.len() as u64]);
+            let written = self.guest.call(seat, "write", write, part)?;
+            // Whatever count the kernel gives, the loop ends. A short file then shows in its bytes.
+            let written = usize::try_from(written).map_or(1, |n| n.clamp(1, part.len()));
+            contents = &contents[written..];
+        }
+        Ok(())
+    }
+}
+
+fn hugetlb_flags(page_size: usize) -> u64 {
+    MAP_PRIVATE_ANONYMOUS | MAP_HUGETLB | u64::from(page_size.trailing_zeros()) << MAP_HUGE_SHIFT
+}
+
+/// `None` if the kernel does not know the call.
+fn if_known<T, E>(
+    result: core::result::Result<T, ProbeError<E>>,
+) -> core::result::Result<Option<T>, ProbeError<E>> {
+    match result {
+        Err(ProbeError::Call { errno: ENOSYS, .. }) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+impl<S: Sandbox> Subject for Probe<S> {
+    type Space = Process;
+    type Pin = S::Pin;
+    type Error = ProbeError<S::Error>;
+
+    fn identity(&self) -> Option<Identity> {
+        self.guest.sandbox.identity()
+    }
+
+    fn lacks(&self, feature: Feature) -> bool {
+        self.guest.sandbox.lacks(feature)
+    }
+
+    fn page_size(&self, backing: Backing) -> Option<usize> {
+        (self.guest.sandbox.page_size(backing))
+            .filter(|_| backing != Backing::Hugetlb || self.has_hugetlb)
+    }
+
+    fn new_space(&mut self) -> Result<S, Process> {
+        match self.lacks(Feature::Fork) {
+            true => Ok(Process(LAUNCHER)),
+            false => self.guest.fork(LAUNCHER).map(Process),
+        }
+    }
+
+    fn map(&mut self, process: &mut Process, len: usize, backing: Backing) -> Result<S, u64> {
+        let (seat, page) = (process.0, self.page_size(backing).unwrap_or(1));
+        match backing {
+            Backing::Base => self.mmap(seat, 0, len, MAP_PRIVATE_ANONYMOUS, NO_FILE),
+            Backing::Hugetlb => self.mmap(seat, 0, len, hugetlb_flags(page), NO_FILE),
+            Backing::TransparentHuge => {
+                let room = self.mmap(seat, 0, len + page, MAP_PRIVATE_ANONYMOUS, NO_FILE)?;
+                let start = room.checked_next_multiple_of(page as u64).unwrap_or(room);
+                // A kernel that refuses the advice gives what it gives any large mapping.
+                let advice = [start, len as u64, MADV_HUGEPAGE];
+                match self.call(seat, "madvise", number::MADVISE, advice) {
+                    Ok(_) | Err(ProbeError::Call { .. }) => Ok(start),
+                    Err(error) => Err(error),
+                }
+            }
+        }
+    }
+
+    fn read(&mut self, process: &mut Process, address: u64, bytes: &mut [u8]) -> Result<S> {
+        self.guest.load(process.0, address, bytes)
+    }
+
+    fn write(&mut self, process: &mut Process, address: u64, bytes: &[u8]) -> Result<S> {
+        self.guest.store(process.0, address, bytes)
+    }
+
+    fn fork(&mut self, parent: &mut Process) -> Result<S, Process> {
+        self.guest.fork(parent.0).map(Process)
+    }
+
+    fn exit(&mut self, process: Process) -> Result<S> {
+        match process.0 {
+            LAUNCHER => Ok(()),
+            seat => self.guest.exit(seat),
+        }
+    }
+
+    fn pin(&mut self, of: &mut Process, at: u64, len: usize, access: Access) -> Result<S, S::Pin> {
+        let pid = self.guest.pid(of.0);
+        (self.guest.sandbox.pin(pid, at, len, access)).map_err(ProbeError::Sandbox)
+    }
+
+    fn device_read(&mut self, pin: &mut S::Pin, offset: usize, bytes: &mut [u8]) -> Result<S> {
+        (self.guest.sandbox.device_read(pin, offset, bytes)).map_err(ProbeError::Sandbox)
+    }
+
+    fn device_write(&mut self, pin: &mut S::Pin, offset: usize, bytes: &[u8]) -> Result<S> {
+        (self.guest.sandbox.device_write(pin, offset, bytes)).map_err(ProbeError::Sandbox)
+    }
+
+    fn unpin(&mut self, pin: S::Pin) -> Result<S> {
+        self.guest.sandbox.unpin(pin).map_err(ProbeError::Sandbox)
+    }
+
+    fn replace(&mut self, process: &mut Process, at: u64, len: usize) -> Result<S, Option<()>> {
+        let flags = MAP_PRIVATE_ANONYMOUS | MAP_FIXED;
+        if_known(self.mmap(process.0, at, len, flags, NO_FILE).map(drop))
+    }
+
+    fn protect(
+        &mut self,
+        process: &mut Process,
+        address: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<S, Option<()>> {
+        let protection = match access {
+            Access::ReadOnly => PROT_READ,
+            Access::ReadWrite => PROT_READ_WRITE,
+        };
+        let arguments = [address, len as u64, protection];
+        if_known((self.call(process.0, "mprotect", number::MPROTECT, arguments)).map(drop))
+    }
+
+    fn remap(&mut self, process: &mut Process, at: u64, len: usize) -> Result<S, Option<u64>> {
+        let target = self.mmap(process.0, 0, len, MAP_PRIVATE_ANONYMOUS, NO_FILE)?;
+        let arguments = [at, len as u64, len as u64, MREMAP_MAYMOVE_FIXED, target];
+        if_known(self.call(process.0, "mremap", number::MREMAP, arguments))
+    }
+
+    fn map_file(
+        &mut self,
+        process: &mut Process,
+        contents: &[u8],
+        sharing: Sharing,
+    ) -> Result<S, Option<u64>> {
+        let (seat, create) = (process.0, system_call(number::MEMFD_CREATE, [DATA, 0]));
+        let Some(file) = if_known(self.guest.call(seat, "memfd_create", create, b"probe\0"))? else {
+            return Ok(None);
+        };
+        let flags = match sharing {
+            Sharing::Private => MAP_PRIVATE,
+            Sharing::Shared => MAP_SHARED,
+        };
+        let filled = self.fill(seat, file, contents);
+        let mapped = filled.and_then(|()| self.mmap(seat, 0, contents.len(), flags, file));
+        self.call(seat, "close", number::CLOSE, [file])?;
+        if_known(mapped)
+    }
+
+    fn limit_memory(&mut self, of: &mut Process, pages: Option<usize>) -> Result<S, Option<()>> {
+        let pid = self.guest.pid(of.0);
+        (self.guest.sandbox.limit_memory(pid, pages)).map_err(ProbeError::Sandbox)
+    }
+}
