@@ -46,14 +46,18 @@ mod experiment;
 pub mod host;
 #[cfg(feature = "manager")]
 pub mod manager;
-#[cfg(all(feature = "probe", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg(all(
+    feature = "probe",
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
 pub mod probe;
 #[cfg(feature = "host")]
 mod sys;
 
-pub use experiment::{Experiment, confirm};
 pub use experiment::evidence::{Evidence, Gap};
 pub use experiment::identity::Identity;
 pub use experiment::report::{Obstacle, Outcome, Refutation, Report, Verdict};
 pub use experiment::steps::Step;
 pub use experiment::subject::{Access, Backing, Feature, Sharing, Subject};
+pub use experiment::{Experiment, confirm};

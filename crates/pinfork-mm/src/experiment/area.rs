@@ -23,13 +23,18 @@ pub(super) fn map<S: Subject + ?Sized>(
     let mut anonymous = |len: usize, backing| {
         let unit = page_size(subject, backing)?;
         let len = len.next_multiple_of(unit);
-        let address = subject.map(space, len, backing).map_err(failed(Call::Map))?;
+        let address = subject
+            .map(space, len, backing)
+            .map_err(failed(Call::Map))?;
         Ok::<_, Failure<_>>((address, end_of(address, len, unit)?))
     };
     let mut pages = match layout {
         Layout::Plain | Layout::Large => model.mapping(anonymous(len, Backing::Base)?.0, count),
         Layout::Pair => {
-            let (a, b) = (anonymous(half, Backing::Base)?, anonymous(half, Backing::Base)?);
+            let (a, b) = (
+                anonymous(half, Backing::Base)?,
+                anonymous(half, Backing::Base)?,
+            );
             let halves = [a.min(b), a.max(b)].map(|(start, _)| model.mapping(start, count / 2));
             halves.concat()
         }

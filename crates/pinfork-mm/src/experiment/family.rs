@@ -103,7 +103,10 @@ pub(super) fn run_together<S: Subject + ?Sized>(
     Ok(results.into_iter().map(|r| r.and(ended.clone())).collect())
 }
 
-pub(super) fn page_size<S: Subject + ?Sized>(subject: &S, backing: Backing) -> StepResult<S, usize> {
+pub(super) fn page_size<S: Subject + ?Sized>(
+    subject: &S,
+    backing: Backing,
+) -> StepResult<S, usize> {
     // The limit on ordinary pages bounds what the experiment allocates.
     let limit = match backing {
         Backing::Base => 2 << 20,
@@ -127,7 +130,10 @@ impl<'a, S: Subject + ?Sized> Family<'a, S> {
     /// The subject and one of its living spaces.
     pub(super) fn enter(&mut self, key: usize) -> (&mut S, &mut S::Space) {
         let space = self.spaces.get_mut(&key);
-        (self.subject, space.expect("a trial forgets what has exited"))
+        (
+            self.subject,
+            space.expect("a trial forgets what has exited"),
+        )
     }
 
     /// Returns the child's key.

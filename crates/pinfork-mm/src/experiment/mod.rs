@@ -141,14 +141,22 @@ impl Experiment {
             }
             Step::ParentWrites => match self.try_step(subject, step) {
                 Err(Failure::Error(Call::Fork, _)) => Finding::Assumed(NO_FORK.into()),
-                Ok(()) => blocked(step, &Failure::<&str>::Nonsense("a child, though it lacks fork")),
+                Ok(()) => blocked(
+                    step,
+                    &Failure::<&str>::Nonsense("a child, though it lacks fork"),
+                ),
                 result => self.find(subject, step, result),
             },
             _ => Finding::Assumed(NO_FORK.into()),
         })
     }
 
-    fn find<S: Subject + ?Sized>(&self, subject: &mut S, step: Step, tried: StepResult<S>) -> Finding {
+    fn find<S: Subject + ?Sized>(
+        &self,
+        subject: &mut S,
+        step: Step,
+        tried: StepResult<S>,
+    ) -> Finding {
         match tried {
             Ok(()) => Finding::Passed,
             Err(Failure::Refuted(refutation, _)) => Finding::Refuted(*refutation),
@@ -170,7 +178,11 @@ impl Experiment {
     }
 
     /// Runs each script of `step` in a family of its own. One that meets a limit spoils no other.
-    pub(crate) fn try_step<S: Subject + ?Sized>(&self, subject: &mut S, step: Step) -> StepResult<S> {
+    pub(crate) fn try_step<S: Subject + ?Sized>(
+        &self,
+        subject: &mut S,
+        step: Step,
+    ) -> StepResult<S> {
         let mut result = Ok(());
         for script in self.scripts(subject, step)? {
             match run_alone(subject, &script) {
@@ -211,7 +223,9 @@ impl Experiment {
             Step::ManyForks => thresholds::many_forks(self),
             Step::Walk => {
                 let mut huge = vec![Backing::TransparentHuge, Backing::Hugetlb];
-                huge.retain(|&kind| page_size(subject, kind).is_ok_and(|s| s <= MAX_WALKED_HUGE_PAGE));
+                huge.retain(|&kind| {
+                    page_size(subject, kind).is_ok_and(|s| s <= MAX_WALKED_HUGE_PAGE)
+                });
                 walk::rounds(self, &huge)
             }
             _ => vec![short::script(step)],

@@ -142,7 +142,11 @@ impl Model {
     }
 
     /// Those of `pages` that exist, up to the first that does not `follow` the one before.
-    pub(super) fn view(&self, pages: &Pages, follow: impl Fn(&Page, &Page) -> bool) -> Option<View> {
+    pub(super) fn view(
+        &self,
+        pages: &Pages,
+        follow: impl Fn(&Page, &Page) -> bool,
+    ) -> Option<View> {
         let area = self.processes.get(&pages.process)?.get(&pages.area)?;
         let first = pages.range.start;
         let run = area.get(first..pages.range.end.min(area.len()))?;
@@ -201,7 +205,11 @@ impl Model {
             let mut byte = u8::try_from((part.start + shift) % PERIOD).unwrap_or(0);
             let mut period = vec![0; part.len().min(PERIOD)];
             period.fill_with(|| {
-                byte = if usize::from(byte) == PERIOD { 1 } else { byte + 1 };
+                byte = if usize::from(byte) == PERIOD {
+                    1
+                } else {
+                    byte + 1
+                };
                 byte
             });
             let mut bytes = period.repeat(part.len().div_ceil(PERIOD));

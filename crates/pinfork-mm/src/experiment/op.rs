@@ -103,7 +103,10 @@ impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut on = |pages: &Pages, verb: &str, rest: fmt::Arguments<'_>| {
             let (process, area, range) = (pages.process, pages.area, &pages.range);
-            write!(f, "process {process} {verb} pages {range:?} of area {area}{rest}")
+            write!(
+                f,
+                "process {process} {verb} pages {range:?} of area {area}{rest}"
+            )
         };
         let named = |access: &Access| match access {
             Access::ReadOnly => "read-only",

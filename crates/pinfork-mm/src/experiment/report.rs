@@ -34,7 +34,8 @@ impl Findings {
         let mut findings = Self::default();
         for &step in steps {
             let mut outcomes = findings.steps.iter().map(|(_, outcome)| outcome);
-            let is_settled = outcomes.any(|o| matches!(o, Outcome::Refuted(_) | Outcome::Blocked(_)));
+            let is_settled =
+                outcomes.any(|o| matches!(o, Outcome::Refuted(_) | Outcome::Blocked(_)));
             let skip = |gaps: &mut Vec<Gap>, why: String| {
                 gaps.push(Gap::new(Some(step), &why));
                 Outcome::Skipped(why)
@@ -57,7 +58,9 @@ impl Findings {
 
     #[cfg(feature = "host")]
     pub(crate) fn all_blocked(steps: &[Step], by: &Obstacle) -> Self {
-        let steps = steps.iter().map(|&step| (step, Outcome::Blocked(by.clone())));
+        let steps = steps
+            .iter()
+            .map(|&step| (step, Outcome::Blocked(by.clone())));
         Self {
             steps: steps.collect(),
             gaps: Gaps::default(),
@@ -223,7 +226,9 @@ impl fmt::Display for Refutation {
         write!(f, "in step {step}, after {after}, {load} gave ")?;
         self.found.iter().try_for_each(|b| write!(f, "{b:02x}"))?;
         write!(f, " at offset {} instead of ", self.offset)?;
-        self.expected.iter().try_for_each(|b| write!(f, "{b:02x}"))?;
+        self.expected
+            .iter()
+            .try_for_each(|b| write!(f, "{b:02x}"))?;
         // The name of a short step says what happened, and that of a long one does not.
         match &self.sequence[..] {
             _ if !self.step.is_long() => Ok(()),

@@ -152,7 +152,11 @@ impl Step {
 
     /// A hugetlb pool with just one free page would fail everyone's fork.
     pub(super) fn can_share_forks(self) -> bool {
-        let alone = [Self::HugetlbPage, Self::PinsInChildren, Self::ForkWithoutMemory];
+        let alone = [
+            Self::HugetlbPage,
+            Self::PinsInChildren,
+            Self::ForkWithoutMemory,
+        ];
         !self.is_long() && !alone.contains(&self)
     }
 }
@@ -180,7 +184,9 @@ impl fmt::Display for Step {
             Self::Remap => "a pin holds when its pages move to another address",
             Self::SharedFile => "a pinned page of a shared file stays shared with the child",
             Self::PrivateFile => "a pin on a private mapping of a file holds",
-            Self::ForkWithoutMemory => "a fork with no memory for the copy leaves the pin as it was",
+            Self::ForkWithoutMemory => {
+                "a fork with no memory for the copy leaves the pin as it was"
+            }
             Self::ManyPins => "many pins hold",
             Self::LargePins => "large pins hold",
             Self::ManyForks => "a pin holds across many forks",

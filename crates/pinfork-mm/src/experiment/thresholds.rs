@@ -106,7 +106,11 @@ pub(super) fn large_pins(experiment: &Experiment, page_size: usize) -> Vec<Vec<O
 }
 
 pub(super) fn many_forks(experiment: &Experiment) -> Vec<Vec<Op>> {
-    let (count, generations) = if experiment.brief { (9, 0) } else { (OVER_256, 18) };
+    let (count, generations) = if experiment.brief {
+        (9, 0)
+    } else {
+        (OVER_256, 18)
+    };
     let on_two_pages = |write: &dyn Fn(&mut Writer, &Pages, &Pages)| {
         script(|w| {
             let area = w.map(FIRST, 2, Layout::Plain);

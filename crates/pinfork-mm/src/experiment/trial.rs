@@ -310,7 +310,9 @@ impl<S: Subject + ?Sized> Trial<S> {
         let new = implemented(moved, Call::Change, "remap", Some(Feature::Remap))?;
         end_of(new, len, self.model.page_size)?;
         if new == old {
-            return Err(Failure::Nonsense("the old address for pages that should move"));
+            return Err(Failure::Nonsense(
+                "the old address for pages that should move",
+            ));
         }
         for page in self.model.split(pages, &view) {
             page.address = page.address - old + new;

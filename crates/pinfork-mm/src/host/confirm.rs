@@ -15,7 +15,10 @@ use crate::{Access, Experiment, Gap, Identity, Obstacle, Report, Step, Verdict};
 /// The steps that no host can try, and why.
 const BEYOND_REACH: [(Step, &str); 2] = [
     (Step::PinsInChildren, "only the calling process can pin"),
-    (Step::ForkWithoutMemory, "the host's memory cannot be used up on purpose"),
+    (
+        Step::ForkWithoutMemory,
+        "the host's memory cannot be used up on purpose",
+    ),
 ];
 
 /// What the experiment found on the host, and with which pins.
@@ -79,7 +82,10 @@ pub fn confirm_thoroughly(sources: &PinSources) -> HostReport {
 }
 
 fn run(sources: &PinSources, thorough: bool) -> HostReport {
-    let (sources, kernel) = (sources.clone().require(Property::HoldsFrames), Kernel::running());
+    let (sources, kernel) = (
+        sources.clone().require(Property::HoldsFrames),
+        Kernel::running(),
+    );
     let is_short = !thorough && kernel.is_trusted();
     let mut steps = Step::ALL.to_vec();
     steps.retain(|&step| BEYOND_REACH.iter().all(|(other, _)| *other != step));
@@ -189,7 +195,9 @@ impl Pinner {
 
     fn attempt(&mut self, step: Step, kernel: &Kernel) -> Result<Finding, Untried> {
         if !self.can_pin_for(step) {
-            return Err(Untried::by_the_source("this pin source cannot pin read-only"));
+            return Err(Untried::by_the_source(
+                "this pin source cannot pin read-only",
+            ));
         }
         // The long steps come last, and ask for more than many a limit will ever allow.
         if step.is_long() {

@@ -187,7 +187,15 @@ mod tests {
         for new in ["5.12.0", "5.12-rc1", "6.1.0-18-amd64", "10.0"] {
             assert!(matches!(untried(new), Finding::Assumed(_)), "{new}");
         }
-        for old in ["5.11.22", "5.9.0", "4.18.0-553.el8", "2.6.72", "6", "", "linux-6.1"] {
+        for old in [
+            "5.11.22",
+            "5.9.0",
+            "4.18.0-553.el8",
+            "2.6.72",
+            "6",
+            "",
+            "linux-6.1",
+        ] {
             assert!(matches!(untried(old), Finding::Blocked(_)), "{old}");
         }
     }

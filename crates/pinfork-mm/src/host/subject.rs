@@ -190,7 +190,13 @@ impl Subject for Host {
         Ok(Some(found.mapping.replace(found.range)?))
     }
 
-    fn protect(&mut self, space: &mut Space, at: u64, len: usize, to: Access) -> Result<Option<()>> {
+    fn protect(
+        &mut self,
+        space: &mut Space,
+        at: u64,
+        len: usize,
+        to: Access,
+    ) -> Result<Option<()>> {
         let found = space.find(at, len)?;
         Ok(Some(found.mapping.protect(found.range, to)?))
     }

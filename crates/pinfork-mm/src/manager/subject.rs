@@ -175,7 +175,11 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
         Ok(Some(address.get()))
     }
 
-    fn limit_memory(&mut self, of: &mut Running<C>, pages: Option<usize>) -> io::Result<Option<()>> {
+    fn limit_memory(
+        &mut self,
+        of: &mut Running<C>,
+        pages: Option<usize>,
+    ) -> io::Result<Option<()>> {
         let bytes = pages.map(|pages| pages as u64 * PAGE_SIZE);
         Ok(Some(of.space.set_fork_copy_limit(bytes)?))
     }

@@ -209,7 +209,8 @@ impl<S: Sandbox> Subject for Probe<S> {
         sharing: Sharing,
     ) -> Result<S, Option<u64>> {
         let (seat, create) = (process.0, system_call(number::MEMFD_CREATE, [DATA, 0]));
-        let Some(file) = if_known(self.guest.call(seat, "memfd_create", create, b"probe\0"))? else {
+        let Some(file) = if_known(self.guest.call(seat, "memfd_create", create, b"probe\0"))?
+        else {
             return Ok(None);
         };
         let flags = match sharing {

@@ -6,8 +6,6 @@
 use alloc::vec;
 use alloc::vec::Vec;
 
-use zerocopy::IntoBytes;
-
 use super::Sandbox;
 use super::sys::{DATA, DATA_LEN, Request, number};
 
@@ -62,14 +60,6 @@ pub(super) struct Guest<S: Sandbox> {
     is_lost: bool,
 }
 
-/// A request that makes no system call.
-fn idle() -> Request {
-    Request {
-        number: -1,
-        ..Request::default()
-    }
-}
-
 pub(super) fn system_call<const N: usize>(number: i64, given: [u64; N]) -> Request {
     let mut request = Request {
         number,
@@ -88,12 +78,15 @@ impl<S: Sandbox> Guest<S> {
             is_lost: false,
         };
         for _ in 0..=MAX_PROCESSES {
-            let mut ends = [0_u32; 2];
+            let mut ends = [[0; 4]; 2];
             let request = system_call(number::PIPE2, [DATA, 0]);
-            checked("pipe2", guest.exchange(request, &[], ends.as_mut_bytes())?)?;
+            checked(
+                "pipe2",
+                guest.exchange(request, &[], ends.as_flattened_mut())?,
+            )?;
             guest.seats.push(Seat {
-                sleep: ends[0].into(),
-                wake: ends[1].into(),
+                sleep: u32::from_le_bytes(ends[0]).into(),
+                wake: u32::from_le_bytes(ends[1]).into(),
                 pid: None,
                 parent: LAUNCHER,
             });
@@ -121,7 +114,10 @@ impl<S: Sandbox> Guest<S> {
 
     pub(super) fn load(&mut self, seat: usize, address: u64, bytes: &mut [u8]) -> Result<S> {
         self.wake(seat)?;
-        for (part, from) in bytes.chunks_mut(DATA_LEN).zip((address..).step_by(DATA_LEN)) {
+        for (part, from) in bytes
+            .chunks_mut(DATA_LEN)
+            .zip((address..).step_by(DATA_LEN))
+        {
             self.exchange(copy(DATA, from, part.len()), &[], part)?;
         }
         Ok(())
@@ -171,7 +167,7 @@ impl<S: Sandbox> Guest<S> {
             let request = Request {
                 wake: self.seats[seat].wake,
                 sleep: self.seats[self.awake].sleep,
-                ..idle()
+                ..Request::idle()
             };
             self.exchange(request, &[], &mut [])?;
             self.awake = seat;
@@ -181,13 +177,13 @@ impl<S: Sandbox> Guest<S> {
 
     /// Sends a request and `data`. Returns the result, and fills `back` from what follows that.
     fn exchange(&mut self, request: Request, data: &[u8], back: &mut [u8]) -> Result<S, i64> {
-        let mut result = 0_i64;
-        let mut reply = vec![0; size_of_val(&result) + back.len()];
+        let mut result = [0; 8];
+        let mut reply = vec![0; result.len() + back.len()];
         self.send(request, data, &mut reply)?;
-        let (head, rest) = reply.split_at(size_of_val(&result));
-        result.as_mut_bytes().copy_from_slice(head);
+        let (head, rest) = reply.split_at(result.len());
+        result.copy_from_slice(head);
         back.copy_from_slice(rest);
-        Ok(result)
+        Ok(i64::from_le_bytes(result))
     }
 
     fn send(&mut self, mut request: Request, data: &[u8], reply: &mut [u8]) -> Result<S> {
@@ -219,7 +215,7 @@ fn copy(to: u64, from: u64, count: usize) -> Request {
         to,
         from,
         count: count as u64,
-        ..idle()
+        ..Request::idle()
     }
 }
 

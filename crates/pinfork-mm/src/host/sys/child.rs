@@ -135,7 +135,9 @@ impl Child {
                 IDLE => return Ok(()),
                 UNMAPPED => return Err(io::Error::other("the child did not inherit the memory")),
                 _ if wait(&self.mailbox().state, request, DEATH_CHECK) => {}
-                _ if self.reap(WaitOptions::NOHANG) => return Err(io::Error::other("the child died")),
+                _ if self.reap(WaitOptions::NOHANG) => {
+                    return Err(io::Error::other("the child died"));
+                }
                 _ if asked.elapsed() > PATIENCE => {
                     self.kill();
                     return Err(io::Error::other("the child did not answer"));

@@ -105,7 +105,10 @@ impl Pinnable {
     ///
     /// The range stays mapped. In a hole, another thread could map what our `drop` then unmapped.
     pub(in crate::host) fn move_out(&self, range: Range<usize>) -> io::Result<Self> {
-        let (part, flags) = (self.0.part(range), MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP);
+        let (part, flags) = (
+            self.0.part(range),
+            MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP,
+        );
         // The spare page keeps the moved ones from ever continuing another mapping.
         let (target, len) = (Self::private(part.len() + page_size())?, part.len());
         // SAFETY: both ranges are ours, and both are mapped afterwards.

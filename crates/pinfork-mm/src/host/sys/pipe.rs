@@ -66,7 +66,10 @@ impl Pipe {
     #[doc(alias = "tee")]
     pub(in crate::host) fn duplicate(&self, len: usize) -> io::Result<Self> {
         let other = Self::new()?;
-        whole(tee(&self.reader, &other.writer, len, SpliceFlags::NONBLOCK)?, len)?;
+        whole(
+            tee(&self.reader, &other.writer, len, SpliceFlags::NONBLOCK)?,
+            len,
+        )?;
         Ok(other)
     }
 }

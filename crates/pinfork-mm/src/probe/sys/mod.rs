@@ -27,7 +27,7 @@ pub(super) const BUFFER_LEN: usize = 32 << 10;
 pub(super) const DATA: u64 = BUFFER + size_of::<Request>() as u64;
 pub(super) const DATA_LEN: usize = BUFFER_LEN - size_of::<Request>();
 
-#[derive(Clone, Copy, Default, zerocopy::Immutable, zerocopy::IntoBytes)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Request {
     /// With its data.
@@ -41,6 +41,21 @@ pub(super) struct Request {
     pub(super) from: u64,
     pub(super) count: u64,
     pub(super) result: i64,
+}
+
+impl Request {
+    /// One that makes no system call.
+    pub(super) fn idle() -> Self {
+        Self {
+            number: -1,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        // SAFETY: it is all 64-bit integers, so it has no padding.
+        unsafe { slice::from_raw_parts((&raw const *self).cast(), size_of::<Self>()) }
+    }
 }
 
 /// Assembles `$code` between two symbols. They carry the version, as a program may link two.
@@ -77,7 +92,14 @@ macro_rules! assemble {
 
 macro_rules! symbol {
     ($name:literal) => {
-        concat!("pinfork_probe_", env!("CARGO_PKG_VERSION_MAJOR"), "_", env!("CARGO_PKG_VERSION_MINOR"), "_", $name)
+        concat!(
+            "pinfork_probe_",
+            env!("CARGO_PKG_VERSION_MAJOR"),
+            "_",
+            env!("CARGO_PKG_VERSION_MINOR"),
+            "_",
+            $name
+        )
     };
 }
 

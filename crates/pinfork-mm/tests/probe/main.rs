@@ -1,0 +1,127 @@
+//! The probe guest on real kernels.
+
+mod gvisor;
+mod launched;
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use pinfork_mm::probe::{Probe, ProbeError, Sandbox};
+use pinfork_mm::{Access, Backing, Feature, Outcome, Step, Subject, Verdict, confirm};
+use pinfork_testkit::{Need, require};
+
+use launched::Launched;
+
+/// This Linux, with the "device" that is easiest to write: one that goes by address.
+struct ByAddress {
+    guest: Launched,
+    lacks: Option<Feature>,
+}
+
+impl ByAddress {
+    fn launch() -> Self {
+        Self {
+            guest: Launched::new(|program| Command::new(program)),
+            lacks: None,
+        }
+    }
+}
+
+impl Sandbox for ByAddress {
+    type Pin = (File, u64);
+    type Error = io::Error;
+
+    fn exchange(&mut self, request: &[u8], reply: &mut [u8]) -> io::Result<()> {
+        self.guest.exchange(request, reply)
+    }
+
+    fn pin(&mut self, pid: u32, address: u64, _: usize, _: Access) -> io::Result<Self::Pin> {
+        let path = format!("/proc/{pid}/mem");
+        Ok((File::options().read(true).write(true).open(path)?, address))
+    }
+
+    fn device_read(&mut self, pin: &mut Self::Pin, at: usize, bytes: &mut [u8]) -> io::Result<()> {
+        pin.0.read_exact_at(bytes, pin.1 + at as u64)
+    }
+
+    fn device_write(&mut self, pin: &mut Self::Pin, at: usize, bytes: &[u8]) -> io::Result<()> {
+        pin.0.write_all_at(bytes, pin.1 + at as u64)
+    }
+
+    fn page_size(&self, backing: Backing) -> Option<usize> {
+        match backing {
+            Backing::Base => Some(rustix::param::page_size()),
+            Backing::TransparentHuge => Some(2 << 20),
+            _ => None,
+        }
+    }
+
+    fn lacks(&self, feature: Feature) -> bool {
+        self.lacks == Some(feature)
+    }
+}
+
+#[test]
+fn a_device_that_follows_addresses_is_caught_only_when_pages_are_replaced_or_moved() {
+    let report = confirm(&mut Probe::new(ByAddress::launch()).unwrap());
+    assert!(matches!(report.verdict(), Verdict::Refuted(r) if r.step() == Step::ReplacedPages));
+    let failed = (report.steps()).filter(|(_, o)| !matches!(o, Outcome::Passed | Outcome::Skipped(_)));
+    let failed: Vec<_> = failed.map(|(step, _)| step).collect();
+    assert_eq!(failed, [Step::ReplacedPages, Step::Remap], "{report:#?}");
+}
+
+#[test]
+fn a_parent_can_exit_before_its_children_and_no_process_is_left() {
+    let mut probe = Probe::new(ByAddress::launch()).unwrap();
+    let mut line = vec![probe.new_space().unwrap()];
+    let (len, bytes) = (1 << 17, vec![7; 100_000]);
+    let at = probe.map(&mut line[0], len, Backing::Base).unwrap();
+    probe.write(&mut line[0], at, &bytes).unwrap();
+    let refusal = loop {
+        match probe.fork(line.last_mut().unwrap()) {
+            Ok(child) => line.push(child),
+            Err(error) => break error,
+        }
+    };
+    assert!(matches!(refusal, ProbeError::TooManyProcesses) && line.len() == 20);
+    let mut last = line.pop().unwrap();
+    let (memory, _) = probe.pin(&mut last, at, 1, Access::ReadWrite).unwrap();
+    line.into_iter().for_each(|p| probe.exit(p).unwrap());
+    let mut found = vec![0; bytes.len()];
+    probe.read(&mut last, at, &mut found).unwrap();
+    assert!(found == bytes);
+    drop(probe);
+    assert_eq!(memory.read_at(&mut found, at).unwrap(), 0);
+}
+
+#[test]
+fn a_guest_that_dies_is_asked_nothing_more() {
+    let mut sandbox = ByAddress::launch();
+    sandbox.lacks = Some(Feature::Fork);
+    let mut probe = Probe::new(sandbox).unwrap();
+    let mut only = probe.new_space().unwrap();
+    let died = probe.read(&mut only, 0, &mut [0]);
+    assert!(matches!(died, Err(ProbeError::Sandbox(_))));
+    assert!(matches!(probe.fork(&mut only), Err(ProbeError::Lost)));
+}
+
+#[test]
+fn a_kernel_earns_its_1_by_lacking_fork_only_if_the_guest_cannot_fork() {
+    require!(Need::Program("strace"));
+    let verdict = |guest| {
+        let lacks = Some(Feature::Fork);
+        let report = confirm(&mut Probe::new(ByAddress { guest, lacks }).unwrap());
+        report.verdict().clone()
+    };
+    let forks = verdict(Launched::new(|program| Command::new(program)));
+    assert!(forks.to_string().contains("though it lacks fork"), "{forks}");
+    let cannot = verdict(Launched::new(|program| {
+        let mut strace = Command::new("strace");
+        strace.args(["-o/dev/null", "-eclone", "-einject=clone:error=ENOSYS"]);
+        strace.arg(program);
+        strace
+    }));
+    assert!(cannot.evidence().is_some_and(|e| e.is_complete()), "{cannot}");
+}
