@@ -48,3 +48,7 @@ pub use guest::{PinMemory, Process};
 pub use limits::Limit;
 pub use proxy::Proxy;
 pub use sys::{Host, Pinned};
+
+#[cfg(all(doctest, feature = "manager"))]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -80,7 +80,7 @@ impl Registration {
         let len = command.length.max(1);
         let access = access_for(command.access);
         let pin = memory.pin(start, len, access)?;
-        command.start = pin.address_of(len).ok_or(Errno::EFAULT)?;
+        command.start = pin.address_for(len, access).ok_or(Errno::EFAULT)?;
         abi::set(request, 0, command)?;
         Ok(Self {
             _pin: pin,

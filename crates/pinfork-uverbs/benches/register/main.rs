@@ -1,7 +1,8 @@
 //! A registration through the proxy, beside Linux's pin of the same memory.
 //!
-//! The proxy's time is one REG_MR ioctl: reading the request from the guest, the manager's pin,
-//! the mock driver, and storing the response. A real driver then pins the memory as Linux does here.
+//! Both of the proxy's times are one whole REG_MR ioctl, with the mock driver's part in it. Alone,
+//! the guest's memory is an array and its pin does nothing. On the manager, they are the manager's.
+//! A real driver goes on to pin the memory, as Linux does here.
 
 #[path = "../../tests/mock/mod.rs"]
 mod mock;
@@ -12,57 +13,58 @@ use std::time::{Duration, Instant};
 
 use pinfork_mm::Access;
 use pinfork_mm::manager::{Manager, Mapping, Options, Placement, Protection};
-use pinfork_uverbs::Proxy;
+use pinfork_provider::Errno;
+use pinfork_uverbs::{PinMemory, Proxy};
 
 use mock::card::Card;
 use mock::client::{Client, command, reg_mr};
+use mock::guest::{BASE, Memory};
 use mock::{RXE, u32_at};
 
-fn median(mut times: Vec<Duration>) -> f64 {
+fn time_registration(
+    client: &mut Client<'_, impl PinMemory>,
+    start: u64,
+    len: u64,
+) -> Result<Duration, Errno> {
+    let attributes = client.invocation(&command(9, &reg_mr(start, len, 1), 12));
+    client.lay_out((0, 0), &attributes);
+    let started = Instant::now();
+    client.ioctl()?;
+    let elapsed = started.elapsed();
+    client.deregister(u32_at(&client.load(client.output, 4)?, 0))?;
+    Ok(elapsed)
+}
+
+fn median_microseconds(mut times: Vec<Duration>) -> f64 {
     times.sort();
     times[times.len() / 2].as_secs_f64() * 1e6
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (manager, card) = (Manager::new(Options::default())?, Card::default());
-    let space = manager.address_space(())?;
-    let map = |len| {
-        space.map(
-            Placement::Anywhere,
-            len,
-            Protection::READ_WRITE,
-            Mapping::Private,
-        )
-    };
-    let mut client = Client::open(&Proxy::new(), &card, RXE, &space, map(3 * 4096)?.get());
-    let ring = sys::Ring::new()?;
+    let (proxy, card, ring) = (Proxy::new(), Card::default(), sys::Ring::new()?);
+    let space = Manager::new(Options::default())?.address_space(())?;
+    let (anywhere, writable) = (Placement::Anywhere, Protection::READ_WRITE);
+    let map = |len| space.map(anywhere, len, writable, Mapping::Private);
+    let mut on_manager = Client::open(&proxy, &card, RXE, &space, map(3 * 4096)?.get());
+    let array = Memory::unwatched();
+    let mut alone = Client::open(&proxy, &card, RXE, &array, BASE);
 
-    println!(
-        "{:>10} {:>12} {:>12} {:>6}",
-        "KiB", "proxy, µs", "Linux, µs", "ratio"
-    );
+    println!("| KiB | Proxy alone, µs | On the manager, µs | Linux's pin, µs |");
     for len in (12..=30).step_by(2).map(|bits| 1u64 << bits) {
         let buffer = map(len)?;
-        // This touches the memory, so that neither side is timed allocating it.
-        drop(space.pin(buffer, len, Access::ReadWrite)?);
-        let request = reg_mr(buffer.get(), len, 1);
-        let attributes = client.invocation(&command(9, &request, 12));
-
-        let (mut proxy, mut linux) = (Vec::new(), Vec::new());
+        let pin = || space.pin(buffer, len, Access::ReadWrite);
+        // This touches the memory, so that nobody is timed allocating it.
+        drop(pin()?);
+        let mut times = [const { Vec::new() }; 3];
         for _ in 0..((1 << 30) / len).clamp(15, 5000) {
-            client.lay_out((0, 0), &attributes);
-            let started = Instant::now();
-            client.ioctl()?;
-            proxy.push(started.elapsed());
-            client.deregister(u32_at(&client.load(client.output, 4)?, 0))?;
-
-            linux.push(ring.time_pin(&space.pin(buffer, len, Access::ReadWrite)?)?);
+            times[0].push(time_registration(&mut alone, BASE, len)?);
+            times[1].push(time_registration(&mut on_manager, buffer.get(), len)?);
+            times[2].push(ring.time_pin(&pin()?)?);
         }
-        let (proxy, linux) = (median(proxy), median(linux));
+        let [alone, on_manager, linux] = times.map(median_microseconds);
         println!(
-            "{:>10} {proxy:>12.2} {linux:>12.2} {:>6.2}",
-            len >> 10,
-            proxy / linux
+            "| {} | {alone:.2} | {on_manager:.2} | {linux:.2} |",
+            len >> 10
         );
         space.unmap(buffer, len)?;
     }

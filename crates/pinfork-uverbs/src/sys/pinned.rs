@@ -3,12 +3,15 @@
 use std::fmt;
 use std::ptr::NonNull;
 
+use pinfork_mm::Access;
+
 /// Pinned guest memory and where it is in this process. Dropping it releases the pin.
 ///
 /// The proxy drops it only once the driver has let go of the memory.
 pub struct Pinned {
     address: usize,
     len: usize,
+    access: Access,
     _guard: Box<dyn Send>,
 }
 
@@ -19,19 +22,21 @@ impl Pinned {
     /// # Safety
     ///
     /// Until `guard` is dropped, `bytes` stay mapped and no Rust reference covers them. A device
-    /// may read them at any time, and write them if the pin was asked for with
-    /// [`Access::ReadWrite`](pinfork_mm::Access::ReadWrite).
-    pub unsafe fn new(bytes: NonNull<[u8]>, guard: impl Send + 'static) -> Self {
+    /// may read them at any time, and write them if `access` is [`Access::ReadWrite`].
+    pub unsafe fn new(bytes: NonNull<[u8]>, access: Access, guard: impl Send + 'static) -> Self {
         Self {
             address: bytes.as_ptr().expose_provenance(),
             len: bytes.len(),
+            access,
             _guard: Box::new(guard),
         }
     }
 
-    /// The address for the driver, if there are `len` bytes there.
-    pub(crate) fn address_of(&self, len: u64) -> Option<u64> {
-        (len <= self.len as u64).then_some(self.address as u64)
+    /// The address for the driver, if it may have `access` to `len` bytes there. Safe code can
+    /// hand over another pin than was asked for.
+    pub(crate) fn address_for(&self, len: u64, access: Access) -> Option<u64> {
+        let allowed = access == self.access || access == Access::ReadOnly;
+        (allowed && len <= self.len as u64).then_some(self.address as u64)
     }
 }
 
@@ -59,7 +64,7 @@ mod manager {
             let bytes = NonNull::slice_from_raw_parts(pin.host_address()?, size);
             // SAFETY: a pin's host address is readable and writable for its size until the pin is
             // dropped, and the manager forms no reference over frames.
-            Ok(unsafe { Pinned::new(bytes, pin) })
+            Ok(unsafe { Pinned::new(bytes, access, pin) })
         }
     }
 }

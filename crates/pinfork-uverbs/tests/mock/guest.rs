@@ -21,18 +21,26 @@ pub(crate) const HOST_BASE: u64 = 0x7000_0000;
 /// Its first free descriptor. No process has so many.
 pub(crate) const FIRST_DESCRIPTOR: i32 = 0x7000_0000;
 
-/// Memory that reports its pins to a card.
 pub(crate) struct Memory {
     bytes: Mutex<Vec<u8>>,
-    card: Card,
+    card: Option<Card>,
 }
 
 impl Memory {
+    /// Memory that reports its pins to `card`.
     pub(crate) fn new(card: &Card) -> Self {
         card.state().pins.get_or_insert_default();
         Self {
+            card: Some(card.clone()),
+            ..Self::unwatched()
+        }
+    }
+
+    /// Memory whose pins cost nothing, and may go past its end.
+    pub(crate) fn unwatched() -> Self {
+        Self {
             bytes: Mutex::new(vec![0; SIZE.try_into().unwrap()]),
-            card: card.clone(),
+            card: None,
         }
     }
 
@@ -67,15 +75,18 @@ impl GuestMemory for Memory {
 impl PinMemory for Memory {
     fn pin(&self, address: u64, len: u64, access: Access) -> Result<Pinned, Errno> {
         assert!(len > 0 && address.checked_add(len).is_some());
+        let Some(card) = &self.card else {
+            return Ok(sys::pinned(address - BASE + HOST_BASE, len, access, ()));
+        };
         Self::locate(address, len, access)?;
         let extent = Extent {
             address: address - BASE + HOST_BASE,
             len,
             writable: access == Access::ReadWrite,
         };
-        self.card.state().pins.as_mut().unwrap().push(extent);
-        let guard = Pin(self.card.clone(), extent);
-        Ok(sys::pinned(extent.address, len, guard))
+        card.state().pins.as_mut().unwrap().push(extent);
+        let guard = Pin(card.clone(), extent);
+        Ok(sys::pinned(extent.address, len, access, guard))
     }
 }
 

@@ -5,6 +5,7 @@
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
+use pinfork_mm::Access;
 use pinfork_provider::Errno;
 use pinfork_uverbs::{Host, Pinned};
 
@@ -49,9 +50,9 @@ pub(super) fn inode(descriptor: i32) -> Option<u64> {
 }
 
 /// A pin at a made-up host address.
-pub(super) fn pinned(address: u64, len: u64, guard: impl Send + 'static) -> Pinned {
+pub(super) fn pinned(address: u64, len: u64, access: Access, guard: impl Send + 'static) -> Pinned {
     let first = NonNull::new(host_pointer(address)).unwrap();
     let bytes = NonNull::slice_from_raw_parts(first, len.try_into().unwrap());
-    // SAFETY: these only go to a card that watches pins, and such a card does no DMA.
-    unsafe { Pinned::new(bytes, guard) }
+    // SAFETY: these only go to the mock driver, which nobody has do DMA into them.
+    unsafe { Pinned::new(bytes, access, guard) }
 }

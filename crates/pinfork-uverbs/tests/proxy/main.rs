@@ -11,6 +11,7 @@ mod limits;
 mod manager;
 mod pins;
 mod random;
+mod sys;
 
 use pinfork_uverbs::{Limit, Proxy};
 

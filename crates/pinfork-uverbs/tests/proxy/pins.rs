@@ -2,13 +2,14 @@
 
 use std::thread;
 
-use pinfork_provider::Errno;
-use pinfork_uverbs::Proxy;
+use pinfork_mm::Access;
+use pinfork_provider::{Errno, GuestMemory};
+use pinfork_uverbs::{PinMemory, Pinned, Proxy};
 
 use crate::mock::RXE;
 use crate::mock::card::{Extent, Mood};
-use crate::mock::client::{attribute, command, pair, reg_mr, words};
-use crate::mock::guest::{BASE, HOST_BASE, READ_ONLY};
+use crate::mock::client::{Client, attribute, command, pair, reg_mr, words};
+use crate::mock::guest::{BASE, HOST_BASE, Memory, READ_ONLY};
 use crate::{BUFFER, LOCAL_WRITE, Sandbox, both_ways};
 
 #[test]
@@ -76,6 +77,35 @@ fn device_never_writes_what_the_guest_cannot() {
         let moved = words(&[0, pair(writable, 1), BUFFER, 1, BUFFER, 0]);
         assert_eq!(client.create(11, &moved, 8), Err(Errno::EOPNOTSUPP));
     });
+}
+
+/// Pins one byte for reading, whatever is asked.
+struct Stingy<'a>(&'a Memory);
+
+impl GuestMemory for Stingy<'_> {
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno> {
+        self.0.read(address, bytes)
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+        self.0.write(address, bytes)
+    }
+}
+
+impl PinMemory for Stingy<'_> {
+    fn pin(&self, address: u64, _: u64, _: Access) -> Result<Pinned, Errno> {
+        self.0.pin(address, 1, Access::ReadOnly)
+    }
+}
+
+#[test]
+fn pin_that_is_less_than_was_asked_for_is_not_used() {
+    let sandbox = Sandbox::new(Proxy::new());
+    let memory = Stingy(&sandbox.memory);
+    let mut client = Client::open(&sandbox.proxy, &sandbox.card, RXE, &memory, BASE);
+    assert_eq!(client.register(BUFFER, 2, 0), Err(Errno::EFAULT));
+    assert_eq!(client.register(BUFFER, 1, LOCAL_WRITE), Err(Errno::EFAULT));
+    assert_eq!(client.register(BUFFER, 1, 0), Ok(0));
 }
 
 #[test]
@@ -167,6 +197,18 @@ fn region_that_the_driver_keeps_at_close_stays_pinned_and_charged() {
 }
 
 #[test]
+fn forked_copy_of_the_embedder_destroys_nothing() {
+    let sandbox = Sandbox::new(Proxy::new());
+    let mut client = sandbox.open(RXE);
+    client.register(BUFFER, 1, 0).unwrap();
+    assert!(crate::sys::in_child(|| {
+        drop(client);
+        (sandbox.requests(), sandbox.held()) == (1, (1, 1))
+    }));
+    assert_eq!(sandbox.held(), (0, 0));
+}
+
+#[test]
 fn mapping_keeps_the_pins_after_close_and_an_event_file_does_not() {
     both_ways(|sandbox, mut client| {
         client.register(BUFFER, 1, 0).unwrap();
@@ -210,12 +252,10 @@ fn threads_that_destroy_each_others_handles_lose_no_pin() {
 #[test]
 #[should_panic = "the driver has"]
 fn mock_notices_a_pin_that_goes_first() {
-    use pinfork_uverbs::PinMemory;
-
     let sandbox = Sandbox::new(Proxy::new());
     let mut client = std::mem::ManuallyDrop::new(sandbox.open(RXE));
     client.register(BUFFER, 1, 0).unwrap();
-    let spare = sandbox.memory.pin(BUFFER, 1, pinfork_mm::Access::ReadOnly);
+    let spare = sandbox.memory.pin(BUFFER, 1, Access::ReadOnly);
     sandbox.card.state().pins.as_mut().unwrap().pop();
     drop(spare);
 }

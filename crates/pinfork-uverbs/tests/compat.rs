@@ -1,0 +1,4 @@
+//! Builds the frozen program of `tests/compat/` that uses this crate.
+
+#[path = "../../../tests/compat/uverbs.rs"]
+mod uverbs;
