@@ -7,6 +7,7 @@
  *                 The errno wins over pinfork's notification, so this is only for a "before".
  *   listener      a seccomp listener fails with EINVAL, as under gVisor
  *   killable      SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV fails with EINVAL, as before Linux 5.19
+ *   addfd         SECCOMP_IOCTL_NOTIF_ADDFD fails with EACCES, as when SELinux denies the guest our descriptors
  *   guest-memory  process_vm_readv and process_vm_writev fail with EPERM, as under Yama 3
  */
 #include <errno.h>
@@ -15,6 +16,7 @@
 #include <stddef.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -32,6 +34,7 @@ static const struct rule {
     {"netlink-rdma", SYS_socket, EPROTONOSUPPORT, {{0, ~0u, 16}, {2, ~0u, 20}}},
     {"listener", SYS_seccomp, EINVAL, {{0, ~0u, SECCOMP_SET_MODE_FILTER}, {1, 8, 8}}},
     {"killable", SYS_seccomp, EINVAL, {{0, ~0u, SECCOMP_SET_MODE_FILTER}, {1, 32, 32}}},
+    {"addfd", SYS_ioctl, EACCES, {{1, ~0u, SECCOMP_IOCTL_NOTIF_ADDFD}}},
     {"guest-memory", SYS_process_vm_readv, EPERM},
     {"guest-memory", SYS_process_vm_writev, EPERM},
 };

@@ -1,11 +1,12 @@
 /* Asks real libibverbs about fork, in circumstances that are hard on a seccomp supervisor.
  *
  *   hard_guest descriptors N        with N descriptors open
- *   hard_guest window               with its own sockets on the numbers that pinfork prefers
+ *   hard_guest window               with its own sockets on the last 32 numbers that it may use
  *   hard_guest daemon GO ANSWER     from a daemonised grandchild, once the FIFO GO has been opened
  *   hard_guest undumpable           after PR_SET_DUMPABLE 0
  *   hard_guest dirty                with 1s on its stack, which an answer that never came would show
- *   hard_guest storm THREADS EACH   under a 1 kHz SA_RESTART timer
+ *   hard_guest orphan               after killing its supervisor
+ *   hard_guest storm THREADS EACH   under a 1 kHz SA_RESTART timer; with 0 threads, from the main one
  *
  * It prints how often it heard 1.
  */
@@ -43,11 +44,13 @@ static __attribute__((noinline)) void dirty_stack(void) {
 static void tick(int signal) { ticks++; }
 
 /* A reply's credentials name the supervisor, which by then has seen every earlier close. */
-static void show_supervisor(void) {
+static pid_t show_supervisor(void) {
     struct nlmsghdr request = {sizeof request, 5 << 10 | 6, NLM_F_REQUEST};
     struct { struct cmsghdr header; struct ucred peer; } control = {0};
-    int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
-    if (fd < 0) return;
+    int fd;
+    /* A virtual socket shows no credentials, and a thread that was joined counts for a moment longer. */
+    while ((fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)) >= 1 << 30) close(fd), usleep(1000);
+    if (fd < 0) return 0;
     MUST(!setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)) && send(fd, &request, sizeof request, 0) > 0);
     MUST(recvmsg(fd, &(struct msghdr){.msg_control = &control, .msg_controllen = sizeof control}, 0) >= 0);
     struct ucred peer = control.peer;
@@ -65,11 +68,25 @@ static void show_supervisor(void) {
     fclose(status);
     close(fd);
     printf("supervisor %ld %ld\n", descriptors, kib);
+    return peer.pid;
+}
+
+static void orphan(void) {
+    struct sockaddr name;
+    int own = socket(AF_INET, SOCK_DGRAM, 0), failed = 0;
+    pid_t supervisor = show_supervisor();
+    MUST(supervisor > 0 && !kill(supervisor, SIGKILL));
+    while (socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA) >= 0) usleep(1000);
+    for (int fd = own; fd < 1024; fd++) failed += dup2(own, fd) < 0 || getsockname(fd, &name, &(socklen_t){16});
+    for (int fd = own; fd < 1024; fd++) close(fd);
+    printf("%d of its own sockets failed\n", failed);
+    dirty_stack();
+    ask((void *)1);
 }
 
 static void storm(int threads, long each) {
     enum { ROUNDS = 10 };
-    pthread_t ids[threads];
+    pthread_t ids[threads + 1];
     MUST(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick, .sa_flags = SA_RESTART}, NULL));
     MUST(!setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL));
     sigset_t alarm;
@@ -77,6 +94,7 @@ static void storm(int threads, long each) {
     sigaddset(&alarm, SIGALRM);
     for (int round = 0; round < ROUNDS; round++) {
         for (int i = 0; i < threads; i++) MUST(!pthread_create(&ids[i], NULL, ask, (void *)(each / ROUNDS)));
+        if (!threads) ask((void *)(each / ROUNDS));
         /* Otherwise this idle thread would take every signal. */
         pthread_sigmask(SIG_BLOCK, &alarm, NULL);
         for (int i = 0; i < threads; i++) pthread_join(ids[i], NULL);
@@ -87,13 +105,13 @@ static void storm(int threads, long each) {
 }
 
 static void window(void) {
-    int pair[2];
+    int pair[2], end = sysconf(_SC_OPEN_MAX);
     MUST(!socketpair(AF_UNIX, SOCK_DGRAM, 0, pair));
-    for (int fd = 992; fd < 1024; fd++) {
+    for (int fd = end - 32; fd < end; fd++) {
         MUST(dup2(pair[0], fd) == fd);
         ask((void *)1);
     }
-    for (int fd = 992; fd < 1024; fd++) {
+    for (int fd = end - 32; fd < end; fd++) {
         int back = 0;
         MUST(send(fd, &fd, sizeof fd, 0) > 0 && recv(pair[1], &back, sizeof back, 0) > 0 && back == fd);
     }
@@ -119,6 +137,8 @@ int main(int argc, char **argv) {
     } else if (!strcmp(argv[1], "undumpable")) {
         MUST(!prctl(PR_SET_DUMPABLE, 0));
         ask((void *)100);
+    } else if (!strcmp(argv[1], "orphan")) {
+        orphan();
     } else if (!strcmp(argv[1], "dirty")) {
         dirty_stack();
         ask((void *)1);

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import mmap
 import os
-import resource
 import select
 import socket
 import struct
@@ -13,11 +12,11 @@ SYS_GET = struct.pack("=IHHII", 16, 5 << 10 | 6, 1, 1, 0)
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def rdma():
+def rdma() -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 20)
 
 
-def show(name, *args):
+def show(name: str, *args: int) -> None:
     result = getattr(libc, name)(*map(ctypes.c_long, args))
     print(name, errno.errorcode[ctypes.get_errno()] if result < 0 else result)
 
@@ -37,6 +36,8 @@ show("sendto", fd, good, 1 << 40, 0, 0, 0)
 show("sendmsg", fd, bad, 0)
 struct.pack_into("=QQQQ", page, 0, 0, 0, good, 1025)
 show("recvmsg", fd, good, 0)
+show("sendmsg", fd, good, 0)
+show("readv", fd, good, 1025)
 show("recvmsg", fd, bad, 0)
 
 # The reply to an untrapped send is there for a receive that does not wait.
@@ -68,14 +69,27 @@ if os.fork() == 0:
     link.send(SYS_GET)
     os._exit(0)
 os.wait()
-select.select([link], [], [])
+watcher = select.poll()
+watcher.register(link, select.POLLIN)
+watcher.poll()
 print("inherited", struct.unpack_from("=I", link.recv(4096), 12)[0] == link.getsockname()[0])
 link.close()
 
-resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+# Where the host allows a larger buffer than pinfork does, an untrapped send is refused by a reply.
+link = rdma()
+link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("qq", 30, 0))
+try:
+    link.sendmsg([SYS_GET.ljust(425_953, b"\0")])
+    refusal = -struct.unpack_from("=i", link.recv(4096), 16)[0]
+except OSError as error:
+    refusal = error.errno
+print("oversized", errno.errorcode[refusal])
+link.close()
+
 held = []
 try:
-    while len(held) < 2000:
+    while len(held) < 5000:
         held.append(rdma())
 except OSError as error:
     print("sockets", len(held), errno.errorcode[error.errno])

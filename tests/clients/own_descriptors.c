@@ -1,0 +1,182 @@
+/* Shows whether a guest's own descriptors are left alone while it asks libibverbs about fork.
+ *
+ *   own_descriptors calls N   makes N calls on its own sockets, under a 1 kHz timer without SA_RESTART
+ *   own_descriptors race N    asks N times, while another thread takes descriptors in four ways
+ *   own_descriptors accept    asks while a blocked accept has reserved 992, which /proc does not show
+ *   own_descriptors limit     asks 1,000 times alone, and 1,000 times beside a thread that watches its limit
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <infiniband/verbs.h>
+#include <linux/netlink.h>
+#include <netinet/in.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/time.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define MUST(condition) do { if (!(condition)) perror(#condition), exit(2); } while (0)
+
+static atomic_long asked, heard, ticks, faults;
+static atomic_int done;
+static struct rlimit limit;
+
+static void ask(long times) {
+    for (long i = 0; i < times; i++, asked++) heard += ibv_is_fork_initialized() == IBV_FORK_UNNEEDED;
+}
+
+static void ask_beside(void *(*work)(void *), long times) {
+    pthread_t thread;
+    MUST(!pthread_create(&thread, NULL, work, NULL));
+    ask(times);
+    done = 1;
+    pthread_join(thread, NULL);
+}
+
+static void tick(int signal) { ticks++; }
+
+static void calls(long count) {
+    struct sockaddr_in self = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}, name;
+    struct sockaddr_nl kernel = {AF_NETLINK};
+    int udp = socket(AF_INET, SOCK_DGRAM, 0), route = socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE), on = 1;
+    MUST(!bind(udp, (void *)&self, sizeof self) && !getsockname(udp, (void *)&self, &(socklen_t){sizeof self}));
+    MUST(!connect(udp, (void *)&self, sizeof self));
+    for (int fd = 992; fd < 1024; fd++) MUST(dup2(udp, fd) == fd);
+    ask(1);
+    MUST(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, NULL));
+    MUST(!setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL));
+#define CALL(call) (faults += (call) < 0 && errno == EINTR, count--)
+    for (int i = 0; count > 0; i++) {
+        int fd = i % 33 == 32 ? udp : 992 + i % 33;
+        CALL(getsockname(fd, (void *)&name, &(socklen_t){sizeof name}));
+        CALL(getpeername(fd, (void *)&name, &(socklen_t){sizeof name}));
+        CALL(setsockopt(fd, SOL_SOCKET, SO_BROADCAST, &on, sizeof on));
+        CALL(send(fd, &on, sizeof on, MSG_DONTWAIT));
+        CALL(recv(fd, &on, sizeof on, MSG_DONTWAIT));
+        CALL(fcntl(fd, F_GETFL));
+        /* What getifaddrs does on a netlink socket of its own. */
+        CALL(connect(route, (void *)&kernel, sizeof kernel));
+        CALL(setsockopt(route, SOL_NETLINK, NETLINK_CAP_ACK, &on, sizeof on));
+    }
+    MUST(ticks > 0);
+    printf("%ld interrupted\n", faults);
+}
+
+static int listen_on(struct sockaddr_un *address, socklen_t *len) {
+    int fd = socket(AF_UNIX, SOCK_STREAM, 0);
+    *address = (struct sockaddr_un){AF_UNIX};
+    *len = sizeof *address;
+    MUST(!bind(fd, (void *)address, sizeof(sa_family_t)) && !listen(fd, 1) && !getsockname(fd, (void *)address, len));
+    return fd;
+}
+
+static int pass(int pair[2], int fd) {
+    struct { struct cmsghdr header; int fd; } control = {{CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS}, fd};
+    struct msghdr message = {.msg_control = &control, .msg_controllen = sizeof control};
+    MUST(!sendmsg(pair[0], &message, 0) && !recvmsg(pair[1], &message, 0));
+    return control.fd;
+}
+
+/* It is lost if, a moment later, it is neither /dev/null nor a stream. */
+static void hold(int fd) {
+    MUST(fd >= 0);
+    for (int i = 0; i < 10; i++) {
+        struct stat status;
+        int type = 0;
+        if (!fstat(fd, &status) && S_ISCHR(status.st_mode)) continue;
+        if (!getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof type}) && type == SOCK_STREAM) continue;
+        faults++;
+        return;
+    }
+    close(fd);
+}
+
+/* The number that a process with one thread gets, if a descriptor of the guest's can have it. */
+static int favourite = 992;
+
+static void *take_descriptors(void *unused) {
+    struct sockaddr_un address;
+    socklen_t len;
+    int null = open("/dev/null", O_RDONLY), listener = listen_on(&address, &len), pair[2];
+    MUST(!socketpair(AF_UNIX, SOCK_DGRAM, 0, pair));
+    while (!done) {
+        for (int i = 0; i < 100; i++) {
+            hold(fcntl(null, F_DUPFD, 992));
+            hold(fcntl(null, F_DUPFD, favourite));
+        }
+        /* Fill the table quickly, so that the others come to 992 as well. */
+        int client = socket(AF_UNIX, SOCK_STREAM, 0), first = dup(null), filled[1024], count = 0;
+        for (int fd = first; fd < 991; fd = dup(null)) filled[count++] = fd;
+        MUST(!connect(client, (void *)&address, len));
+        hold(accept(listener, NULL, NULL));
+        hold(open("/dev/null", O_RDONLY));
+        hold(pass(pair, null));
+        close(client);
+        close(991);
+        while (count > 0) close(filled[--count]);
+    }
+    return NULL;
+}
+
+static void race(long times) {
+    int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
+    if (fd > 992 && fd < limit.rlim_cur - 2) favourite = fd;
+    close(fd);
+    ask_beside(take_descriptors, times);
+    printf("%ld lost\n", faults);
+}
+
+static void *wait_in_accept(void *listener) { return (void *)(long)accept((long)listener, NULL, NULL); }
+
+static void reserve(void) {
+    struct sockaddr_un address;
+    socklen_t len;
+    pthread_t thread;
+    int listener = listen_on(&address, &len), first = dup(listener);
+    while (dup(listener) < 991) {}
+    MUST(!pthread_create(&thread, NULL, wait_in_accept, (void *)(long)listener));
+    /* dup2 fails with EBUSY once the number is reserved. */
+    while (dup2(listener, 992) == 992) close(992), usleep(100000);
+    for (int fd = first; fd < 992; fd++) close(fd);
+    ask(100);
+}
+
+static void check_limit(void) {
+    struct rlimit now;
+    MUST(!getrlimit(RLIMIT_NOFILE, &now));
+    faults += memcmp(&now, &limit, sizeof now) != 0;
+}
+
+static void *watch_limit(void *unused) {
+    while (!done) check_limit();
+    return NULL;
+}
+
+static void limits(void) {
+    for (int i = 0; i < 1000; i++) {
+        int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
+        check_limit();
+        close(fd);
+        ask(1);
+    }
+    ask_beside(watch_limit, 1000);
+    printf("%ld other limits seen\n", faults);
+}
+
+int main(int argc, char **argv) {
+    MUST(argc > 1 && !getrlimit(RLIMIT_NOFILE, &limit));
+    if (!strcmp(argv[1], "calls")) calls(atol(argv[2]));
+    else if (!strcmp(argv[1], "race")) race(atol(argv[2]));
+    else if (!strcmp(argv[1], "accept")) reserve();
+    else limits();
+    printf("heard 1 in %ld of %ld\n", heard, asked);
+}
