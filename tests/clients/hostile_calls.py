@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import resource
 import select
 import socket
 import struct
@@ -87,6 +88,7 @@ except OSError as error:
 print("oversized", errno.errorcode[refusal])
 link.close()
 
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 held = []
 try:
     while len(held) < 5000:

@@ -54,7 +54,7 @@ static void calls(long count) {
     ask(1);
     MUST(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, NULL));
     MUST(!setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL));
-#define CALL(call) (faults += (call) < 0 && errno == EINTR, count--)
+#define CALL(call) do { if ((call) < 0 && errno == EINTR) faults++; count--; } while (0)
     for (int i = 0; count > 0; i++) {
         int fd = i % 33 == 32 ? udp : 992 + i % 33;
         CALL(getsockname(fd, (void *)&name, &(socklen_t){sizeof name}));

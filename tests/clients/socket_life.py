@@ -7,6 +7,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import resource
 import select
 import signal
 import socket
@@ -69,5 +70,6 @@ print("dup", copy.getsockname() == port, copy.recvfrom(4096)[1], fcntl.fcntl(cop
 # Together, these processes leave behind more sockets than may be open at once.
 for _ in range(5):
     if libc.fork() == 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         os._exit(any(libc.socket(socket.AF_NETLINK, socket.SOCK_RAW, 20) < 0 for _ in range(1000)))
     print("abandoned", os.wait()[1])

@@ -1,6 +1,11 @@
 //! Why guests cannot be served, in words for the operator.
 
+use std::ffi::CStr;
 use std::io;
+
+use nix::errno::Errno;
+
+use crate::sys;
 
 /// A failure of the supervisor or its filter. A guest's own mistakes are never errors here.
 #[derive(Debug, thiserror::Error)]
@@ -14,11 +19,7 @@ pub enum Error {
     )]
     ListenerInUse,
     /// The kernel lacks seccomp listeners, or the means to hand a guest a descriptor.
-    #[error(
-        "this kernel has no usable seccomp listeners, which need Linux 5.9 or later. gVisor has \
-         none at all: there the sandbox kernel itself must answer NETLINK_RDMA. Nor has qemu-user, \
-         which refuses NETLINK_RDMA by itself: use a whole virtual machine"
-    )]
+    #[error("{}", why_unsupported())]
     Unsupported,
     /// `/proc` is missing, or shows another PID namespace.
     #[error(
@@ -55,5 +56,19 @@ impl Error {
             action,
             source: errno.into(),
         }
+    }
+}
+
+fn why_unsupported() -> &'static str {
+    const GVISOR_VERSION: &CStr = c"#1 SMP Sun Jan 10 15:06:54 PST 2016";
+    if rustix::system::uname().version() == GVISOR_VERSION {
+        "this is gVisor, which has no seccomp listeners: there the sandbox kernel itself must \
+         answer NETLINK_RDMA, as runsc does with --rdmaproxy and a device"
+    } else if sys::check_notifications() == Err(Errno::ENOSYS) {
+        "there are no seccomp listeners here, nor a seccomp call at all. That is so under \
+         qemu-user, which also refuses NETLINK_RDMA by itself: use a whole virtual machine"
+    } else {
+        "this kernel has no usable seccomp listeners, which need Linux 5.9 or later. gVisor has \
+         none at all: there the sandbox kernel itself must answer NETLINK_RDMA"
     }
 }

@@ -95,6 +95,11 @@ impl Served {
                 return Progress::Blocked { timeout };
             }
         };
+        if result == Err(Errno::EINTR) {
+            // The thread had left before its arguments were read, so it may yet repeat the last call.
+            call.finish(Err(Errno::EINTR));
+            return Progress::Finished { raised };
+        }
         self.last = Some(Answered {
             signature: signature(call),
             accesses: memory.into_accesses(),

@@ -51,7 +51,8 @@ fn of_evidence_given_later_only_the_hosts_counts() {
     for (evidence, answer) in [(hosts, 1), (managers_evidence(), 0)] {
         let provider = Provider::new(Inventory::default());
         let supervisor = Supervisor::new(provider.clone()).unwrap();
-        provider.set_evidence(evidence).unwrap();
+        provider.set_evidence(evidence.clone()).unwrap();
         assert_eq!(heard_under(supervisor), answer);
+        assert!(evidence.stands(), "others may rightly hold it");
     }
 }

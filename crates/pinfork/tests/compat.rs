@@ -12,3 +12,5 @@ mod oci;
 mod provider;
 #[path = "../../../tests/compat/supervisor.rs"]
 mod supervisor;
+#[path = "../../../tests/compat/supervisor_hooks.rs"]
+mod supervisor_hooks;

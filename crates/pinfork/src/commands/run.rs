@@ -9,7 +9,7 @@ use anyhow::Context;
 
 use crate::devices::DeviceOptions;
 use crate::evidence::{Decision, EvidenceOptions, StepAside};
-use crate::launch::{self, FAILED};
+use crate::launch::{self, FAILED, mark};
 use crate::logging::report;
 
 /// Run a command with NETLINK_RDMA answered by pinfork
@@ -63,6 +63,7 @@ impl Args {
         }
         let devices = chosen.map_or_else(|| self.devices.open(), Ok)?;
         let (provider, supervisor) = launch::supervisor_of(devices)?;
+        let _sign = matches!(decision, Decision::One(_)).then(mark::sign_of_one);
         decision.give_to(&provider)?;
         launch::serve(supervisor, &self.command)
     }

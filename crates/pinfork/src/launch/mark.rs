@@ -6,10 +6,16 @@
 //! shared ones. Hardly any process has such pages, and neither the default nor "all" asks for that.
 
 use std::ffi::CStr;
+use std::os::fd::OwnedFd;
 use std::{fs, iter};
+
+use rustix::fs::{MemfdFlags, memfd_create};
 
 /// What `ps` calls a process that serves guests.
 pub(crate) const SERVER_NAME: &CStr = c"pinfork-serve";
+
+/// The name of an empty memfd, which a supervisor holds if it answers 1.
+const SAYS_ONE: &str = "pinfork-says-1";
 
 const PRIVATE_DAX: u32 = 1 << 7;
 const SHARED_DAX: u32 = 1 << 8;
@@ -17,10 +23,30 @@ const SHARED_DAX: u32 = 1 << 8;
 /// The supervisor of a guest of `run`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Server {
-    Alive(u32),
+    Alive {
+        says_one: bool,
+    },
     Dead,
     /// The guest is an orphan, and one of the living supervisors may be its own.
     Unknown,
+}
+
+impl Server {
+    fn alive(server: u32) -> Self {
+        let descriptors = fs::read_dir(format!("/proc/{server}/fd"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut files = descriptors.filter_map(|entry| fs::read_link(entry.path()).ok());
+        Self::Alive {
+            says_one: files.any(|file| file.to_string_lossy().contains(SAYS_ONE)),
+        }
+    }
+}
+
+/// What a supervisor holds to show that it answers 1.
+pub(crate) fn sign_of_one() -> Option<OwnedFd> {
+    memfd_create(SAYS_ONE, MemfdFlags::CLOEXEC).ok()
 }
 
 /// Marks this process. Without the mark only `doctor` is any the worse.
@@ -40,7 +66,7 @@ pub(crate) fn server_of(process: u32) -> Option<Server> {
     let eldest_guest = ancestors.take_while(|&process| is_marked(process)).last()?;
     let parent = parent(eldest_guest).unwrap_or(0);
     if is_server(parent) {
-        return Some(Server::Alive(parent));
+        return Some(Server::alive(parent));
     }
     let processes = fs::read_dir("/proc").ok()?.flatten();
     let processes = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -49,7 +75,7 @@ pub(crate) fn server_of(process: u32) -> Option<Server> {
     for server in processes.filter(|&process| is_server(process)) {
         match command_of(server) {
             Some(command) if command == i64::from(eldest_guest) => {
-                return Some(Server::Alive(server));
+                return Some(Server::alive(server));
             }
             // Its command has ended, so all that it serves are orphans.
             Some(-1) => found = Server::Unknown,
@@ -73,6 +99,7 @@ fn coredump_filter(process: &str) -> Option<u32> {
 
 fn is_server(process: u32) -> bool {
     field(process, "status", "Name:").is_some_and(|name| name.as_bytes() == SERVER_NAME.to_bytes())
+        && field(process, "status", "State:").is_some_and(|state| !state.starts_with('Z'))
 }
 
 /// The process whose pidfd a detached supervisor holds, or -1 once that has ended.

@@ -1,43 +1,25 @@
 //! Guests whose circumstances are hard on a seccomp supervisor.
 
 use std::fs;
-use std::process::Command;
 
 use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
-use pinfork_testkit::{Need, Ran, TempDir, compile, deny_in, fixture, require, run, scratch};
+use pinfork_testkit::{Need, fixture, require, run, vm};
 
-use crate::{PINFORK, pinfork};
-
-const VERBS: Need = Need::Package("libibverbs-dev");
-
-/// A folder that every user can read, with `guest`, `deny` and `pinfork` in it.
-fn stage() -> TempDir {
-    let folder = scratch();
-    compile(
-        "clients/hard_guest.c",
-        folder.path().join("guest"),
-        &["-libverbs"],
-    );
-    deny_in(&folder);
-    // Not `fs::copy`: another test's fork could inherit its descriptor, and make the file busy.
-    run(Command::new("cp").arg(PINFORK).arg(folder.path())).success();
-    folder
-}
-
-fn shell(folder: &TempDir, script: &str) -> Ran {
-    run(Command::new("sh").args(["-c", script]).current_dir(folder))
-}
+use crate::pinfork;
+use crate::stage::{VERBS, shell, stage};
 
 #[test]
 fn the_descriptor_table_does_not_change_the_answer() {
     require!(VERBS);
-    let folder = stage();
+    let folder = stage("hard_guest");
     for (limit, guest, asked) in [
         ("", "descriptors 5000", 100),
         ("", "descriptors 985", 100),
         ("prlimit --nofile=256", "descriptors 0", 100),
-        ("", "window", 32),
+        ("prlimit --nofile=1024", "window", 32),
+        ("prlimit --nofile=1024:", "window", 32),
+        ("prlimit --nofile=4096", "window", 32),
     ] {
         let before = shell(
             &folder,
@@ -46,21 +28,34 @@ fn the_descriptor_table_does_not_change_the_answer() {
         assert_eq!(before.success(), format!("heard 1 in 0 of {asked}\n"));
         let after = shell(
             &folder,
-            &format!("{limit} ./pinfork run -- ./guest {guest}"),
+            &format!("{limit} ./pinfork run --always-serve -- ./guest {guest}"),
         );
         assert_eq!(after.success(), format!("heard 1 in {asked} of {asked}\n"));
     }
 }
 
 #[test]
+fn a_limit_that_the_guest_lowers_itself_does_not_either() {
+    require!(VERBS);
+    let script = "./pinfork run --always-serve -- prlimit --nofile=16 ./guest descriptors 0";
+    assert_eq!(
+        shell(&stage("hard_guest"), script).success(),
+        "heard 1 in 100 of 100\n"
+    );
+}
+
+#[test]
 fn a_daemon_is_served_after_the_command_has_ended() {
     require!(VERBS);
-    let folder = stage();
+    let folder = stage("hard_guest");
     let [go, answer] = ["go", "answer"].map(|name| folder.path().join(name));
     for fifo in [&go, &answer] {
         mkfifo(fifo, Mode::S_IRWXU).unwrap();
     }
-    for (wrapper, heard) in [("./deny netlink-rdma", 0), ("./pinfork run", 100)] {
+    for (wrapper, heard) in [
+        ("./deny netlink-rdma", 0),
+        ("./pinfork run --always-serve", 100),
+    ] {
         // This returns only when nothing holds the command's output open, the supervisor included.
         shell(
             &folder,
@@ -74,22 +69,27 @@ fn a_daemon_is_served_after_the_command_has_ended() {
 }
 
 fn assert_storm_is_weathered(wrapper: &str) {
-    let folder = stage();
-    let before = shell(&folder, "./deny netlink-rdma -- ./guest storm 16 6250");
-    assert_eq!(before.success(), "heard 1 in 0 of 100000\n");
+    let folder = stage("hard_guest");
+    // Threads get virtual numbers, and a lone thread gets real ones.
+    for storm in ["16 2500", "0 40000"] {
+        let before = shell(
+            &folder,
+            &format!("./deny netlink-rdma -- ./guest storm {storm}"),
+        );
+        assert_eq!(before.success(), "heard 1 in 0 of 40000\n");
+        let served = format!("{wrapper} ./pinfork run --always-serve -- ./guest storm {storm}");
+        assert_nothing_is_lost_or_leaked(&shell(&folder, &served).success());
+    }
+}
 
-    let output = shell(
-        &folder,
-        &format!("{wrapper} ./pinfork run -- ./guest storm 16 6250"),
-    )
-    .success();
-    assert_eq!(output.lines().last(), Some("heard 1 in 100000 of 100000"));
+fn assert_nothing_is_lost_or_leaked(output: &str) {
+    assert_eq!(output.lines().last(), Some("heard 1 in 40000 of 40000"));
     let samples: Vec<(u32, u32)> = (output.lines())
         .filter_map(|line| line.strip_prefix("supervisor ")?.split_once(' '))
         .map(|(descriptors, kib)| (descriptors.parse().unwrap(), kib.parse().unwrap()))
         .collect();
     assert_eq!(samples.len(), 10);
-    // Leaking the smallest allocation on each query would add 2,800 KiB.
+    // Leaking the smallest allocation on each query would add 1,100 KiB.
     let flat = |now: &(u32, u32)| now.0 == samples[0].0 && now.1 <= samples[0].1 + 128;
     assert!(samples.iter().all(flat), "{samples:?}");
 }
@@ -109,8 +109,8 @@ fn nor_do_they_where_they_can_interrupt_a_call_being_served() {
 #[test]
 fn a_rootless_guest_is_served_unless_it_is_out_of_reach() {
     require!(VERBS, Need::Root);
-    let folder = stage();
-    let rootless = "setpriv --reuid 61001 --regid 61001 --clear-groups ./pinfork run -- ./guest";
+    let folder = stage("hard_guest");
+    let rootless = "setpriv --reuid 61001 --regid 61001 --clear-groups ./pinfork run --always-serve -- ./guest";
     let served = shell(&folder, &format!("{rootless} descriptors 0"));
     assert_eq!(served.success(), "heard 1 in 100 of 100\n");
 
@@ -126,23 +126,89 @@ fn a_rootless_guest_is_served_unless_it_is_out_of_reach() {
 #[test]
 fn a_supervisor_that_dies_before_it_replies_leaves_no_false_one() {
     require!(VERBS, Need::Program("strace"));
-    // The low limit keeps the socket out of the window, so that the guest waits in the kernel.
     // strace kills the supervisor as it makes its first attempt to send a reply.
-    let script = "LD_BIND_NOW=1 prlimit --nofile=256 \
-        strace -f -o trace -e inject=sendto:signal=KILL:error=EINTR:when=1 \
+    let script =
+        "LD_BIND_NOW=1 strace -f -o trace -e inject=sendto:signal=KILL:error=EINTR:when=1 \
         ./pinfork run --devices none --pin-sources vmsplice -- ./guest dirty
         grep -c 'sendto(.*MSG_DONTWAIT' trace";
-    assert_eq!(shell(&stage(), script).success(), "heard 1 in 0 of 1\n1\n");
+    assert_eq!(
+        shell(&stage("hard_guest"), script).success(),
+        "heard 1 in 0 of 1\n1\n"
+    );
+}
+
+#[test]
+fn a_guest_that_cannot_be_handed_a_descriptor_is_served_with_one_warning() {
+    require!(VERBS);
+    let script = "./deny addfd -- ./pinfork run --always-serve -- ./guest descriptors 0";
+    let ran = shell(&stage("hard_guest"), script);
+    assert_eq!(ran.stderr.lines().count(), 1, "{ran:?}");
+    assert!(ran.stderr.contains("SELinux") && ran.stderr.contains("label=disable"));
+    assert_eq!(ran.success(), "heard 1 in 100 of 100\n");
+}
+
+#[test]
+fn a_crowd_is_served_at_once() {
+    require!(VERBS);
+    let folder = stage("raw_queries");
+    // With the low limit the supervisor has too few descriptors of its own for a pair each.
+    for limit in ["", "prlimit --nofile=2048"] {
+        let script = format!("{limit} ./pinfork run --always-serve -- ./guest crowd 2100");
+        assert_eq!(
+            shell(&folder, &script).success(),
+            "heard 1 in 2100 of 2100\n"
+        );
+    }
+}
+
+#[test]
+fn many_threads_or_files_still_hear_the_kernels_address() {
+    require!(VERBS);
+    let folder = stage("raw_queries");
+    for (threads, files) in [(64, 0), (1, 900), (64, 900)] {
+        let script = format!("./pinfork run --always-serve -- ./guest go {threads} {files}");
+        let expected = format!("heard 1 in {threads} of {threads}\n");
+        assert_eq!(shell(&folder, &script).success(), expected);
+    }
+}
+
+#[test]
+#[ignore = "needs another Debian suite: tests/run outside"]
+fn on_linux_5_10_a_restarted_socket_call_leaks_nothing() {
+    require!(VERBS, Need::Vm);
+    let folder = stage("raw_queries");
+    let mut boot = vm();
+    boot.args(["-n", "0", "-k", "bullseye-security"])
+        .current_dir(&folder);
+    // That kernel is refuted, so the answer is 0.
+    let script = "./pinfork run --devices none -- ./guest restarts 2000 10000";
+    assert_eq!(
+        run(boot.arg(script)).success(),
+        "0 left over\nheard 1 in 0 of 2000\n"
+    );
+}
+
+#[test]
+fn a_socket_waits_and_is_copied_and_freed_as_on_linux() {
+    require!(Need::Program("python3"));
+    let expected = "signal EINTR\nrestart a reply\ntimeout EAGAIN\nepoll 0 1 0\ndup True (0, 0) 1\n"
+        .to_owned() + &"abandoned 0\n".repeat(5);
+    for threads in ["alone", "threaded"] {
+        let mut guest = pinfork(&["run", "--always-serve", "--", "python3"]);
+        guest.arg(fixture("clients/socket_life.py")).arg(threads);
+        assert_eq!(run(&mut guest).success(), expected, "{threads}");
+    }
 }
 
 #[test]
 fn careless_and_greedy_calls_get_linuxs_errno() {
     require!(Need::Program("python3"));
-    let mut guest = pinfork(&["run", "--", "python3"]);
+    let mut guest = pinfork(&["run", "--always-serve", "--", "python3"]);
     let expected = "\
 bind EFAULT\nbind EINVAL\nconnect EINVAL\ngetsockname EFAULT\nsetsockopt EFAULT\ngetsockopt EFAULT
-sendto EFAULT\nsendto EMSGSIZE\nsendmsg EFAULT\nrecvmsg EMSGSIZE\nrecvmsg EFAULT\nat once 2000
-flood ENOBUFS\npipelined 5200\ninherited True\nsockets 1024 ENFILE\nafterwards True\n";
+sendto EFAULT\nsendto EMSGSIZE\nsendmsg EFAULT\nrecvmsg EMSGSIZE\nsendmsg EMSGSIZE\nreadv EINVAL
+recvmsg EFAULT\nat once 2000\nflood ENOBUFS\npipelined 5200\ninherited True\noversized EMSGSIZE
+sockets 4096 ENFILE\nafterwards True\n";
     assert_eq!(
         run(guest.arg(fixture("clients/hostile_calls.py"))).success(),
         expected

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use pinfork_testkit::{Need, compile, deny_in, fixture, require, run, scratch, vm};
+use pinfork_testkit::{Need, compile, deny_in, fixture, require, run, scratch, unpack, vm};
 
 use crate::{PINFORK, pinfork};
 
@@ -19,8 +19,16 @@ signal.signal(signal.SIGPIPE, signal.SIG_IGN if os.getenv('NO_SIGPIPE') else sig
 os.execv(sys.argv[1], sys.argv[1:])";
 
 const PYTHON: Need = Need::Package("python3");
-const IN_PLACE: &[&str] = &[PINFORK, "run", "--"];
-const RELAYED: &[&str] = &["/usr/bin/python3", "-c", AS_SUBREAPER, PINFORK, "run", "--"];
+const IN_PLACE: &[&str] = &[PINFORK, "run", "--always-serve", "--"];
+const RELAYED: &[&str] = &[
+    "/usr/bin/python3",
+    "-c",
+    AS_SUBREAPER,
+    PINFORK,
+    "run",
+    "--always-serve",
+    "--",
+];
 
 fn under(wrapper: &[&str], command: &[&str]) -> Command {
     let mut whole = Command::new(wrapper[0]);
@@ -36,7 +44,7 @@ fn a_script_cannot_tell_it_from_env() {
         r#"echo in | "$@" cat"#,
         r#""$@" printf '[%s]' '' -- --help "$(printf '\377')" | od -c"#,
         r#""$@" sh -c 'ls /proc/$$/fd' 7</dev/null"#,
-        r#""$@" sh -c 'echo $MARK; pwd; umask; ulimit -Sn'"#,
+        r#""$@" sh -c 'echo $MARK; pwd; umask; cat /proc/self/limits'"#,
         r#""$@" grep -E '^Sig(Blk|Ign)|Pnd' /proc/self/status"#,
         r#"NO_SIGPIPE=1 env --ignore-signal=PIPE,CHLD,HUP --block-signal=CHLD,USR1 \
            "$@" grep -E '^Sig(Blk|Ign)|Pnd' /proc/self/status"#,
@@ -185,11 +193,36 @@ fn where_listeners_cannot_work_it_says_why() {
     ] {
         let ran = run(&mut under(
             outer,
-            &[PINFORK, "run", "--", "echo", "started"],
+            &[PINFORK, "run", "--always-serve", "--", "echo", "started"],
         ));
         assert_eq!((ran.status, ran.stdout.as_str()), (125, ""), "{ran:?}");
         assert!(ran.stderr.contains(why), "{ran:?}");
     }
+}
+
+fn assert_the_cause_is_named(sandbox: &mut Command, cause: &str) {
+    let ran = run(sandbox.args([PINFORK, "run", "--", "echo", "started"]));
+    assert_eq!((ran.status, ran.stdout.as_str()), (125, ""), "{ran:?}");
+    assert!(
+        ran.stderr.contains(cause) && !ran.stderr.contains("yama"),
+        "{ran:?}"
+    );
+}
+
+#[test]
+fn qemu_user_is_named_as_the_cause() {
+    require!(Need::Package("qemu-user"));
+    let mut qemu = Command::new(format!("qemu-{}", std::env::consts::ARCH));
+    assert_the_cause_is_named(&mut qemu, "qemu-user");
+}
+
+#[test]
+#[ignore = "needs another Debian suite: tests/run outside"]
+fn gvisor_is_named_as_the_cause() {
+    require!(Need::Root);
+    let mut runsc = Command::new(unpack("trixie", &["runsc"]).join("usr/bin/runsc"));
+    runsc.args(["--network=none", "--ignore-cgroups", "do"]);
+    assert_the_cause_is_named(&mut runsc, "this is gVisor");
 }
 
 #[test]
@@ -221,9 +254,9 @@ fn under_yama_a_rootless_daemon_is_still_served() {
         echo 1 > /proc/sys/kernel/yama/ptrace_scope
         as_nobody ./pinfork run --devices none -- sh -c "./pinfork query | tail -1; ./guest daemon $PWD/go $PWD/answer"
         : > go; cat answer
-        as_nobody ./pinfork run -- ./guest storm 16 100 | tail -1
+        as_nobody ./pinfork run --always-serve -- ./guest storm 16 100 | tail -1
         echo 2 > /proc/sys/kernel/yama/ptrace_scope
-        as_nobody ./pinfork run -- true 2>&1 | grep -o ptrace_scope"#;
+        as_nobody ./pinfork run --always-serve -- true 2>&1 | grep -o ptrace_scope"#;
     assert_eq!(
         run(vm().arg(script).current_dir(&folder)).success(),
         "no RDMA devices\nheard 1 in 100 of 100\nheard 1 in 1600 of 1600\nptrace_scope\n"

@@ -8,9 +8,12 @@ mod forking_embedder;
 mod hard_guests;
 mod help;
 mod like_env;
+mod own_descriptors;
 mod pin_sources;
 mod real_clients;
 mod recorded;
+mod stage;
+mod step_aside;
 mod vm_devices;
 
 use std::process::Command;

@@ -32,7 +32,7 @@ impl Hosts {
     }
 
     fn served(&self) -> Vec<&str> {
-        vec![PINFORK, "run", "--"]
+        vec![PINFORK, "run", "--always-serve", "--"]
     }
 
     /// io_uring is denied, and verbs is left out in case this machine has a card.
@@ -43,6 +43,7 @@ impl Hosts {
             "--",
             PINFORK,
             "run",
+            "--always-serve",
             "--pin-sources=io_uring",
             "--",
         ]
@@ -159,7 +160,14 @@ fn with_no_command_it_prints_what_a_guest_hears() {
 #[test]
 fn no_evidence_means_one_warning_or_a_refusal() {
     let hosts = Hosts::new();
-    let unconfirmed = ["io_uring", "--", PINFORK, "run", "--pin-sources=io_uring"];
+    let unconfirmed = [
+        "io_uring",
+        "--",
+        PINFORK,
+        "run",
+        "--always-serve",
+        "--pin-sources=io_uring",
+    ];
     let refuted = ["--", PINFORK, "run", "--pin-sources=vmsplice"];
     for (args, cause) in [(&unconfirmed[..], "io_uring"), (&refuted[..], "refuted")] {
         let warned = run(Command::new(&hosts.deny).args(args));

@@ -16,20 +16,37 @@ fn replaying() -> Command {
 
 #[test]
 fn only_the_documented_cases_differ() {
-    require!(Need::Program("python3"));
-    let ran = run(replaying().args(["python3", "record.py", "--check", "cases.jsonl", "--quiet"]));
-    let missed: Vec<&str> = (ran.stdout.lines())
-        .filter_map(|line| Some(line.strip_prefix("FAIL [")?.split_once("] ")?.1))
-        .collect();
     let expected = [
         "an empty datagram",
-        "dup shares the queue",
         "SO_PASSCRED",
         "a short control buffer",
         "replies overflow a small buffer",
     ];
+    assert_only_these_differ("env", &expected);
+}
+
+#[test]
+fn only_the_documented_cases_differ_on_a_virtual_number() {
+    let expected = [
+        "a plain descriptor",
+        "poll",
+        "poll after an ignored message",
+        "poll during a dump",
+        "replies overflow a small buffer",
+    ];
+    assert_only_these_differ("prlimit --nofile=256", &expected);
+}
+
+fn assert_only_these_differ(wrapper: &str, expected: &[&str]) {
+    require!(Need::Program("python3"));
+    let check = ["python3", "record.py", "--check", "cases.jsonl", "--quiet"];
+    let ran = run(replaying().args(wrapper.split(' ')).args(check));
+    let missed: Vec<&str> = (ran.stdout.lines())
+        .filter_map(|line| Some(line.strip_prefix("FAIL [")?.split_once("] ")?.1))
+        .collect();
     assert_eq!(missed, expected, "{ran:?}");
-    assert!(ran.stdout.ends_with("295 passed, 5 failed\n"), "{ran:?}");
+    let total = format!("{} passed, {} failed\n", 300 - missed.len(), missed.len());
+    assert!(ran.stdout.ends_with(&total), "{ran:?}");
     let page = fs::read_to_string(fixture("../docs/run.md")).unwrap();
     assert!(
         missed
