@@ -1,13 +1,18 @@
-/* usage: guest WORK ROUNDS. Prints the nanoseconds that one round of WORK takes. */
+/* usage: guest WORK ROUNDS SETTING. Prints the nanoseconds that one round of WORK takes.
+ *
+ * SETTING is plain, threaded, low-limit (a soft RLIMIT_NOFILE of 1,024) or fd-1000 (for its TCP sockets).
+ */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <linux/rtnetlink.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
@@ -40,6 +45,8 @@ static void tcp(void) { MUST(send(client, buffer, 64, 0) == 64 && recv(server, b
 
 static void files(void) { MUST(pwrite(file, buffer, 4096, 0) == 4096 && pread(file, buffer, 4096, 0) == 4096); }
 
+static void stream(void) { MUST(write(client, buffer, 64) == 64 && read(server, buffer, 64) == 64); }
+
 static void null_call(void) { getppid(); }
 
 static void name(void) {
@@ -47,7 +54,9 @@ static void name(void) {
     MUST(!getsockname(client, (void *)&address, &(socklen_t){sizeof address}));
 }
 
-static void set_up(int in_window) {
+static void *idle(void *unused) { return (void *)(long)pause(); }
+
+static void set_up(const char *setting) {
     struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
     socklen_t len = sizeof address;
     int listener = socket(AF_INET, SOCK_STREAM, 0);
@@ -57,15 +66,20 @@ static void set_up(int in_window) {
     MUST((server = accept(listener, NULL, NULL)) >= 0);
     MUST(!setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
     MUST((file = open("/tmp", O_TMPFILE | O_RDWR, 0600)) >= 0);
-    if (in_window) MUST((client = dup2(client, 1000)) >= 0 && (server = dup2(server, 1001)) >= 0);
+    struct rlimit limit;
+    MUST(!getrlimit(RLIMIT_NOFILE, &limit));
+    limit.rlim_cur = strcmp(setting, "low-limit") ? limit.rlim_max : 1024;
+    MUST(!setrlimit(RLIMIT_NOFILE, &limit));
+    if (!strcmp(setting, "threaded")) MUST(!pthread_create(&(pthread_t){0}, NULL, idle, NULL));
+    if (!strcmp(setting, "fd-1000")) MUST((client = dup2(client, 1000)) >= 0 && (server = dup2(server, 1001)) >= 0);
 }
 
 int main(int argc, char **argv) {
     static const struct { const char *name; void (*round)(void); } works[] = {
-        {"fork-query", fork_query}, {"link-query", link_query}, {"tcp", tcp}, {"tcp-in-window", tcp},
+        {"fork-query", fork_query}, {"link-query", link_query}, {"tcp", tcp}, {"stream", stream},
         {"files", files}, {"getppid", null_call}, {"getsockname", name}};
-    MUST(argc == 3);
-    set_up(!strcmp(argv[1], "tcp-in-window"));
+    MUST(argc == 4);
+    set_up(argv[3]);
     for (size_t i = 0; i < sizeof works / sizeof *works; i++) {
         if (strcmp(works[i].name, argv[1])) continue;
         long rounds = atol(argv[2]);

@@ -1,48 +1,40 @@
 //! What `pinfork run` costs a guest, each figure beside its baseline.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
 use pinfork_testkit::{compile, run, scratch};
 
 const PINFORK: &str = env!("CARGO_BIN_EXE_pinfork");
+const SERVED: &[&str] = &[PINFORK, "run", "--always-serve", "--"];
+
+/// The label, the guest's work and setting, its rounds in one turn, and the target for the ratio.
+#[rustfmt::skip]
+const ROWS: &[(&str, &str, &str, u32, &str)] = &[
+    ("ibv_is_fork_initialized",        "fork-query",  "plain",     1_000,   "9"),
+    ("The same, soft limit 1,024",     "fork-query",  "low-limit", 1_000,   "9"),
+    ("The same, with threads",         "fork-query",  "threaded",  1_000,   "9"),
+    ("TCP send and receive, 64 B",     "tcp",         "plain",     10_000,  "1.05"),
+    ("The same on descriptor 1,000",   "tcp",         "fd-1000",   10_000,  "1.3"),
+    ("The same with write and read",   "stream",      "plain",     10_000,  "1.3"),
+    ("getsockname",                    "getsockname", "fd-1000",   100_000, "1.3"),
+    ("File write and read, 4 KiB",     "files",       "plain",     20_000,  "1.05"),
+    ("getppid",                        "getppid",     "plain",     200_000, "-"),
+];
 
 fn main() {
     let folder = scratch();
-    let source: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/guest.c");
-    let guest: PathBuf = compile(source, folder.path().join("guest"), &["-libverbs"]);
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/guest.c");
+    let guest = compile(source, folder.path().join("guest"), &["-libverbs"]);
 
     println!("| Work | Under run | Baseline | Ratio | Target |\n|---|---|---|---|---|");
-    for (label, work, baseline, rounds, target) in [
-        (
-            "ibv_is_fork_initialized",
-            "fork-query",
-            "link-query",
-            1_000,
-            "9",
-        ),
-        ("TCP send and receive, 64 B", "tcp", "tcp", 10_000, "1.05"),
-        (
-            "File write and read, 4 KiB",
-            "files",
-            "files",
-            20_000,
-            "1.05",
-        ),
-        ("getppid", "getppid", "getppid", 200_000, "-"),
-        (
-            "TCP on descriptors 992 to 1023",
-            "tcp-in-window",
-            "tcp",
-            2_000,
-            "-",
-        ),
-        ("getsockname", "getsockname", "getsockname", 5_000, "-"),
-    ] {
-        let served = || round(&[PINFORK, "run", "--"], &guest, work, rounds);
+    for &(label, work, setting, rounds, target) in ROWS {
+        // This kernel may have no RDMA, so the baseline of a query makes its calls on rtnetlink.
+        let baseline = work.replace("fork-query", "link-query");
+        let served = || round(SERVED, &guest, [work, &rounds.to_string(), setting]);
         compare(label, target, 31, served, || {
-            round(&["env"], &guest, baseline, rounds)
+            round(&["env"], &guest, [&baseline, &rounds.to_string(), setting])
         });
     }
     let served = || lifetime(&[PINFORK, "run", "--", "true"]);
@@ -60,22 +52,17 @@ fn compare(
     base: impl Fn() -> f64,
 ) {
     let samples: (Vec<f64>, Vec<f64>) = (0..turns).map(|_| (ours(), base())).unzip();
-    let [ours, base]: [f64; 2] = [samples.0, samples.1].map(|mut times| {
+    let [ours, base] = [samples.0, samples.1].map(|mut times| {
         times.sort_by(f64::total_cmp);
         times[turns / 2] / 1000.0
     });
-    let ratio: f64 = ours / base;
+    let ratio = ours / base;
     println!("| {label} | {ours:.3} µs | {base:.3} µs | {ratio:.2} | {target} |");
 }
 
-fn round(wrapper: &[&str], guest: &Path, work: &str, rounds: u32) -> f64 {
+fn round(wrapper: &[&str], guest: &Path, arguments: [&str; 3]) -> f64 {
     let mut command = Command::new(wrapper[0]);
-    command
-        .args(&wrapper[1..])
-        .arg(guest)
-        .arg(work)
-        .arg(rounds.to_string());
-    let nanoseconds: String = run(&mut command).success();
+    let nanoseconds = run(command.args(&wrapper[1..]).arg(guest).args(arguments)).success();
     nanoseconds
         .trim()
         .parse()
