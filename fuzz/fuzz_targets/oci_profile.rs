@@ -12,11 +12,20 @@ use model::{Filter, NOTIFY, keeps_promise, permits};
 use pinfork_seccomp::oci::Profile;
 use serde_json::Value;
 
+/// In the traps of `socket`, of format 1, of the window and of the virtual numbers, and in none.
+const STARTS: [[u64; 6]; 5] = [
+    [16, 3, 20, 0, 0, 0],
+    [1000, 270, 12, 0, 0, 1],
+    [(1 << 20) - 1, 0, 0, 0, 0, 0],
+    [1 << 30, 0, 1 << 30, 0, 0, 1],
+    [2; 6],
+];
+
 /// For each rule, calls on and beside its boundaries, both among the trapped calls and outside them.
 fn probes(filter: &Filter) -> BTreeSet<(&str, [u64; 6])> {
     let mut probes = BTreeSet::new();
     for rule in filter.rules.iter().take(40) {
-        for mut arguments in [[16, 3, 20, 0, 0, 0], [1000, 270, 12, 0, 0, 1], [2; 6]] {
+        for mut arguments in STARTS {
             probes.insert((&*rule.call, arguments));
             for condition in &rule.conditions {
                 let (value, two) = (condition.value, condition.value_two);
@@ -43,7 +52,9 @@ fuzz_target!(|text: &[u8]| {
     let Ok(merged) = base.merge("/agent.sock") else {
         return;
     };
-    let written: String = merged.to_string();
+    let written = merged.to_string();
+    assert!(written.len() < Profile::MAX_BYTES);
+    assert!(merged.warnings().iter().all(|warning| warning.len() < 1000));
     assert_eq!(merged.merge("/agent.sock").as_ref(), Ok(&merged));
 
     let [base, merged]: [Value; 2] =
@@ -51,13 +62,13 @@ fuzz_target!(|text: &[u8]| {
     for caps in [&[][..], &["CAP_AUDIT_WRITE"]] {
         let (before, after) = (Filter::new(&base, caps), Filter::new(&merged, caps));
         // An earlier merge's notifications are rewritten, so there only denials must stay.
-        let was_merged: bool = before.rules.iter().any(|rule| rule.action == NOTIFY);
+        let was_merged = before.rules.iter().any(|rule| rule.action == NOTIFY);
         for (call, arguments) in probes(&before) {
             let (was, is) = (
                 before.actions(call, arguments),
                 after.actions(call, arguments),
             );
-            let denied: bool = was
+            let denied = was
                 .iter()
                 .all(|&action| !permits(action) && action != NOTIFY);
             assert!(

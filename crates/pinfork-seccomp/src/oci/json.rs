@@ -46,20 +46,21 @@ fn explain_syntax(text: &str, error: &serde_json::Error) -> ProfileError {
             .iter()
             .any(|start| line.starts_with(start))
     };
-    let mut lines = text.lines().map(str::trim);
-    let first = lines.clone().find(|l| !l.is_empty() && !is_comment(l));
-    let why = if first.is_some_and(|line| !line.starts_with(['{', '['])) && text.contains(": ") {
-        let part = match lines.any(|line| line == "spec:") {
-            true => "its spec",
-            false => "it",
-        };
-        format!("this is YAML, and runtimes read JSON; convert {part} to JSON")
+    let lines = || text.lines().map(str::trim);
+    let starts_as_json = (lines().find(|line| !line.is_empty() && !is_comment(line)))
+        .is_none_or(|line| line.starts_with(['{', '[']));
+    let has_yaml_key = |key: &str| lines().any(|line| line.starts_with(key));
+    let culprit = lines().nth(error.line().saturating_sub(1)).unwrap_or("");
+    let why = if !starts_as_json && has_yaml_key("spec:") {
+        "this is YAML, and runtimes read JSON; convert its spec to JSON"
+    } else if !starts_as_json && has_yaml_key("defaultAction:") {
+        "this is YAML, and runtimes read JSON; convert it to JSON"
+    } else if is_comment(culprit) || culprit.contains(" //") {
+        "JSON has no comments; remove them"
+    } else if !starts_as_json {
+        "this is not JSON, and a profile is one JSON object; it must begin with {"
     } else {
-        let rest = lines.nth(error.line().saturating_sub(1)).unwrap_or("");
-        match is_comment(rest) || rest.contains(" //") {
-            true => "JSON has no comments; remove them".into(),
-            false => return ProfileError::whole(format!("it is no JSON object: {error}")),
-        }
+        return ProfileError::whole(format!("it is no JSON object: {error}"));
     };
     ProfileError::field(&format!("line {}", error.line()), why)
 }
@@ -91,7 +92,7 @@ pub(super) fn read<'a, T: Deserialize<'a>>(fields: &'a Map<String, Value>) -> Re
             "u64" if found.contains("floating point") => {
                 "; write a whole number below 2^64 (jq 1.6 rounds large ones)"
             }
-            "u32" | "u64" | "usize" => "; write a whole number that is not negative",
+            "u32" | "u64" | "usize" => "; write a whole number, in digits only",
             "a string" => "; write text in quotes",
             "a sequence" => "; write a list in [ ]",
             _ => "",

@@ -23,11 +23,11 @@ mod error;
 mod handshake;
 mod json;
 mod merge;
-mod needs;
 mod pattern;
 mod profile;
 mod rule;
 mod upgrade;
+mod warnings;
 
 pub use error::ProfileError;
 pub use handshake::{Handshake, HandshakeError, HandshakeReader};

@@ -49,6 +49,16 @@ struct Entry<'a> {
     pattern: Pattern,
 }
 
+impl<'a> Entry<'a> {
+    fn new(source: &Part<'a>, families: &[usize], notifies: bool, pattern: Pattern) -> Self {
+        Self {
+            family: families[source.index],
+            action: source.rule.json.get("action").filter(|_| !notifies),
+            pattern,
+        }
+    }
+}
+
 impl Base {
     /// V1 if it notifies on any call that today's table does not trap.
     pub(super) fn format(&self) -> ProfileFormat {
@@ -88,56 +98,69 @@ impl Base {
             .collect()
     }
 
-    fn restore(&self, call: &str, families: &[usize]) -> Result<Edit, ProfileError> {
+    fn restore<'a>(&'a self, call: &'a str, families: &[usize]) -> Result<Edit, ProfileError> {
         let (permitting, denying): (Vec<_>, Vec<_>) =
             (self.parts(call)?.into_iter()).partition(|part| part.rule.action.permits());
         let rules = self.rules.iter().enumerate();
         let notifying = rules.filter(|(_, rule)| rule.action.notifies() && rule.is_about(call));
         let notifying = join_halves(self.parts_of(notifying)?, families);
-        // Permitting ones first, since only they know whether their rule allowed or logged.
-        let parts = [permitting, notifying].concat();
-        let entry = |part: &Part<'_>, notifies: bool, pattern| Entry {
-            family: families[part.index],
-            action: (self.rules[part.index].json.get("action")).filter(|_| !notifies),
-            pattern,
-        };
-        let own_entry = |part: &Part<'_>| entry(part, part.rule.action.notifies(), part.pattern);
+        let parts = [permitting.as_slice(), &notifying].concat();
+        let own_entry =
+            |part: &Part<'a>| Entry::new(part, families, part.rule.action.notifies(), part.pattern);
         let present: HashSet<_> = parts.iter().map(own_entry).collect();
 
-        let (traps, mut covered, mut edit) = (v1_traps(call), HashSet::new(), Edit::default());
-        for part in &parts {
-            edit.replaced.insert(part.index);
-            // Under a permitting default, a notification stands for no rule.
-            let is_from_default = self.default.permits() && part.rule.action.notifies();
-            if is_from_default || covered.contains(&own_entry(part)) {
+        // The pieces of the rule that `part` would be with `pattern`, if they are all there.
+        let traps = v1_traps(call);
+        let pieces_of = |part: &Part<'a>, pattern: Pattern| {
+            let mut pieces = Vec::new();
+            self.cut(&Part { pattern, ..*part }, &traps, &mut pieces)
+                .ok()?;
+            // Under a permitting default, notifications were written for no rule.
+            pieces.retain(|piece| !(piece.notifies && self.default.permits()));
+            let entries = pieces
+                .iter()
+                .map(|p| Entry::new(part, families, p.notifies, p.pattern));
+            let entries: HashSet<_> = entries.collect();
+            let is_whole = entries.contains(&own_entry(part))
+                && entries.is_subset(&present)
+                && !denying.iter().any(|denial| denial.pattern.meets(pattern));
+            is_whole.then_some((pattern, entries))
+        };
+        let permit = |source: &Part<'_>, pattern| Piece {
+            source: Some(source.index),
+            notifies: false,
+            pattern,
+        };
+        let (mut edit, mut joined) = (Edit::default(), HashSet::new());
+        for part in &permitting {
+            if !joined.contains(&own_entry(part))
+                && let Some((pattern, entries)) =
+                    widened(part.pattern).find_map(|wider| pieces_of(part, wider))
+            {
+                joined.extend(entries);
+                edit.pieces.push(permit(part, pattern));
+            }
+        }
+        let is_replaced =
+            |part: &&Part<'a>| part.rule.action.notifies() || joined.contains(&own_entry(part));
+        edit.replaced = parts
+            .iter()
+            .filter(is_replaced)
+            .map(|part| part.index)
+            .collect();
+        for part in parts
+            .iter()
+            .filter(|part| edit.replaced.contains(&part.index))
+        {
+            let notifies = part.rule.action.notifies();
+            if joined.contains(&own_entry(part)) || (notifies && self.default.permits()) {
                 continue;
             }
-            let pieces_of = |pattern: Pattern| {
-                let mut pieces = Vec::new();
-                self.cut(&Part { pattern, ..*part }, &traps, &mut pieces)
-                    .ok()?;
-                pieces.retain(|piece| !(piece.notifies && self.default.permits()));
-                let entries = pieces.iter().map(|p| entry(part, p.notifies, p.pattern));
-                let entries: Vec<_> = entries.collect();
-                let is_whole = entries.contains(&own_entry(part))
-                    && entries.iter().all(|entry| present.contains(entry))
-                    && !denying.iter().any(|denial| denial.pattern.meets(pattern));
-                is_whole.then_some((pattern, entries))
-            };
-            let (pattern, entries) =
-                (widened(part.pattern).find_map(pieces_of)).unwrap_or((part.pattern, Vec::new()));
-            covered.extend(entries);
-            // A notification that is left over most likely came from the rule beside it.
-            let is_sibling = |other: &&Part<'_>| families[other.index] == families[part.index];
-            let sibling = parts
-                .iter()
-                .find(is_sibling)
-                .filter(|_| part.rule.action.notifies());
-            edit.pieces.push(Piece {
-                source: Some(sibling.unwrap_or(part).index),
-                notifies: false,
-                pattern,
-            });
+            // A notification does not say whether its rule allowed or logged, but a sibling does.
+            let is_sibling =
+                |other: &&Part<'_>| notifies && families[other.index] == families[part.index];
+            let source = permitting.iter().find(is_sibling).unwrap_or(part);
+            edit.pieces.push(permit(source, part.pattern));
         }
         Ok(edit)
     }
@@ -147,7 +170,8 @@ impl Base {
 fn widened(pattern: Pattern) -> impl Iterator<Item = Pattern> {
     let sets: [&[usize]; 7] = [&[0, 1, 2], &[0, 1], &[0, 2], &[1, 2], &[0], &[1], &[2]];
     let without = |pattern: Pattern, &argument: &usize| pattern.with(argument, Values::ANY);
-    (sets.into_iter()).map(move |set| set.iter().fold(pattern, without))
+    let wider = (sets.into_iter()).map(move |set| set.iter().fold(pattern, without));
+    wider.filter(move |wider| *wider != pattern)
 }
 
 /// Undoes the halving of notifications by a bit of the last argument.

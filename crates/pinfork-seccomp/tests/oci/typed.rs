@@ -60,6 +60,7 @@ fn another_syntax_is_named_with_its_line() {
         "# Ours\ndefaultAction: SCMP_ACT_ALLOW\n",
         &["line 1", "YAML"],
     );
+    assert_refused("```json\n{\"a\": 1}\n```", &["line 1", "begin with {"]);
     assert_refused("// Ours\n{}", &["line 1", "no comments"]);
     assert_refused(
         "{\n\"syscalls\": [], // none\n}",
@@ -97,7 +98,7 @@ fn a_value_of_the_wrong_type_is_named_with_its_field() {
     assert_refused(with(r#""syscalls": {}"#), &["syscalls: ", "a list"]);
     assert_refused(
         rule(r#""errnoRet": -1"#),
-        &["syscalls[0]", "errnoRet: ", "not negative"],
+        &["syscalls[0]", "errnoRet: ", "digits only"],
     );
     assert_refused(
         rule(r#""names": "bind""#),

@@ -71,6 +71,17 @@ fn calls_that_a_runtime_needs_only_for_a_listener_are_named() {
     );
 }
 
+#[test]
+fn a_name_that_no_call_can_have_is_pointed_out() {
+    for name in ["Mount", " mount", "mount,", "ｍount"] {
+        let base = profile("ALLOW", &[rule(name, "ERRNO", &[])]);
+        assert_warns(
+            &base,
+            &format!("syscalls[0] ({name}): no call has this name"),
+        );
+    }
+}
+
 /// Format 1 did not trap `ioctl`, so there are stored profiles with such rules.
 #[test]
 fn rules_that_cannot_be_cut_stay_if_only_a_virtual_socket_needs_their_call() {

@@ -32,7 +32,7 @@ fn a_misbehaving_container_costs_only_itself() {
     let (profile, _agent) = (node.profile(&[]), node.agent(&[]));
     let (mut bystander, mut rogue) = (node.start(&profile), node.start(&profile));
     let deeds = [
-        ("hoard", "ENFILE after 1024"),
+        ("hoard", "ENFILE after 4096"),
         ("never-read", "ENOBUFS"),
         ("bad-pointers", "EFAULT"),
         ("die-mid-call", "killed"),
@@ -54,7 +54,7 @@ fn a_misbehaving_container_costs_only_itself() {
     drop(rogue);
     wait_until("only the bystander is served", || node.servers().len() == 1);
     let log: String = node.log();
-    assert!(log.lines().all(|line| line.contains(&id)) && log.contains("sockets open"));
+    assert!(log.lines().all(|line| line.contains(&id)) && log.contains("sockets are open"));
 }
 
 #[test]

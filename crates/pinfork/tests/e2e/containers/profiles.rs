@@ -2,11 +2,12 @@
 
 use std::fs;
 
-use pinfork_testkit::{Ran, available, fixture, run};
+use pinfork_testkit::{Deny, Ran, available, fixture, run};
 use serde_json::{Value, json};
 
 use super::RUNC;
 use super::node::Node;
+use crate::PINFORK;
 
 /// A stored profile of format 1, for this node's agent.
 pub(super) fn stored(node: &Node, name: &str) -> Value {
@@ -42,6 +43,31 @@ fn a_stored_profile_is_served_and_so_is_its_upgrade() {
         }
     }
     assert_eq!(node.log(), "");
+}
+
+/// Under format 1 a socket must be a real descriptor, whatever this machine's limits are.
+#[test]
+fn a_descriptor_that_a_container_may_not_take_is_logged_once_with_the_cure() {
+    if !available(&RUNC) {
+        return;
+    }
+    let (node, deny) = (Node::new(), Deny::build());
+    let mut agent = deny.command(&["addfd"], PINFORK);
+    let _agent = node.start_agent(agent.args(["agent", "--socket"]).arg(node.socket()));
+    let mut container = node.start(&stored(&node, "none"));
+    assert_eq!(container.ask("fork-status"), "DISABLED");
+    assert_eq!(container.ask("fork-status"), "DISABLED");
+    let log = node.log();
+    assert_eq!(log.lines().count(), 1);
+    assert!(
+        [&container.id, "SELinux", "label=disable"]
+            .iter()
+            .all(|word| log.contains(word))
+    );
+    assert_eq!(
+        node.start(&node.profile(&[])).ask("fork-status"),
+        "UNNEEDED"
+    );
 }
 
 #[test]

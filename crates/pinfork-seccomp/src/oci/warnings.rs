@@ -1,5 +1,6 @@
-//! The calls that a container needs beside `socket`, and warnings where its profile denies them.
+//! What will not work under a profile that can nevertheless be merged.
 
+use super::error::ProfileError;
 use super::merge::{Base, OPTIONAL_CALLS};
 use super::pattern::{Pattern, Values};
 use super::rule::Rule;
@@ -59,6 +60,14 @@ impl Base {
                 ));
             }
         }
+        // Runtimes skip a name that they do not know, and so a denial would be lost unseen.
+        let is_plain = |c: char| matches!(c, 'a'..='z' | '0'..='9' | '_');
+        let misspelt = self.rules.iter().enumerate().find_map(|(index, rule)| {
+            let name = rule.names.iter().find(|name| !name.chars().all(is_plain))?;
+            let why = "no call has this name, so runtimes ignore it; correct it in the base";
+            Some(ProfileError::rule(index, std::slice::from_ref(name), why).to_string())
+        });
+        warnings.extend(misspelt);
         warnings
     }
 
