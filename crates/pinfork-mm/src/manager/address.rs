@@ -80,10 +80,32 @@ pub(super) fn intersection(a: &Pages, b: &Pages) -> Pages {
     a.start.max(b.start)..a.end.min(b.end)
 }
 
+pub(super) fn is_within(inner: &Pages, outer: &Pages) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
+
+/// The numbers of the blocks that `pages` touch.
+pub(super) fn block_numbers(pages: &Pages) -> Range<u64> {
+    pages.start / BLOCK..pages.end.div_ceil(BLOCK)
+}
+
+/// The pages of the blocks with these numbers.
+pub(super) fn pages_of(blocks: &Range<u64>) -> Pages {
+    blocks.start * BLOCK..blocks.end * BLOCK
+}
+
+pub(super) fn block_of(page: u64) -> Pages {
+    pages_of(&block_numbers(&(page..page + 1)))
+}
+
+/// `pages` without their ragged ends. The result can be empty, and then end before it starts.
+pub(super) fn whole_blocks(pages: &Pages) -> Pages {
+    pages_of(&(pages.start.div_ceil(BLOCK)..pages.end / BLOCK))
+}
+
 /// Cuts `pages` wherever a block ends.
 pub(super) fn in_blocks(pages: Pages) -> impl Iterator<Item = Pages> {
-    let blocks = pages.start / BLOCK..pages.end.div_ceil(BLOCK);
-    blocks.map(move |block| intersection(&(block * BLOCK..(block + 1) * BLOCK), &pages))
+    block_numbers(&pages).map(move |block| intersection(&block_of(block * BLOCK), &pages))
 }
 
 pub(super) fn addresses(pages: &Pages) -> Range<Address> {

@@ -7,6 +7,7 @@ use super::PAGE_SIZE;
 pub struct Counters {
     pub(super) allocated: u64,
     pub(super) reserved: u64,
+    pub(super) recycled: u64,
     pub(super) pinned: u64,
     pub(super) shared: u64,
     pub(super) copied_at_fork: u64,
@@ -24,6 +25,11 @@ impl Counters {
     /// Bytes of frames waiting in the [reserve](super::Manager::reserve).
     pub fn reserved_bytes(&self) -> u64 {
         self.reserved * PAGE_SIZE
+    }
+
+    /// Bytes of frames that are [kept](super::Manager::recycle) for the next fork.
+    pub fn recycled_bytes(&self) -> u64 {
+        self.recycled * PAGE_SIZE
     }
 
     /// Bytes of frames under at least one pin.

@@ -50,7 +50,8 @@ pub enum Error {
     /// This process is a forked child of the one that made the manager.
     #[error("this memory manager belongs to the process that forked this one; make a new Manager")]
     Inherited,
-    /// A thread panicked inside the manager, most likely in a [`Platform`](super::Platform).
+    /// A thread panicked inside this address space or one that maps the same file, most likely in
+    /// a [`Platform`](super::Platform).
     #[error("a thread panicked inside this memory manager; end its guests and make a new Manager")]
     Poisoned,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::error::Result;
 use super::shared::Shared;
-use super::{AddressSpace, Counters, Error, MemoryFile, Options, PAGE_SIZE, Platform};
+use super::{AddressSpace, Counters, MemoryFile, Options, PAGE_SIZE, Platform};
 use crate::Identity;
 
 /// The memory of one sandbox. Clones are handles to the same one.
@@ -33,16 +33,12 @@ impl Manager {
 
     /// Makes an empty address space with no memlock limit.
     pub fn address_space(&self, platform: impl Platform) -> Result<AddressSpace> {
-        let platform = Box::new(platform);
-        let mut state = self.shared.lock()?;
-        state.allow_space()?;
-        Ok(AddressSpace::new(&self.shared, state.add_space(platform)))
+        AddressSpace::new(&self.shared, Box::new(platform))
     }
 
     /// Makes an empty file.
     pub fn file(&self) -> Result<MemoryFile> {
-        let id = self.shared.lock()?.create_file()?;
-        Ok(MemoryFile::new(&self.shared, id))
+        MemoryFile::new(&self.shared)
     }
 
     /// The memfd that a [`Platform`] maps. Whoever has it can reach all guests' memory.
@@ -56,22 +52,23 @@ impl Manager {
     /// Nothing refills it by itself: call this again from a thread that has time, which does not
     /// hold up the others. Guests get the reserve as ordinary memory when there is no other.
     pub fn reserve(&self, bytes: u64) -> Result<()> {
-        let (memory, target) = (self.shared.memory()?, bytes.div_ceil(PAGE_SIZE));
-        let runs = self.shared.lock()?.start_refill(target)?;
-        let filled = runs
-            .iter()
-            .try_for_each(|frames| memory.fault_in_for_writing(frames));
-        let mut state = self.shared.lock()?;
-        match filled {
-            Ok(()) => state.finish_refill(runs, target),
-            Err(_) => state.cancel_refill(runs),
-        }
-        filled.map_err(Error::host("allocate the reserve"))
+        (self.shared.state()?.frames).set_reserve(bytes.div_ceil(PAGE_SIZE))
+    }
+
+    /// Keeps up to `bytes` of the frames that address spaces leave at their exit, and frees any
+    /// that are kept beyond that. At first none are.
+    ///
+    /// Forks copy pinned pages into them as fast as into the [reserve](Self::reserve), so a job
+    /// that forks again and again needs no refills. They are overwritten whole or zeroed before
+    /// anybody gets them, and guests get them as ordinary memory when there is no other.
+    pub fn recycle(&self, bytes: u64) -> Result<()> {
+        (self.shared.state()?.frames).set_recycle_limit(bytes / PAGE_SIZE);
+        Ok(())
     }
 
     /// What is in use now, and what has been copied so far.
     pub fn counters(&self) -> Result<Counters> {
-        Ok(self.shared.lock()?.counters())
+        Ok(self.shared.state()?.frames.counters())
     }
 
     pub(super) fn shared(&self) -> &Shared {

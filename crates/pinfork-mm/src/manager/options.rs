@@ -11,7 +11,7 @@ use super::{Address, Error, PAGE_SIZE};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Limit {
-    /// Bytes of frames, the reserve included: 64 GiB unless set. Only touched ones cost the host.
+    /// Bytes of frames, reserved and recycled ones included: 64 GiB unless set. Only touched ones cost the host.
     Memory,
     /// Address spaces: 4,096 unless set.
     AddressSpaces,
@@ -19,8 +19,8 @@ pub enum Limit {
     #[doc(alias = "max_map_count")]
     Regions,
     /// Mappings and runs of pages in all address spaces, files and pins: 4,194,304 unless set.
-    /// This bounds the manager's own heap, but for up to 32,768 runs that each address space keeps
-    /// about its [`Platform`](super::Platform).
+    /// It refuses forks, pins and mapping calls. Loads and stores go past it, by at most two for
+    /// each frame that they take.
     Extents,
     /// Pins: 1,048,576 unless set.
     Pins,
@@ -29,6 +29,10 @@ pub enum Limit {
     /// Mappings in this process, for mirrors and for the host addresses of scattered pins: 16,384
     /// unless set, a quarter of what Linux allows a process.
     HostMappings,
+}
+
+impl Limit {
+    pub(super) const COUNT: usize = Self::HostMappings as usize + 1;
 }
 
 impl fmt::Display for Limit {
@@ -50,9 +54,10 @@ impl fmt::Display for Limit {
 #[must_use]
 pub struct Options {
     /// Indexed by [`Limit`].
-    limits: [u64; 7],
+    limits: [u64; Limit::COUNT],
     pub(super) usable: Pages,
     pub(super) early_copy: bool,
+    pub(super) huge_frames: bool,
 }
 
 impl Default for Options {
@@ -61,6 +66,7 @@ impl Default for Options {
             limits: [64 << 30, 4096, 65_530, 1 << 22, 1 << 20, 1 << 18, 1 << 14],
             usable: 0x1_0000 / PAGE_SIZE..0x7fff_ffff_f000 / PAGE_SIZE,
             early_copy: true,
+            huge_frames: false,
         }
     }
 }
@@ -76,6 +82,15 @@ impl Options {
     /// to a page below 128 TiB.
     pub fn addresses(mut self, range: Range<Address>) -> Self {
         self.usable = range.start.get().div_ceil(PAGE_SIZE)..range.end.page();
+        self
+    }
+
+    /// Gives huge frames to every aligned 2 MiB of private anonymous memory, as Linux's
+    /// `transparent_hugepage=always` does. Otherwise it takes [`Advice::HugePage`](super::Advice).
+    ///
+    /// They make forks and faults much cheaper, but the first touch of one costs 2 MiB.
+    pub fn huge_frames(mut self) -> Self {
+        self.huge_frames = true;
         self
     }
 

@@ -1,13 +1,14 @@
 //! The guard that keeps frames where a device expects them.
 
 use std::ptr::NonNull;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::address::moved_to;
 use super::error::Result;
 use super::shared::Shared;
-use super::state::{SpaceId, Table, read_pieces, write_pieces};
+use super::state::{Hold, read_pieces, write_pieces};
 use super::sys::View;
-use super::{Address, Error, PAGE_SIZE};
+use super::{Address, Error, Limit, PAGE_SIZE};
 use crate::Access;
 
 /// A hold on the frames behind a range of guest memory, until it is dropped.
@@ -17,20 +18,18 @@ use crate::Access;
 #[derive(Debug)]
 pub struct Pin {
     shared: Arc<Shared>,
-    charged_to: SpaceId,
-    table: Table,
+    hold: Hold,
     /// Where the first byte is in the first page.
     start: u16,
     len: u64,
     access: Access,
-    view: OnceLock<View>,
+    view: Mutex<Option<View>>,
 }
 
 impl Pin {
     pub(super) fn new(
         shared: &Arc<Shared>,
-        charged_to: SpaceId,
-        table: Table,
+        hold: Hold,
         address: Address,
         len: u64,
         access: Access,
@@ -38,12 +37,11 @@ impl Pin {
         let start = (address.get() % PAGE_SIZE) as u16;
         Self {
             shared: Arc::clone(shared),
-            charged_to,
-            table,
+            hold,
             start,
             len,
             access,
-            view: OnceLock::new(),
+            view: Mutex::new(None),
         }
     }
 
@@ -62,7 +60,7 @@ impl Pin {
         let start = self.locate(offset, bytes.len(), Access::ReadOnly)?;
         read_pieces(
             self.shared.memory()?,
-            self.table.pieces(start, bytes.len()),
+            self.hold.table.pieces(start, bytes.len()),
             bytes,
         )
     }
@@ -72,7 +70,7 @@ impl Pin {
         let start = self.locate(offset, bytes.len(), Access::ReadWrite)?;
         write_pieces(
             self.shared.memory()?,
-            self.table.pieces(start, bytes.len()),
+            self.hold.table.pieces(start, bytes.len()),
             bytes,
         )
     }
@@ -84,30 +82,32 @@ impl Pin {
     /// is writable whatever the pin's [`access`](Self::access), which the proxy must pass on. A
     /// guest can change it at any moment, so never form a Rust reference over it.
     pub fn host_address(&self) -> Result<NonNull<u8>> {
-        let memory = self.shared.memory()?;
-        let contiguous = self.table.len() == 1 && self.view.get().is_none();
-        let first_page = match self.table.extents().next() {
-            Some((_, frame)) if contiguous => memory.address(&(frame..frame + self.pages())),
-            _ => self.view()?.address(),
+        let (memory, table) = (self.shared.memory()?, &self.hold.table);
+        let first_page = match table.extents().next() {
+            Some((pages, frame)) if table.len() == 1 && self.view().is_none() => {
+                memory.address(&moved_to(frame, &pages))
+            }
+            _ => self.map_view()?,
         };
         Ok(first_page.map_addr(|address| address.saturating_add(self.start.into())))
     }
 
-    /// A mapping of its own.
-    pub(super) fn view(&self) -> Result<&View> {
-        if let Some(view) = self.view.get() {
-            return Ok(view);
+    fn view(&self) -> MutexGuard<'_, Option<View>> {
+        self.view.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives it a mapping of its own, if it has none, and returns where that is.
+    pub(super) fn map_view(&self) -> Result<NonNull<u8>> {
+        let (state, memory) = (self.shared.state()?, self.shared.memory()?);
+        let (mut view, Hold { table, pages, .. }) = (self.view(), &self.hold);
+        if let Some(view) = &*view {
+            return Ok(view.address());
         }
-        let mut state = self.shared.lock()?;
-        if let Some(view) = self.view.get() {
-            return Ok(view);
-        }
-        let memory = self.shared.memory()?;
-        state.take_host_mappings(self.table.len())?;
-        let view = View::new(memory, self.pages(), self.table.extents())
-            .inspect_err(|_| state.return_host_mappings(self.table.len()))
+        state.take(Limit::HostMappings, table.len())?;
+        let mapped = View::new(memory, *pages, table.extents())
+            .inspect_err(|_| state.give_back(Limit::HostMappings, table.len()))
             .map_err(Error::host("map a pin's frames side by side"))?;
-        Ok(self.view.get_or_init(|| view))
+        Ok(view.insert(mapped).address())
     }
 
     /// Checks a transfer, and returns its offset from the start of the first page.
@@ -127,21 +127,16 @@ impl Pin {
         }
         Ok(u64::from(self.start) + offset)
     }
-
-    fn pages(&self) -> u64 {
-        (u64::from(self.start) + self.len).div_ceil(PAGE_SIZE)
-    }
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let pages = self.pages();
-        let Ok(mut state) = self.shared.lock() else {
+        let Ok(state) = self.shared.state() else {
             return;
         };
-        if self.view.take().is_some() {
-            state.return_host_mappings(self.table.len());
+        if self.view().take().is_some() {
+            state.give_back(Limit::HostMappings, self.hold.table.len());
         }
-        state.unpin(self.charged_to, &mut self.table, pages);
+        state.unpin(&mut self.hold);
     }
 }

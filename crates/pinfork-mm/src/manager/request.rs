@@ -134,7 +134,8 @@ pub enum Advice {
     /// Undoes [`WipeOnFork`](Self::WipeOnFork).
     #[doc(alias = "MADV_KEEPONFORK")]
     KeepOnFork,
-    /// Sets the range apart as a mapping of its own, as Linux does. Pages stay 4 KiB.
+    /// Each aligned 2 MiB of the range that is still untouched gets one huge frame, if the host has
+    /// one. A fork still copies only the 4 KiB pages that are pinned.
     #[doc(alias = "MADV_HUGEPAGE")]
     HugePage,
 }

@@ -1,22 +1,18 @@
-//! What all handles of one manager share, and the one lock.
+//! What all handles of one manager share, and the check that keeps a forked child out of it.
 
+use std::fmt;
 use std::sync::Arc;
-use std::{fmt, mem};
 
 use super::error::Result;
 use super::state::State;
-use super::sync::{Mutex, MutexGuard};
 use super::sys::Memory;
 use super::{Error, Limit, Options, PAGE_SIZE};
 
 /// The frames and their bookkeeping.
-///
-/// One lock covers every address space. A pin and a fork must exclude each other, and truncating a
-/// file reaches into all who map it; with one lock, neither has an order to get wrong.
 pub(super) struct Shared {
     memory: Arc<Memory>,
     /// `None` only while being dropped.
-    state: Option<Mutex<State>>,
+    state: Option<State>,
 }
 
 impl Shared {
@@ -30,7 +26,7 @@ impl Shared {
         let memory = Memory::new(frames)
             .map_err(Error::host("map a sparse file as large as Limit::Memory"))?;
         let memory = Arc::new(memory);
-        let state = Some(Mutex::new(State::new(Arc::clone(&memory), options)));
+        let state = Some(State::new(Arc::clone(&memory), options));
         Ok(Self { memory, state })
     }
 
@@ -43,26 +39,17 @@ impl Shared {
         }
     }
 
-    /// Takes the lock, unless it was inherited: the thread that held it then does not exist here.
-    pub(super) fn lock(&self) -> Result<MutexGuard<'_, State>> {
+    /// The books, unless they were inherited: a thread that held a lock then does not exist here.
+    pub(super) fn state(&self) -> Result<&State> {
         self.memory()?;
-        self.state
-            .as_ref()
-            .and_then(|state| state.lock().ok())
-            .ok_or(Error::Poisoned)
+        self.state.as_ref().ok_or(Error::Inherited)
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        if !self.memory.is_inherited() {
-            return;
-        }
-        let state = self.state.take();
-        let at_rest = state.as_ref().and_then(|state| state.try_lock().ok());
-        if at_rest.map(|mut state| state.forget_platforms()).is_none() {
-            // A thread of the parent was changing it at the fork, so it is not fit to be dropped.
-            mem::forget(state);
+        if self.memory.is_inherited() {
+            self.state.take().into_iter().for_each(State::abandon);
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Context;
+use super::region::Region;
 use super::supply::Purpose;
 use super::table::{EVERYTHING, Piece};
 use crate::manager::address::Pages;
@@ -12,7 +13,7 @@ use crate::manager::{Address, Error, Protection};
 
 impl Context<'_> {
     pub(in crate::manager) fn read(&mut self, address: Address, bytes: &mut [u8]) -> Result<()> {
-        let readable = |protection: Protection| protection.effective().contains(Protection::READ);
+        let readable = |region: &Region| region.protection.effective().contains(Protection::READ);
         let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), readable);
         for (pages, region) in self.regions(pages) {
             if region.is_some_and(|region| region.device.is_some()) {
@@ -27,7 +28,7 @@ impl Context<'_> {
     }
 
     pub(in crate::manager) fn write(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
-        let writable = |protection: Protection| protection.contains(Protection::WRITE);
+        let writable = |region: &Region| region.protection.contains(Protection::WRITE);
         let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), writable);
         // In order, since one region can write the page of a file that the next must then copy.
         for (pages, region) in self.regions(pages) {
@@ -36,6 +37,7 @@ impl Context<'_> {
                 self.reach_device(at, |platform| platform.write_device(at, &bytes[part]))?;
                 continue;
             }
+            self.start_huge_blocks(&pages);
             self.unshare(&self.segments(pages.clone()), Purpose::Access)?;
             let pieces = self.pieces(address, bytes.len(), pages);
             write_pieces(&self.frames.memory, pieces, bytes)?;

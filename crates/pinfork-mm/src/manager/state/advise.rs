@@ -1,17 +1,24 @@
 //! `madvise`, as in Linux's `mm/madvise.c`.
 
+use std::sync::Arc;
+
+use super::files::File;
 use super::layout::{has_hole, require_aligned};
 use super::region::Region;
-use super::{SpaceId, State};
+use super::{Context, Space, State};
 use crate::manager::address::Pages;
 use crate::manager::error::Result;
+use crate::manager::sync::Mutex;
 use crate::manager::{Address, Advice, Error};
+
+/// Holes to make in files. That reaches other address spaces, so it waits until this one is unlocked.
+type Punches = Vec<(Arc<File>, Pages)>;
 
 impl State {
     /// Skips holes and reports them at the end, but stops at a region that refuses the advice.
     pub(in crate::manager) fn advise(
-        &mut self,
-        id: SpaceId,
+        &self,
+        space: &Mutex<Space>,
         address: Address,
         len: u64,
         advice: Advice,
@@ -20,24 +27,34 @@ impl State {
         let pages = address
             .pages(len)
             .ok_or(Error::invalid("the range wraps around"))?;
-        let mut outcome = Ok(());
-        for (pages, region) in self.space(id).regions(pages) {
-            match region {
-                Some(region) => self.advise_region(id, pages, region, advice)?,
-                None => outcome = Err(has_hole()),
+        let mut punches = Punches::new();
+        let outcome = self.enter(space, |context| {
+            let mut outcome = Ok(());
+            for (pages, region) in context.regions(pages) {
+                match region {
+                    Some(region) => context.advise(pages, region, advice, &mut punches)?,
+                    None => outcome = Err(has_hole()),
+                }
             }
+            outcome
+        });
+        let mut punched = Ok(());
+        for (file, pages) in punches {
+            punched = punched.and_then(|()| self.punch_file(&file, pages));
+            self.close_file(file);
         }
-        outcome
+        punched.and(outcome)
     }
+}
 
-    fn advise_region(
+impl Context<'_> {
+    fn advise(
         &mut self,
-        id: SpaceId,
         pages: Pages,
         mut region: Region,
         advice: Advice,
+        punches: &mut Punches,
     ) -> Result<()> {
-        let mut context = self.space(id);
         match advice {
             Advice::DontNeed | Advice::WipeOnFork if region.device.is_some() => {
                 return Err(Error::invalid("device memory cannot be discarded"));
@@ -46,10 +63,8 @@ impl State {
                 return Err(Error::refused(libc::ENODEV, "a device has no holes"));
             }
             Advice::DontNeed => {
-                context
-                    .frames
-                    .allow_extents(context.space.table.growth_by_hole(&pages))?;
-                context.drop_private_pages(pages);
+                (self.frames).allow_extents(self.space.table.growth_by_hole(&pages))?;
+                self.drop_private_pages(pages);
                 return Ok(());
             }
             Advice::Remove => {
@@ -62,7 +77,9 @@ impl State {
                         "a private mapping cannot change its file",
                     ));
                 }
-                return self.punch_file(window.id, window.in_file(&pages));
+                let file = Arc::clone(&self.space.files[&window.id].0);
+                punches.push((file, window.in_file(&pages)));
+                return Ok(());
             }
             Advice::WipeOnFork if region.file.is_some() => {
                 return Err(Error::invalid(
@@ -82,6 +99,6 @@ impl State {
                 "the limit on regions or on extents is reached",
             )
         };
-        context.amend(pages, region).map_err(out_of_regions)
+        self.amend(pages, region).map_err(out_of_regions)
     }
 }

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use rangemap::RangeSet;
 
-use super::region::{Region, Window};
-use super::supply::{Need, Purpose};
-use super::{Context, FileId};
-use crate::manager::address::{Pages, count};
+use super::Context;
+use super::files::File;
+use super::frames::Users;
+use super::region::{FileId, Region, Window};
+use super::supply::{Grant, Need, Purpose};
+use crate::manager::address::{Pages, block_of, count, is_within};
 use crate::manager::error::Result;
 use crate::manager::{Address, Error, PAGE_SIZE, Protection};
 
@@ -17,51 +19,63 @@ pub(super) struct Segment {
     pub(super) pages: Pages,
     /// The first of their frames, or `None` if they are untouched zeros.
     pub(super) frame: Option<u64>,
-    /// The file that holds the frames or would, or `None` if they are private.
-    file: Option<Window>,
-    /// Whether a store must go to a private copy.
-    copy_on_write: bool,
+    pub(super) owner: Owner,
     protection: Protection,
 }
 
+/// Who has the frames of a segment, or would.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Owner {
+    /// The address space, and perhaps others.
+    Space(Users),
+    /// A file, which gets the stores if the mapping is shared.
+    File { window: Window, shared: bool },
+}
+
 impl Segment {
-    /// The most that a platform may allow.
-    pub(super) fn protection(&self) -> Protection {
-        if self.copy_on_write {
-            self.protection.without_write()
-        } else {
-            self.protection
+    /// Whether a store must go to a private copy.
+    fn copy_on_write(&self) -> bool {
+        match self.owner {
+            Owner::Space(users) => users.maps > 1,
+            Owner::File { shared, .. } => !shared,
         }
     }
 
-    /// What it lacks for a load, or for a store or a pin if `exclusive`.
-    pub(super) fn need(&self, exclusive: bool) -> Option<Need> {
-        if exclusive && self.copy_on_write {
-            return Some(Need {
-                file: None,
-                pages: self.pages.clone(),
-                source: self.frame,
-            });
+    /// The most that a platform may allow.
+    pub(super) fn protection(&self) -> Protection {
+        match self.copy_on_write() {
+            true => self.protection.without_write(),
+            false => self.protection,
         }
-        let pages = self
-            .file
-            .map_or(self.pages.clone(), |window| window.in_file(&self.pages));
-        let file = self.file.map(|window| window.id);
-        self.frame.is_none().then_some(Need {
-            file,
-            pages,
-            source: None,
-        })
+    }
+
+    /// Whether it has the frames for a load, or for a store or a pin if `exclusive`.
+    pub(super) fn is_ready(&self, exclusive: bool) -> bool {
+        self.frame.is_some() && !(exclusive && self.copy_on_write())
     }
 }
 
+/// Pages that got private frames, and the frames that they had. The platform may still show those,
+/// so they are held until it has been told.
+#[derive(Debug, Default)]
+#[must_use]
+pub(super) struct Replaced {
+    pub(super) pages: Vec<Pages>,
+    pub(super) old_frames: Vec<Pages>,
+}
+
 impl Context<'_> {
+    /// The file behind one of the regions.
+    pub(super) fn file(&self, id: FileId) -> &File {
+        &self.space.files[&id].0
+    }
+
     /// How much of `pages` allows an access that starts at `address`, and why the rest does not.
     pub(super) fn accessible(
         &self,
         address: Address,
         pages: Pages,
-        allows: impl Fn(Protection) -> bool,
+        allows: impl Fn(&Region) -> bool,
     ) -> (Pages, Result<()>) {
         let stop = |page, error: fn(Address) -> Error| {
             (
@@ -73,7 +87,7 @@ impl Context<'_> {
             let Some(region) = region else {
                 return stop(run.start, Error::Unmapped);
             };
-            if !allows(region.protection) {
+            if !allows(&region) {
                 return stop(run.start, Error::Protected);
             }
             let end = self.end_of_file(&run, &region);
@@ -87,108 +101,154 @@ impl Context<'_> {
     /// The end of that part of `pages` which is not past the end of `region`'s file.
     pub(super) fn end_of_file(&self, pages: &Pages, region: &Region) -> u64 {
         region.file.map_or(pages.end, |window| {
-            let file_pages = self.files[window.id].len.div_ceil(PAGE_SIZE);
-            pages.start
-                + file_pages
-                    .saturating_sub(window.page(pages.start))
-                    .min(count(pages))
+            let file_pages = self.file(window.id).len().div_ceil(PAGE_SIZE);
+            let left = file_pages.saturating_sub(window.page(pages.start));
+            pages.start + left.min(count(pages))
         })
     }
 
     /// The segments of `pages`, which are accessible.
+    ///
+    /// A file can lose pages at any moment, but their frames stay held until the lock is released.
     pub(super) fn segments(&self, pages: Pages) -> Vec<Segment> {
         let mut segments = Vec::new();
         for (pages, region) in self.space.regions.walk(pages) {
             let Some(region) = region else { continue };
-            let protection = region.protection.effective();
-            let mut push = |pages, frame, file, copy_on_write| {
+            let (protection, shared) = (region.protection.effective(), region.shared);
+            let mut push = |pages, frame, owner| {
                 segments.push(Segment {
                     pages,
                     frame,
-                    file,
-                    copy_on_write,
+                    owner,
                     protection,
                 });
             };
             for (pages, frame) in self.space.table.walk(pages) {
                 match (frame, region.file) {
-                    (Some(frame), _) => {
-                        for (pages, frame, users) in self.frames.users(pages, frame) {
-                            push(pages, Some(frame), None, users.maps > 1);
-                        }
-                    }
+                    (Some(frame), _) => self.frames.users(pages, frame, |pages, frame, users| {
+                        push(pages, Some(frame), Owner::Space(users));
+                    }),
                     (None, Some(window)) => {
-                        for (pages, frame) in
-                            self.files[window.id].table.walk(window.in_file(&pages))
-                        {
-                            push(window.in_space(&pages), frame, Some(window), !region.shared);
+                        let inode = self.file(window.id).inode();
+                        for (pages, frame) in inode.table.walk(window.in_file(&pages)) {
+                            push(
+                                window.in_space(&pages),
+                                frame,
+                                Owner::File { window, shared },
+                            );
                         }
                     }
-                    (None, None) => push(pages, None, None, false),
+                    (None, None) => push(pages, None, Owner::Space(Users::default())),
                 }
             }
         }
         segments
     }
 
+    /// Whether `region` gets huge frames where it has whole blocks.
+    fn is_huge(&self, region: &Region) -> bool {
+        region.huge || (self.frames.options.huge_frames && region.file.is_none())
+    }
+
+    /// The block around `page`, if it is meant to be one huge frame.
+    pub(super) fn huge_block(&self, page: u64) -> Option<Pages> {
+        let (pages, region) = self.space.regions.at(page)?;
+        Some(block_of(page)).filter(|block| self.is_huge(&region) && is_within(block, &pages))
+    }
+
+    /// Gives huge frames to the untouched blocks that `pages` begin and end in, if it can. Small
+    /// frames for a part of one would rule that out.
+    pub(super) fn start_huge_blocks(&mut self, pages: &Pages) {
+        for page in [pages.start, pages.end - 1] {
+            let block = self
+                .huge_block(page)
+                .filter(|block| !is_within(block, pages));
+            if let Some(segments) = block.map(|block| self.segments(block))
+                && let [whole] = &segments[..]
+                && matches!((whole.frame, whole.owner), (None, Owner::Space(_)))
+            {
+                let _ = self.unshare(&segments, Purpose::Access);
+            }
+        }
+    }
+
     /// Gives `segments` the frames that they lack, or changes nothing.
-    ///
-    /// Returns the pages that got private frames. The platform may still show their old ones, which
-    /// have other users; the caller must map or unmap them before the lock is released.
     pub(super) fn back(
         &mut self,
         segments: &[Segment],
         exclusive: bool,
         purpose: Purpose,
-    ) -> Result<Vec<Pages>> {
+    ) -> Result<Replaced> {
+        let needs = self.needs(segments, exclusive);
+        if needs.is_empty() {
+            return Ok(Replaced::default());
+        }
+        let grants = self.frames.supply(needs, purpose)?;
+        let copies = grants.iter().filter(|grant| grant.need.source.is_some());
+        let copied: u64 = copies.map(|grant| count(&grant.need.pages)).sum();
+        self.frames.ledger().counters.copied_on_write += copied;
+        Ok(self.enter_grants(grants))
+    }
+
+    fn needs(&mut self, segments: &[Segment], exclusive: bool) -> Vec<Need> {
         // A file's page can be mapped twice within one range, and needs one frame.
-        let mut holes: BTreeMap<FileId, RangeSet<u64>> = BTreeMap::new();
+        let mut holes: BTreeMap<FileId, (RangeSet<u64>, bool)> = BTreeMap::new();
         let mut needs = Vec::new();
-        for need in segments
+        for segment in segments
             .iter()
-            .filter_map(|segment| segment.need(exclusive))
+            .filter(|segment| !segment.is_ready(exclusive))
         {
-            match need.file {
-                Some(id) => holes.entry(id).or_default().insert(need.pages),
-                None => needs.push(need),
+            let Some((mapping, region)) = self.space.regions.at(segment.pages.start) else {
+                continue;
+            };
+            let huge = self.is_huge(&region);
+            match segment.owner {
+                Owner::File { window, shared } if shared || !exclusive => {
+                    let (pages, any_huge) = holes.entry(window.id).or_default();
+                    pages.insert(window.in_file(&segment.pages));
+                    *any_huge |= huge;
+                }
+                _ => {
+                    let need = Need {
+                        pages: segment.pages.clone(),
+                        source: segment.frame,
+                        huge,
+                        ..Need::default()
+                    };
+                    (self.space.plots).place(self.frames, need, &mapping, &mut needs);
+                }
             }
         }
-        for (id, holes) in holes {
-            needs.extend(holes.into_iter().map(|pages| Need {
-                file: Some(id),
-                pages,
-                source: None,
-            }));
+        for (id, (holes, huge)) in holes {
+            for pages in holes {
+                self.file(id).need(self.frames, pages, huge, &mut needs);
+            }
         }
-        let recorded_by_pin = if purpose == Purpose::Pin {
-            segments.len()
-        } else {
-            0
-        };
-        let mut replaced = Vec::new();
-        for grant in self.frames.supply(needs, recorded_by_pin, purpose)? {
-            let Need {
-                file,
-                pages,
-                source,
-            } = grant.need;
-            if let Some(id) = file {
-                self.files.get_mut(id).table.set(pages, Some(grant.frame));
+        needs
+    }
+
+    pub(super) fn enter_grants(&mut self, grants: Vec<Grant>) -> Replaced {
+        let mut replaced = Replaced::default();
+        for grant in grants {
+            if let Some(id) = grant.need.file {
+                self.file(id).enter(self.frames, &grant);
                 continue;
             }
-            self.frames.counters.copied_on_write += source.map_or(0, |_| count(&pages));
-            self.frames.clear(&mut self.space.table, pages.clone());
-            self.space.table.set(pages.clone(), Some(grant.frame));
-            replaced.push(pages);
+            let (table, pages) = (&mut self.space.table, grant.need.pages);
+            replaced.old_frames.extend(table.frames(pages.clone()));
+            table.set(pages.clone(), Some(grant.frame));
+            replaced.pages.push(pages);
         }
-        Ok(replaced)
+        replaced
     }
 
     /// Makes `segments` safe to write behind the CPU's back, or changes nothing.
     pub(super) fn unshare(&mut self, segments: &[Segment], purpose: Purpose) -> Result<()> {
-        for pages in self.back(segments, true, purpose)? {
+        let replaced = self.back(segments, true, purpose)?;
+        for pages in replaced.pages {
             self.space.cache.unmap(pages);
         }
+        self.frames.release(replaced.old_frames);
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! What a platform currently shows, so that it is only asked for changes.
 
-use std::{fmt, io};
+use std::{fmt, io, mem};
 
 use super::devices::Devices;
 use super::runs::Runs;
@@ -11,7 +11,7 @@ use crate::manager::{PAGE_SIZE, Platform, Protection};
 const MAX_RUNS: usize = 1 << 15;
 
 /// A platform, with the protection of each page that it maps. Taking access away never fails.
-pub(in crate::manager) struct Cache {
+pub(super) struct Cache {
     platform: Box<dyn Platform>,
     shown: Runs<Protection>,
     /// The guest's addresses.
@@ -34,19 +34,32 @@ impl Cache {
         &mut *self.platform
     }
 
-    /// The protection with which all of `pages` is shown, if there is one.
-    pub(super) fn protection(&self, pages: &Pages) -> Option<Protection> {
-        let (run, protection) = self.shown.at(pages.start)?;
-        (run.end >= pages.end).then_some(protection)
-    }
-
-    /// Shows the frames from `frame` at `pages`. After an error, no frame at all is shown.
-    pub(super) fn map(
+    /// Shows the frames from `frame` at `pages`, where the guest has just `faulted` or may soon.
+    /// After an error, no frame at all is shown.
+    pub(super) fn show(
         &mut self,
         pages: Pages,
         frame: u64,
         protection: Protection,
+        faulted: bool,
     ) -> io::Result<()> {
+        let all = |test: &dyn Fn(Protection) -> bool| {
+            (self.shown.walk(pages.clone())).all(|(_, shown)| shown.is_some_and(test))
+        };
+        let done = if all(&|shown| shown == protection) {
+            // If the guest faulted all the same, mapping again is the one thing that can help.
+            !faulted
+        } else {
+            // The frames are the same, so the host can keep its page table entries.
+            all(&|_| true) && self.protect(pages.clone(), protection)
+        };
+        match done {
+            true => Ok(()),
+            false => self.map(pages, frame, protection),
+        }
+    }
+
+    fn map(&mut self, pages: Pages, frame: u64, protection: Protection) -> io::Result<()> {
         self.make_room();
         let mapped = self
             .platform
@@ -59,7 +72,7 @@ impl Cache {
     }
 
     /// Changes the protection of `pages`, which are shown. Returns whether the platform could.
-    pub(super) fn protect(&mut self, pages: Pages, protection: Protection) -> bool {
+    fn protect(&mut self, pages: Pages, protection: Protection) -> bool {
         let changed = self.platform.protect(addresses(&pages), protection).is_ok();
         if changed {
             self.shown.set(pages, Some(protection));
@@ -68,7 +81,7 @@ impl Cache {
         changed
     }
 
-    /// Notes that `pages` have new frames, for a caller that is about to [`map`](Self::map) them.
+    /// Notes that `pages` have new frames, for a caller that is about to [`show`](Self::show) them.
     pub(super) fn forget(&mut self, pages: Pages) {
         self.shown.set(pages, None);
     }
@@ -108,10 +121,10 @@ impl Cache {
         self.shown = Runs::default();
     }
 
-    /// Removes everything, at exit.
-    pub(super) fn close(&mut self) {
+    /// Removes everything, at exit. The platform and the device files are in what it returns.
+    pub(super) fn close(&mut self) -> Self {
         self.platform.clear();
-        self.shown = Runs::default();
+        mem::replace(self, Self::new(Box::new(()), self.usable.clone()))
     }
 
     fn make_room(&mut self) {

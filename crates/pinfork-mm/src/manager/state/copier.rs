@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::manager::address::{BLOCK, Pages, count};
+use crate::manager::address::{BLOCK, Pages, count, in_blocks, moved_to};
 use crate::manager::sys::Memory;
 
 /// Collects copies to consecutive frames, so that scattered pins cost few host calls.
@@ -12,31 +12,32 @@ use crate::manager::sys::Memory;
 pub(super) struct Copier<'a> {
     memory: &'a Memory,
     sources: Vec<Pages>,
-    /// Where they go.
+    /// Where they go, within one block.
     frames: Pages,
-    try_huge: bool,
 }
 
 impl<'a> Copier<'a> {
-    pub(super) fn new(memory: &'a Memory, try_huge: bool) -> Self {
+    pub(super) fn new(memory: &'a Memory) -> Self {
         Self {
             memory,
             sources: Vec::new(),
             frames: 0..0,
-            try_huge,
         }
     }
 
     /// Copies `source` to the frames from `first`, at the latest on [`flush`](Self::flush).
     pub(super) fn add(&mut self, source: Pages, first: u64) -> io::Result<()> {
-        if first != self.frames.end || first.is_multiple_of(BLOCK) {
-            self.flush()?;
-            self.frames = first..first;
-        }
-        self.frames.end += count(&source);
-        match self.sources.last_mut() {
-            Some(last) if last.end == source.start => last.end = source.end,
-            _ => self.sources.push(source),
+        for frames in in_blocks(moved_to(first, &source)) {
+            if frames.start != self.frames.end || frames.start.is_multiple_of(BLOCK) {
+                self.flush()?;
+                self.frames.start = frames.start;
+            }
+            self.frames.end = frames.end;
+            let source = moved_to(source.start + (frames.start - first), &frames);
+            match self.sources.last_mut() {
+                Some(last) if last.end == source.start => last.end = source.end,
+                _ => self.sources.push(source),
+            }
         }
         Ok(())
     }
@@ -46,7 +47,7 @@ impl<'a> Copier<'a> {
             return Ok(());
         }
         let mut to = self.frames.start;
-        if self.try_huge && self.memory.fault_in_huge(&self.frames) {
+        if self.memory.fault_in_huge(&self.frames) {
             for source in &self.sources {
                 self.memory.copy(source, to);
                 to += count(source);

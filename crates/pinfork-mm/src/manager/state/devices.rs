@@ -112,7 +112,7 @@ impl Context<'_> {
             return Err(unsupported());
         }
         // A name of its own for each mapping, since Linux never joins two.
-        let window = Window::new(self.files.new_id(), pages.start, offset / PAGE_SIZE);
+        let window = Window::new(self.state.new_file_id(), pages.start, offset / PAGE_SIZE);
         let region = Region {
             device: Some(window),
             ..Region::new(protection, None, true)
@@ -161,22 +161,23 @@ impl Context<'_> {
     }
 
     /// Gives a child's platform the device mappings that a fork passes on.
-    pub(super) fn bequeath_devices(&self, platform: &mut dyn Platform) -> Result<Devices> {
-        let (mut devices, mut mappings) = (Devices::default(), Vec::new());
+    pub(super) fn pass_on_devices(&self, child: &mut Cache) -> Result<()> {
+        let mut mappings = Vec::new();
         for (pages, file) in self.space.cache.devices.files.iter() {
             for (pages, region) in self.space.regions.walk(pages.clone()) {
                 if let Some(region) = region.filter(|region| !region.dont_fork) {
                     mappings.push(describe(&pages, &region, file));
-                    devices.files.insert(pages, file.clone());
+                    child.devices.files.insert(pages, file.clone());
                 }
             }
         }
+        let platform = child.platform();
         if !mappings.is_empty() || platform.devices().is_some() {
             devices_of(platform)
                 .and_then(|platform| platform.inherit(&mappings))
                 .map_err(Error::host("give a child its parent's device mappings"))?;
         }
-        Ok(devices)
+        Ok(())
     }
 
     /// Copies for a system call, which gets `EFAULT` at `address` unless the platform can.

@@ -1,101 +1,83 @@
 //! Files whose pages are frames, as on tmpfs, and the address spaces that map them.
 
-use std::collections::BTreeMap;
-use std::ops::Index;
+use std::collections::BTreeSet;
+use std::ops::Bound;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::access::{read_pieces, write_pieces};
 use super::frames::Frames;
 use super::layout::MAX_FILE_LEN;
-use super::supply::{Need, Purpose};
-use super::table::{EVERYTHING, Table};
-use super::{FileId, SpaceId, State};
-use crate::manager::address::{Pages, intersection};
+use super::plots::Plots;
+use super::region::FileId;
+use super::supply::{Grant, Need, Purpose};
+use super::table::{EVERYTHING, Piece, Table};
+use super::{SpaceId, State};
+use crate::manager::address::{Pages, moved_to};
 use crate::manager::error::Result;
+use crate::manager::sync::{Mutex, MutexGuard, lock};
 use crate::manager::{Error, Limit, PAGE_SIZE};
 
+/// Its handle and its mappers each have it in an `Arc`, and give that to [`State::close_file`].
 #[derive(Debug)]
-pub(super) struct File {
+pub(in crate::manager) struct File {
+    pub(super) id: FileId,
+    /// Held throughout a read, a write, a resize or a punch, as Linux's inode lock is. A frame that
+    /// leaves the table is freed only under it, once every mapper has been visited.
+    call: Mutex<()>,
+    inode: Mutex<Inode>,
+}
+
+#[derive(Debug)]
+pub(super) struct Inode {
     pub(super) table: Table,
     /// In bytes. No page that lies wholly past this has a frame.
     pub(super) len: u64,
-    /// How many of each address space's pages show it. Pages, unlike regions, never split or merge.
-    mappers: BTreeMap<SpaceId, u64>,
-    has_handle: bool,
+    pub(super) mappers: BTreeSet<SpaceId>,
+    plots: Plots,
 }
 
-/// Every file that has a handle or is mapped.
-#[derive(Debug, Default)]
-pub(super) struct Files {
-    files: BTreeMap<FileId, File>,
-    next: u64,
-}
-
-const LIVE: &str = "a file lives as long as its handle and its mappings";
-
-impl Files {
-    /// What [`add`](Self::add) will return.
-    pub(super) fn next_id(&self) -> FileId {
-        FileId(self.next)
+impl File {
+    pub(super) fn inode(&self) -> MutexGuard<'_, Inode> {
+        lock(&self.inode)
     }
 
-    pub(super) fn new_id(&mut self) -> FileId {
-        self.next += 1;
-        FileId(self.next - 1)
+    pub(in crate::manager) fn len(&self) -> u64 {
+        self.inode().len
     }
 
-    pub(super) fn add(&mut self, frames: &Frames, len: u64, has_handle: bool) -> Result<FileId> {
-        frames.options.allow(Limit::Files, self.files.len(), 1)?;
-        let (id, table) = (self.next_id(), Table::new(&frames.tally));
-        self.next += 1;
-        self.files.insert(
-            id,
-            File {
-                table,
-                len,
-                mappers: BTreeMap::new(),
-                has_handle,
-            },
-        );
-        Ok(id)
+    /// Adds the need for the hole at `pages` to `needs`.
+    pub(super) fn need(&self, frames: &Frames, pages: Pages, huge: bool, needs: &mut Vec<Need>) {
+        let mut inode = self.inode();
+        let all = 0..pages.end.max(inode.len.div_ceil(PAGE_SIZE));
+        let need = Need {
+            file: Some(self.id),
+            pages,
+            huge,
+            ..Need::default()
+        };
+        inode.plots.place(frames, need, &all, needs);
     }
 
-    pub(super) fn get_mut(&mut self, id: FileId) -> &mut File {
-        self.files.get_mut(&id).expect(LIVE)
-    }
-
-    pub(super) fn add_mapper(&mut self, id: FileId, space: SpaceId, pages: u64) {
-        *self.get_mut(id).mappers.entry(space).or_default() += pages;
-    }
-
-    pub(super) fn remove_mapper(
-        &mut self,
-        frames: &mut Frames,
-        id: FileId,
-        space: SpaceId,
-        pages: u64,
-    ) {
-        let mappers = &mut self.get_mut(id).mappers;
-        let left = mappers.remove(&space).expect(LIVE) - pages;
-        if left > 0 {
-            mappers.insert(space, left);
+    /// Enters a grant, except where another mapper was quicker or the file was cut meanwhile.
+    pub(super) fn enter(&self, frames: &Frames, grant: &Grant) {
+        let (mut inode, wanted, mut spare) = (self.inode(), &grant.need.pages, Vec::new());
+        let end = (inode.len.div_ceil(PAGE_SIZE)).clamp(wanted.start, wanted.end);
+        let granted = |pages: &Pages| moved_to(grant.frame + (pages.start - wanted.start), pages);
+        for (pages, frame) in inode.table.walk(wanted.start..end).collect::<Vec<_>>() {
+            match frame {
+                Some(_) => spare.push(granted(&pages)),
+                None => inode.table.set(pages.clone(), Some(granted(&pages).start)),
+            }
         }
-        self.remove_if_unused(frames, id);
+        drop(inode);
+        spare.push(granted(&(end..wanted.end)));
+        frames.release(spare);
     }
 
-    fn remove_if_unused(&mut self, frames: &mut Frames, id: FileId) {
-        let file = self.get_mut(id);
-        if !file.has_handle && file.mappers.is_empty() {
-            frames.clear(&mut file.table, EVERYTHING);
-            self.files.remove(&id);
-        }
-    }
-}
-
-impl Index<FileId> for Files {
-    type Output = File;
-
-    fn index(&self, id: FileId) -> &File {
-        self.files.get(&id).expect(LIVE)
+    fn pieces(&self, offset: u64, len: usize) -> impl Iterator<Item = Piece> + use<> {
+        let pieces: Vec<_> = self.inode().table.pieces(offset, len).collect();
+        pieces.into_iter()
     }
 }
 
@@ -104,38 +86,52 @@ fn too_long() -> Error {
 }
 
 impl State {
-    pub(in crate::manager) fn create_file(&mut self) -> Result<FileId> {
-        self.files.add(&self.frames, 0, true)
+    pub(super) fn new_file_id(&self) -> FileId {
+        FileId(self.next_file.fetch_add(1, Relaxed))
     }
 
-    pub(in crate::manager) fn close_file(&mut self, id: FileId) {
-        self.files.get_mut(id).has_handle = false;
-        self.files.remove_if_unused(&mut self.frames, id);
+    pub(in crate::manager) fn create_file(&self, len: u64) -> Result<Arc<File>> {
+        self.take(Limit::Files, 1)?;
+        let inode = Inode {
+            table: Table::new(&self.frames.tally),
+            len,
+            mappers: BTreeSet::new(),
+            plots: Plots::default(),
+        };
+        Ok(Arc::new(File {
+            id: self.new_file_id(),
+            call: Mutex::new(()),
+            inode: Mutex::new(inode),
+        }))
     }
 
-    pub(in crate::manager) fn file_len(&self, id: FileId) -> u64 {
-        self.files[id].len
+    /// The last to close a file frees its frames.
+    pub(in crate::manager) fn close_file(&self, file: Arc<File>) {
+        if let Some(file) = Arc::into_inner(file) {
+            let frames = file.inode().table.take(EVERYTHING);
+            self.frames.release(frames);
+            self.give_back(Limit::Files, 1);
+        }
     }
 
     pub(in crate::manager) fn read_file(
         &self,
-        id: FileId,
+        file: &File,
         offset: u64,
         bytes: &mut [u8],
     ) -> Result<usize> {
-        let file = &self.files[id];
-        let len = bytes
-            .len()
-            .min(usize::try_from(file.len.saturating_sub(offset)).unwrap_or(usize::MAX));
+        let _call = lock(&file.call);
+        let left = usize::try_from(file.len().saturating_sub(offset)).unwrap_or(usize::MAX);
+        let len = bytes.len().min(left);
         if len > 0 {
-            read_pieces(&self.frames.memory, file.table.pieces(offset, len), bytes)?;
+            read_pieces(&self.frames.memory, file.pieces(offset, len), bytes)?;
         }
         Ok(len)
     }
 
     pub(in crate::manager) fn write_file(
-        &mut self,
-        id: FileId,
+        &self,
+        file: &File,
         offset: u64,
         bytes: &[u8],
     ) -> Result<()> {
@@ -146,72 +142,81 @@ impl State {
             .checked_add(bytes.len() as u64)
             .filter(|&end| end <= MAX_FILE_LEN);
         let end = end.ok_or_else(too_long)?;
-        let file = self.files.get_mut(id);
-        let holes = file.table.walk(offset / PAGE_SIZE..end.div_ceil(PAGE_SIZE));
-        let holes = holes.filter(|(_, frame)| frame.is_none());
-        let needs = holes.map(|(pages, _)| Need {
-            file: Some(id),
-            pages,
-            source: None,
-        });
-        for grant in self.frames.supply(needs.collect(), 0, Purpose::Access)? {
-            file.table.set(grant.need.pages, Some(grant.frame));
+        let _call = lock(&file.call);
+        let pages = offset / PAGE_SIZE..end.div_ceil(PAGE_SIZE);
+        let (runs, mut needs) = (
+            file.inode().table.walk(pages).collect::<Vec<_>>(),
+            Vec::new(),
+        );
+        for (pages, _) in runs.into_iter().filter(|(_, frame)| frame.is_none()) {
+            file.need(&self.frames, pages, false, &mut needs);
         }
-        file.len = file.len.max(end);
-        write_pieces(
-            &self.frames.memory,
-            file.table.pieces(offset, bytes.len()),
-            bytes,
-        )
+        // Unlike a store, this call can tell the guest that it failed.
+        self.frames.allow_extents(needs.len())?;
+        let grants = self.frames.supply(needs, Purpose::Access)?;
+        let len = file.len().max(end);
+        file.inode().len = len;
+        for grant in &grants {
+            file.enter(&self.frames, grant);
+        }
+        write_pieces(&self.frames.memory, file.pieces(offset, bytes.len()), bytes)
     }
 
     /// Linux's `shmem_setattr`. Private copies of the pages that are cut off go too.
-    pub(in crate::manager) fn resize_file(&mut self, id: FileId, len: u64) -> Result<()> {
+    pub(in crate::manager) fn resize_file(&self, file: &File, len: u64) -> Result<()> {
         if len > MAX_FILE_LEN {
             return Err(too_long());
         }
-        let file = &self.files[id];
-        if len <= file.len {
-            // The last page stays, with any pin on it, and loses its tail in place.
-            let zeros: Vec<u8> = (len..len.next_multiple_of(PAGE_SIZE)).map(|_| 0).collect();
-            write_pieces(
-                &self.frames.memory,
-                file.table.pieces(len, zeros.len()),
-                &zeros,
-            )?;
-            self.evict(id, len.div_ceil(PAGE_SIZE)..EVERYTHING.end, true);
+        let _call = lock(&file.call);
+        if len > file.len() {
+            file.inode().len = len;
+            return Ok(());
         }
-        self.files.get_mut(id).len = len;
-        Ok(())
+        // The last page stays, with any pin on it, and loses its tail in place.
+        let zeros: Vec<u8> = (len..len.next_multiple_of(PAGE_SIZE)).map(|_| 0).collect();
+        write_pieces(&self.frames.memory, file.pieces(len, zeros.len()), &zeros)?;
+        file.inode().len = len;
+        self.evict(file, len.div_ceil(PAGE_SIZE)..EVERYTHING.end, true)
     }
 
-    pub(super) fn punch_file(&mut self, id: FileId, pages: Pages) -> Result<()> {
-        self.frames
-            .allow_extents(self.files[id].table.growth_by_hole(&pages))?;
-        self.evict(id, pages, false);
-        Ok(())
+    pub(super) fn punch_file(&self, file: &File, pages: Pages) -> Result<()> {
+        let _call = lock(&file.call);
+        let growth = file.inode().table.growth_by_hole(&pages);
+        self.frames.allow_extents(growth)?;
+        self.evict(file, pages, false)
     }
 
     /// Takes `gone` from the file and from all who map it. A pin keeps the frames that it has.
-    fn evict(&mut self, id: FileId, gone: Pages, even_copies: bool) {
-        let mappers: Vec<_> = self.files[id].mappers.keys().copied().collect();
-        for mapper in mappers {
-            let mut context = self.space(mapper);
-            for (pages, region) in context.regions(EVERYTHING) {
-                let Some(window) = region
-                    .and_then(|region| region.file)
-                    .filter(|window| window.id == id)
-                else {
-                    continue;
-                };
-                let shown = intersection(&window.in_file(&pages), &gone);
-                match (shown.is_empty(), even_copies) {
-                    (true, _) => {}
-                    (false, true) => context.drop_private_pages(window.in_space(&shown)),
-                    (false, false) => context.space.cache.unmap(window.in_space(&shown)),
+    ///
+    /// Mappers are visited one at a time, oldest first. So a child that is forked meanwhile, by a
+    /// parent that has yet to be visited, is visited too.
+    fn evict(&self, file: &File, gone: Pages, even_copies: bool) -> Result<()> {
+        let frames = file.inode().table.take(gone.clone());
+        let next = |after| {
+            file.inode()
+                .mappers
+                .range((after, Bound::Unbounded))
+                .next()
+                .copied()
+        };
+        let mut after = Bound::Unbounded;
+        while let Some(id) = next(after) {
+            after = Bound::Excluded(id);
+            let Some(space) = self.space(id) else {
+                continue;
+            };
+            // If its platform has panicked, it may still show the frames, and they are never freed.
+            self.enter(&space, |mapper| {
+                for pages in mapper.space.regions.showing(file.id, &gone) {
+                    match even_copies {
+                        true => mapper.drop_private_pages(pages),
+                        false => mapper.space.cache.unmap(pages),
+                    }
                 }
-            }
+                Ok(())
+            })?;
         }
-        self.frames.clear(&mut self.files.get_mut(id).table, gone);
+        self.frames.release(frames);
+        Ok(())
     }
 }

@@ -1,21 +1,28 @@
 //! Who uses each frame, counted by extent.
 
+use std::mem;
 use std::sync::Arc;
 
 use rangemap::RangeSet;
 
+use super::gaps::Gaps;
 use super::pool::Pool;
 use super::runs::{Runs, Tally};
 use super::table::{EVERYTHING, Table};
-use crate::manager::address::{Pages, count, moved_to};
+use crate::manager::address::{Pages, count, moved_to, pages_of};
 use crate::manager::error::Result;
+use crate::manager::sync::{Mutex, MutexGuard, lock};
 use crate::manager::sys::Memory;
 use crate::manager::{Counters, Limit, Options, PAGE_SIZE};
 
-/// The users of a frame. With none, it is free.
+/// The host's page tables for free blocks are freed once there are this many: 256 KiB.
+const IDLE_PAGE_TABLES: u64 = 64;
+
+/// The users of a frame. With none, it is in a pool or on its way to or from one.
 ///
 /// The manager's whole promise is that `maps > 1` and `pins > 0` never hold together: a pin
-/// unshares first, and fork does not share what is pinned.
+/// unshares first, and fork does not share what is pinned. Only an address space that has a private
+/// frame can add to either, so under its lock a frame that is its alone stays so.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Users {
     /// The address spaces that have it as a private page, or 1 for the file that has it.
@@ -23,32 +30,59 @@ pub(super) struct Users {
     pub(super) pins: u32,
 }
 
-/// Every frame: in use, in the reserve, or free.
+/// Every frame, and the memory behind it.
 #[derive(Debug)]
-pub(super) struct Frames {
+pub(in crate::manager) struct Frames {
     pub(super) memory: Arc<Memory>,
     pub(super) options: Options,
     pub(super) tally: Tally,
+    ledger: Mutex<Ledger>,
+}
+
+/// Where each frame is. Its lock is never held across a host call, a copy or a platform's call.
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
     pub(super) counters: Counters,
     /// Holes in the memfd.
     pub(super) free: Pool,
-    /// Faulted in, and waiting for a fork.
+    /// Zeros that are faulted in, and wait for a fork.
     pub(super) reserve: Pool,
+    /// What address spaces left at their exit, with their bytes still in it.
+    pub(super) recycled: Pool,
+    /// The most frames that `recycled` takes.
+    pub(super) recycle_limit: u64,
     users: Runs<Users>,
+    /// The numbers of blocks that became free, and may still have a page table on the host.
+    emptied: Gaps,
 }
 
 impl Frames {
     pub(super) fn new(memory: Arc<Memory>, options: Options) -> Self {
-        let mut free = Pool::default();
-        free.give(0..options.get(Limit::Memory) / PAGE_SIZE);
+        let mut ledger = Ledger::default();
+        ledger.free.give(0..options.get(Limit::Memory) / PAGE_SIZE);
         Self {
             memory,
             options,
             tally: Tally::default(),
-            counters: Counters::default(),
-            free,
-            reserve: Pool::default(),
-            users: Runs::default(),
+            ledger: Mutex::new(ledger),
+        }
+    }
+
+    pub(super) fn abandon(self) {
+        mem::forget(self.ledger);
+    }
+
+    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        lock(&self.ledger)
+    }
+
+    pub(in crate::manager) fn counters(&self) -> Counters {
+        let ledger = self.ledger();
+        Counters {
+            reserved: ledger.reserve.frames(),
+            recycled: ledger.recycled.frames(),
+            extents: self.tally.get() as u64,
+            ..ledger.counters
         }
     }
 
@@ -56,67 +90,107 @@ impl Frames {
         self.options.allow(Limit::Extents, self.tally.get(), more)
     }
 
-    /// Splits the extent of `pages` at `frame` wherever its frames' users differ.
-    pub(super) fn users(
-        &self,
-        pages: Pages,
-        frame: u64,
-    ) -> impl Iterator<Item = (Pages, u64, Users)> {
-        self.users
-            .walk(moved_to(frame, &pages))
-            .map(move |(run, users)| {
-                let pages = moved_to(pages.start + (run.start - frame), &run);
-                (pages, run.start, users.unwrap_or_default())
-            })
+    /// Splits the extent of `pages` at `frame` wherever its frames' users differ, and visits each
+    /// part with its first frame.
+    pub(super) fn users(&self, pages: Pages, frame: u64, mut visit: impl FnMut(Pages, u64, Users)) {
+        for (run, users) in self.ledger().users.walk(moved_to(frame, &pages)) {
+            let pages = moved_to(pages.start + (run.start - frame), &run);
+            visit(pages, run.start, users.unwrap_or_default());
+        }
     }
 
     /// Adds a map to `frames`, which may be fresh from a pool.
-    pub(super) fn hold(&mut self, frames: Pages) {
+    pub(super) fn hold(&self, frames: Pages) {
+        let mut ledger = self.ledger();
         // A fork holds whole runs, and they are joined again when it lets go.
-        let Some(users) = self.users.exactly(&frames) else {
-            return self.update([frames], |users| users.maps += 1);
-        };
-        let old = *users;
-        users.maps += 1;
-        let new = *users;
-        self.recount(count(&frames), old, new);
+        if let Some(users) = ledger.users.exactly(&frames) {
+            let old = *users;
+            users.maps += 1;
+            let new = *users;
+            return ledger.recount(count(&frames), old, new);
+        }
+        drop(ledger);
+        self.update([frames], |users| users.maps += 1);
     }
 
-    /// Makes a hole of `pages`. No platform may still show frames that this frees.
-    pub(super) fn clear(&mut self, table: &mut Table, pages: Pages) {
-        self.update(table.frames(pages.clone()), |users| users.maps -= 1);
-        table.set(pages, None);
+    /// Takes a map from `extents`. The platform of whoever had it must no longer show them.
+    pub(super) fn release(&self, extents: Vec<Pages>) {
+        self.discard(self.update(extents, |users| users.maps -= 1));
     }
 
-    pub(super) fn pin(&mut self, table: &Table) {
+    /// As [`release`](Self::release), but keeps what it may for the next fork.
+    pub(super) fn release_at_exit(&self, extents: Vec<Pages>) {
+        let unused = self.update(extents, |users| users.maps -= 1);
+        self.discard(self.recycle(unused.into_iter().collect()));
+    }
+
+    pub(super) fn pin(&self, table: &Table) {
         self.update(table.frames(EVERYTHING), |users| users.pins += 1);
     }
 
-    pub(super) fn unpin(&mut self, table: &Table) {
-        self.update(table.frames(EVERYTHING), |users| users.pins -= 1);
+    pub(super) fn unpin(&self, extents: Vec<Pages>) {
+        self.discard(self.update(extents, |users| users.pins -= 1));
     }
 
-    fn update(&mut self, extents: impl IntoIterator<Item = Pages>, change: impl Fn(&mut Users)) {
+    /// Returns the frames that are left with no user. It takes the lock for one run at a time, so
+    /// that a large address space holds up nobody.
+    fn update(
+        &self,
+        extents: impl IntoIterator<Item = Pages>,
+        change: impl Fn(&mut Users),
+    ) -> RangeSet<u64> {
         let mut unused = RangeSet::new();
         for mut left in extents {
-            loop {
-                let Some((run, old)) = self.users.walk(left.clone()).next() else {
+            while !left.is_empty() {
+                let mut ledger = self.ledger();
+                let Some((run, old)) = ledger.users.walk(left.clone()).next() else {
                     break;
                 };
                 let old = old.unwrap_or_default();
                 let mut new = old;
                 change(&mut new);
-                self.recount(count(&run), old, new);
+                ledger.recount(count(&run), old, new);
+                let used = new != Users::default();
+                ledger.users.set(run.clone(), used.then_some(new));
+                drop(ledger);
                 left.start = run.end;
-                if new == Users::default() {
-                    self.users.set(run.clone(), None);
+                if !used {
                     unused.insert(run);
-                } else {
-                    self.users.set(run, Some(new));
                 }
             }
         }
-        unused.into_iter().for_each(|frames| self.discard(frames));
+        unused
+    }
+
+    /// Frees frames that have no users and are in no pool.
+    pub(super) fn discard(&self, runs: impl IntoIterator<Item = Pages>) {
+        for frames in runs {
+            if let Err(error) = self.memory.discard(&frames) {
+                // Reusing them would show one guest's bytes to another.
+                tracing::warn!(%error, frames = count(&frames), "cannot free frames; they are lost");
+                continue;
+            }
+            let mut ledger = self.ledger();
+            let completed = ledger.free.give(frames);
+            ledger.emptied.insert(completed);
+            if ledger.emptied.total() >= IDLE_PAGE_TABLES {
+                let emptied = mem::take(&mut ledger.emptied);
+                drop(ledger);
+                for blocks in emptied.iter() {
+                    // At `vm.max_map_count` this fails, and the page tables stay.
+                    let _ = self.memory.map_afresh(&pages_of(&blocks));
+                }
+            }
+        }
+    }
+}
+
+impl Ledger {
+    /// All but the note of which blocks were emptied.
+    #[cfg(test)]
+    pub(super) fn books(&self) -> String {
+        let pools = [&self.free, &self.reserve, &self.recycled];
+        format!("{:?} {pools:?} {:?}", self.counters, self.users)
     }
 
     fn recount(&mut self, frames: u64, old: Users, new: Users) {
@@ -128,16 +202,5 @@ impl Frames {
         });
         adjust(&mut self.counters.pinned, |users| users.pins > 0);
         adjust(&mut self.counters.shared, |users| users.maps > 1);
-    }
-
-    /// Frees frames that have no users and are in no pool.
-    pub(super) fn discard(&mut self, frames: Pages) {
-        match self.memory.discard(&frames) {
-            Ok(()) => self.free.give(frames),
-            // Reusing them would show one guest's bytes to another.
-            Err(error) => {
-                tracing::warn!(%error, frames = count(&frames), "cannot free frames; they are lost")
-            }
-        }
     }
 }

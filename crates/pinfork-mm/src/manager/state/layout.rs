@@ -1,21 +1,17 @@
 //! `mmap`, `munmap` and `mprotect`, with Linux's checks in Linux's order.
 
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+
+use super::Context;
+use super::files::File;
 use super::region::{Region, Window};
-use super::{Context, FileId};
-use crate::manager::address::{Pages, count};
+use crate::manager::address::{BLOCK, Pages, count, whole_blocks};
 use crate::manager::error::Result;
 use crate::manager::{Address, Error, Limit, PAGE_SIZE, Placement, Protection};
 
 /// Linux's `MAX_LFS_FILESIZE`: no byte of a file is past this.
 pub(super) const MAX_FILE_LEN: u64 = i64::MAX as u64;
-
-/// A [`Mapping`](crate::manager::Mapping) whose file is known to be this manager's.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::manager) struct Contents {
-    /// With the byte offset.
-    pub(in crate::manager) file: Option<(FileId, u64)>,
-    pub(in crate::manager) shared: bool,
-}
 
 pub(super) fn require_aligned(address: Address) -> Result<()> {
     if address.is_aligned() {
@@ -34,31 +30,46 @@ pub(super) fn has_hole() -> Error {
 }
 
 impl Context<'_> {
+    /// `file` is with its byte offset. Shared memory without one gets its own.
     pub(in crate::manager) fn map(
         &mut self,
         placement: Placement,
         len: u64,
         protection: Protection,
-        contents: Contents,
+        file: Option<(&Arc<File>, u64)>,
+        shared: bool,
     ) -> Result<Address> {
-        let offset = contents.file.map(|(_, offset)| offset);
-        let pages = self.place_window(placement, len, offset)?;
-        let (len, offset) = (count(&pages) * PAGE_SIZE, offset.unwrap_or(0));
-        let anonymous_file = contents.shared && contents.file.is_none();
-        let id = contents
-            .file
-            .map(|(id, _)| id)
-            .or(anonymous_file.then(|| self.files.next_id()));
-        let window = id.map(|id| Window::new(id, pages.start, offset / PAGE_SIZE));
-        let region = Region::new(protection, window, contents.shared);
-        self.allow_replacing(&pages, region)?;
-        self.unmap_devices(&pages)?;
-        if anonymous_file {
-            self.files.add(self.frames, len, false)?;
+        let mut pages = self.place_window(placement, len, file.map(|(_, offset)| offset))?;
+        let (file, offset) = match file {
+            Some((file, offset)) => (Some(Arc::clone(file)), offset),
+            None if shared => (Some(self.state.create_file(count(&pages) * PAGE_SIZE)?), 0),
+            None => (None, 0),
+        };
+        if file.is_none() && placement == Placement::Anywhere {
+            pages = self.align_for_huge_frames(count(&pages)).unwrap_or(pages);
         }
-        self.vacate(pages.clone());
-        self.occupy(pages.clone(), region);
-        Ok(Address::of_page(pages.start))
+        let window =
+            (file.as_ref()).map(|file| Window::new(file.id, pages.start, offset / PAGE_SIZE));
+        let region = Region::new(protection, window, shared);
+        let room = (self.allow_replacing(&pages, region)).and_then(|()| self.unmap_devices(&pages));
+        if room.is_ok() {
+            self.vacate(pages.clone());
+            file.iter().for_each(|file| self.open(file));
+            self.occupy(pages.clone(), region);
+        }
+        file.into_iter()
+            .for_each(|file| self.state.close_file(file));
+        room.map(|()| Address::of_page(pages.start))
+    }
+
+    /// As Linux does, a mapping of whole blocks starts at one, if they may be huge frames.
+    fn align_for_huge_frames(&self, len: u64) -> Option<Pages> {
+        if !self.frames.options.huge_frames || !len.is_multiple_of(BLOCK) {
+            return None;
+        }
+        Some(whole_blocks(
+            &self.space.regions.highest_gap(len + BLOCK - 1)?,
+        ))
     }
 
     /// Checks the arguments of `mmap`, and chooses its pages. A file has an `offset`.
@@ -152,21 +163,39 @@ impl Context<'_> {
         self.frames.allow_extents(more + other_extents)
     }
 
+    /// Becomes a mapper of `file`, for a region that is about to [occupy](Self::occupy) pages.
+    pub(super) fn open(&mut self, file: &Arc<File>) {
+        self.space.files.entry(file.id).or_insert_with(|| {
+            file.inode().mappers.insert(self.space.id);
+            (Arc::clone(file), 0)
+        });
+    }
+
     /// Makes a region of `pages`, which are vacant.
     pub(super) fn occupy(&mut self, pages: Pages, region: Region) {
         if let Some(window) = region.file {
-            self.files.add_mapper(window.id, self.id, count(&pages));
+            (self.space.files.entry(window.id)).and_modify(|(_, shown)| *shown += count(&pages));
         }
         self.space.regions.set(pages, Some(region));
     }
 
     /// Unmaps `pages`, where the platform shows no device memory.
     pub(super) fn vacate(&mut self, pages: Pages) {
+        if self.space.regions.is_vacant(&pages) {
+            return;
+        }
         self.drop_private_pages(pages.clone());
+        self.space.plots.forget(&pages);
         for (pages, region) in self.space.regions.walk(pages.clone()) {
-            if let Some(window) = region.and_then(|region| region.file) {
-                self.files
-                    .remove_mapper(self.frames, window.id, self.id, count(&pages));
+            if let Some(window) = region.and_then(|region| region.file)
+                && let Entry::Occupied(mut entry) = self.space.files.entry(window.id)
+            {
+                entry.get_mut().1 -= count(&pages);
+                if entry.get().1 == 0 {
+                    let (file, _) = entry.remove();
+                    file.inode().mappers.remove(&self.space.id);
+                    self.state.close_file(file);
+                }
             }
         }
         self.space.regions.set(pages, None);
@@ -174,7 +203,7 @@ impl Context<'_> {
 
     pub(super) fn drop_private_pages(&mut self, pages: Pages) {
         self.space.cache.unmap(pages.clone());
-        self.frames.clear(&mut self.space.table, pages);
+        self.frames.release(self.space.table.take(pages));
     }
 
     /// Chooses `len` pages for a new mapping.
@@ -216,15 +245,6 @@ impl Context<'_> {
     }
 
     fn highest_gap(&self, len: u64) -> Result<Pages> {
-        let usable = &self.frames.options.usable;
-        let taken = self.space.regions.iter().rev().map(|(pages, _)| pages);
-        let mut top = usable.end;
-        for below in taken.chain(Some(0..usable.start)) {
-            if top.saturating_sub(below.end) >= len {
-                return Ok(top - len..top);
-            }
-            top = below.start;
-        }
-        Err(no_room())
+        self.space.regions.highest_gap(len).ok_or_else(no_room)
     }
 }

@@ -1,11 +1,18 @@
-//! The bookkeeping behind the manager's lock, with a file for each operation.
+//! The manager's bookkeeping, with a file for each operation.
 //!
 //! Three rules hold throughout:
 //!
 //! - A fork, a pin or a fault plans first, gets all its frames from [`supply`], and only then
 //!   changes a table. From there on nothing can fail.
-//! - A platform stops showing a frame before that frame is freed, or given to another user.
+//! - A platform stops showing a frame before its address space lets go of that frame.
 //! - Work and records grow with extents, never with pages, except for the copying itself.
+//!
+//! Locks are taken in this order, and only the first two are held across host calls:
+//!
+//! 1. A file's `call`.
+//! 2. An address space's. A fork also takes its new child's. Any other second one is only tried.
+//! 3. The list of address spaces, or a file's `inode`.
+//! 4. The frames' ledger.
 
 mod access;
 mod advise;
@@ -17,10 +24,15 @@ mod fault;
 mod files;
 mod fork;
 mod frames;
+mod gaps;
+mod gather;
 mod layout;
+mod max_tree;
 mod pins;
+mod plots;
 mod pool;
 mod region;
+mod regions;
 mod remap;
 mod reserve;
 mod runs;
@@ -30,137 +42,178 @@ mod table;
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 pub(super) use access::{read_pieces, write_pieces};
 pub(super) use devices::DeviceFile;
-pub(super) use layout::Contents;
-pub(super) use region::FileId;
-pub(super) use table::Table;
+pub(super) use files::File;
+pub(super) use pins::Hold;
 
 use super::error::Result;
+use super::sync::{Mutex, lock};
 use super::sys::Memory;
-use super::{Counters, Limit, Options, Platform};
+use super::{Error, Limit, Options, Platform};
 use cache::Cache;
 use fault::Stride;
-use files::Files;
 use frames::Frames;
-use region::Region;
-use runs::Runs;
-use table::EVERYTHING;
+use plots::Plots;
+use region::FileId;
+use regions::Regions;
+use table::{EVERYTHING, Table};
 
-/// Names an address space. Never reused, since a pin outlives the one that it is charged to.
+/// Names an address space. A child's is greater than its parent's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SpaceId(pub(super) u64);
 
 /// Everything that one manager knows.
 #[derive(Debug)]
 pub(super) struct State {
-    frames: Frames,
-    files: Files,
-    spaces: BTreeMap<SpaceId, Space>,
-    next_space: u64,
-    pins: usize,
-    host_mappings: usize,
+    pub(super) frames: Frames,
+    spaces: Mutex<BTreeMap<SpaceId, Arc<Mutex<Space>>>>,
+    /// Indexed by [`Limit`], for those that count things of the whole manager.
+    used: [AtomicUsize; Limit::COUNT],
+    next_space: AtomicU64,
+    next_file: AtomicU64,
 }
 
 /// One address space: Linux's `mm_struct`.
 #[derive(Debug)]
-struct Space {
-    regions: Runs<Region>,
+pub(super) struct Space {
+    id: SpaceId,
+    regions: Regions,
     /// The private pages that have frames. Files keep the frames of all other pages.
     table: Table,
+    /// With how many pages show each. Pages, unlike regions, never split or merge.
+    files: BTreeMap<FileId, (Arc<File>, u64)>,
+    plots: Plots,
     cache: Cache,
     stride: Stride,
-    /// Pages charged to the memlock limit.
-    pinned: u64,
+    /// Pages charged to the memlock limit. A pin takes its own back without the lock.
+    charged: Arc<AtomicU64>,
     /// In bytes.
-    memlock_limit: Option<u64>,
+    pub(super) memlock_limit: Option<u64>,
     /// In bytes.
-    fork_copy_limit: Option<u64>,
+    pub(super) fork_copy_limit: Option<u64>,
 }
 
-/// An address space, together with what it shares with the others.
+/// An address space whose lock is held, together with what it shares with the others.
 pub(super) struct Context<'a> {
-    id: SpaceId,
-    space: &'a mut Space,
-    frames: &'a mut Frames,
-    files: &'a mut Files,
-}
-
-impl Context<'_> {
-    /// Files that the last call unmapped, to be dropped once the lock is released.
-    pub(super) fn take_released(&mut self) -> Vec<DeviceFile> {
-        mem::take(&mut self.space.cache.devices.released)
-    }
+    pub(super) space: &'a mut Space,
+    state: &'a State,
+    frames: &'a Frames,
 }
 
 impl State {
     pub(super) fn new(memory: Arc<Memory>, options: Options) -> Self {
         Self {
             frames: Frames::new(memory, options),
-            files: Files::default(),
-            spaces: BTreeMap::new(),
-            next_space: 0,
-            pins: 0,
-            host_mappings: 0,
+            spaces: Mutex::default(),
+            used: Default::default(),
+            next_space: AtomicU64::new(0),
+            next_file: AtomicU64::new(0),
         }
     }
 
-    pub(super) fn counters(&self) -> Counters {
-        Counters {
-            reserved: self.frames.reserve.frames(),
-            extents: self.frames.tally.get() as u64,
-            ..self.frames.counters
+    /// Counts `more` against `limit`, if there is room.
+    pub(super) fn take(&self, limit: Limit, more: usize) -> Result<()> {
+        let add = |used| {
+            self.frames
+                .options
+                .allow(limit, used, more)
+                .ok()
+                .map(|()| used + more)
+        };
+        match self.used[limit as usize].fetch_update(Relaxed, Relaxed, add) {
+            Ok(_) => Ok(()),
+            Err(_) => Err(Error::Limit(limit)),
         }
     }
 
-    /// The address space of a live handle.
-    pub(super) fn space(&mut self, id: SpaceId) -> Context<'_> {
-        let space = self
-            .spaces
-            .get_mut(&id)
-            .expect("only its handle's drop removes a space");
-        Context {
+    pub(super) fn give_back(&self, limit: Limit, fewer: usize) {
+        self.used[limit as usize].fetch_sub(fewer, Relaxed);
+    }
+
+    pub(super) fn add_space(
+        &self,
+        platform: Box<dyn Platform>,
+    ) -> Result<(SpaceId, Arc<Mutex<Space>>)> {
+        self.take(Limit::AddressSpaces, 1)?;
+        let id = SpaceId(self.next_space.fetch_add(1, Relaxed));
+        let (tally, usable) = (&self.frames.tally, &self.frames.options.usable);
+        let space = Arc::new(Mutex::new(Space {
             id,
-            space,
-            frames: &mut self.frames,
-            files: &mut self.files,
-        }
-    }
-
-    pub(super) fn allow_space(&self) -> Result<()> {
-        self.frames
-            .options
-            .allow(Limit::AddressSpaces, self.spaces.len(), 1)
-    }
-
-    pub(super) fn add_space(&mut self, platform: Box<dyn Platform>) -> SpaceId {
-        let id = SpaceId(self.next_space);
-        self.next_space += 1;
-        let space = Space {
-            regions: Runs::new(&self.frames.tally),
-            table: Table::new(&self.frames.tally),
-            cache: Cache::new(platform, self.frames.options.usable.clone()),
+            regions: Regions::new(tally, usable.clone()),
+            table: Table::new(tally),
+            files: BTreeMap::new(),
+            plots: Plots::default(),
+            cache: Cache::new(platform, usable.clone()),
             stride: Stride::default(),
-            pinned: 0,
+            charged: Arc::default(),
             memlock_limit: None,
             fork_copy_limit: None,
-        };
-        self.spaces.insert(id, space);
-        id
+        }));
+        lock(&self.spaces).insert(id, Arc::clone(&space));
+        Ok((id, space))
     }
 
-    /// For a forked child of the embedder, where dropping them would act on the parent's guests.
-    pub(super) fn forget_platforms(&mut self) {
-        let spaces = mem::take(&mut self.spaces).into_values();
-        spaces.for_each(|space| mem::forget(space.cache));
+    fn space(&self, id: SpaceId) -> Option<Arc<Mutex<Space>>> {
+        lock(&self.spaces).get(&id).cloned()
     }
 
-    /// Ends an address space. Its platform comes back, to be dropped once the lock is released.
-    pub(super) fn remove_space(&mut self, id: SpaceId) -> Option<Cache> {
-        let mut context = self.space(id);
-        context.space.cache.close();
-        context.vacate(EVERYTHING);
-        self.spaces.remove(&id).map(|space| space.cache)
+    /// Makes a call with the lock of `space` held.
+    pub(super) fn enter<T>(
+        &self,
+        space: &Mutex<Space>,
+        call: impl FnOnce(&mut Context<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let mut space = space.lock().map_err(|_| Error::Poisoned)?;
+        let result = call(&mut self.context(&mut space));
+        let released = mem::take(&mut space.cache.devices.released);
+        drop(space);
+        drop(released);
+        result
+    }
+
+    fn context<'a>(&'a self, space: &'a mut Space) -> Context<'a> {
+        Context {
+            space,
+            state: self,
+            frames: &self.frames,
+        }
+    }
+
+    /// Ends an address space, and drops its platform with no lock held.
+    pub(super) fn remove_space(&self, id: SpaceId, space: &Mutex<Space>) {
+        let closed = self.enter(space, |context| {
+            let cache = context.space.cache.close();
+            (self.frames).release_at_exit(context.space.table.take(EVERYTHING));
+            context.vacate(EVERYTHING);
+            Ok(cache)
+        });
+        // One whose platform panicked stays listed, so that the frames that it shows are never freed.
+        if closed.is_ok() {
+            lock(&self.spaces).remove(&id);
+            self.give_back(Limit::AddressSpaces, 1);
+        }
+    }
+
+    /// For a forked child of the embedder, which lets go of the memfd alone. A thread of the parent
+    /// may have been changing the books, and dropping the platforms would act on its guests.
+    pub(super) fn abandon(self) {
+        mem::forget(self.spaces);
+        self.frames.abandon();
+    }
+
+    /// All of the books, for comparing.
+    #[cfg(test)]
+    pub(super) fn books(&self) -> String {
+        let spaces: Vec<_> = lock(&self.spaces).values().cloned().collect();
+        let describe = |space: &Arc<Mutex<Space>>| format!("{:?}", *lock(space));
+        let spaces: Vec<_> = spaces.iter().map(describe).collect();
+        format!(
+            "{spaces:?} {:?} {}",
+            self.used,
+            self.frames.ledger().books()
+        )
     }
 }

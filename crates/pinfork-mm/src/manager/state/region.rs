@@ -4,8 +4,8 @@ use crate::manager::Protection;
 use crate::manager::address::{Pages, moved_to};
 
 /// Names a file, or one mapping of a driver's. Never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::manager) struct FileId(pub(super) u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct FileId(pub(super) u64);
 
 /// What a run of addresses is. Equal neighbours are one region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -58,13 +58,27 @@ impl<V: Copy + Eq> Runs<V> {
         self.overlapping(page..page + 1).next()
     }
 
-    pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = (Pages, V)> {
+    /// The whole run that holds `page`, or else the whole gap.
+    pub(super) fn around(&self, page: u64) -> Pages {
+        let next = self.map.range(page + 1..).next();
+        match next.map_or(u64::MAX..u64::MAX, |(&end, &(start, _))| start..end) {
+            run if run.contains(&page) => run,
+            run => {
+                self.map
+                    .range(..=page)
+                    .next_back()
+                    .map_or(0, |(&end, _)| end)..run.start
+            }
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Pages, V)> {
         self.map
             .iter()
             .map(|(&end, &(start, value))| (start..end, value))
     }
 
-    fn overlapping(&self, pages: Pages) -> impl Iterator<Item = (Pages, V)> {
+    pub(super) fn overlapping(&self, pages: Pages) -> impl Iterator<Item = (Pages, V)> {
         let from = self
             .map
             .range(pages.start + 1..)

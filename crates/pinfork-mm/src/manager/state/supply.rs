@@ -1,23 +1,50 @@
 //! New frames for a fault, a pin or a fork: all that it needs, filled, or none.
 //!
-//! Everything that can fail happens here, before any table changes.
+//! Everything that can fail happens here, before any table changes. The frames are taken under the
+//! ledger's lock and filled without it, while nobody else can know of them.
+
+use std::collections::VecDeque;
+use std::io;
 
 use super::copier::Copier;
-use super::frames::Frames;
+use super::frames::{Frames, Ledger};
+use super::pool::Pool;
 use super::region::FileId;
-use crate::manager::address::{Pages, count, moved_to};
+use crate::manager::address::{Pages, count, in_blocks, moved_to, whole_blocks};
 use crate::manager::error::Result;
-use crate::manager::sys::Memory;
 use crate::manager::{Error, Limit};
 
 /// Pages that need frames of their own.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Need {
     /// The file whose pages they are, or `None` for the address space's.
     pub(super) file: Option<FileId>,
     pub(super) pages: Pages,
     /// The first of the frames to copy, or `None` for zeros.
     pub(super) source: Option<u64>,
+    /// The first of the frames that they should get, if those are unused.
+    pub(super) goal: Option<u64>,
+    /// Whether whole blocks of zeros should be huge pages on the host.
+    pub(super) huge: bool,
+}
+
+impl Need {
+    /// Gives up its first `len` pages, and returns the need for them.
+    pub(super) fn split_off_front(&mut self, len: u64) -> Self {
+        let pages = self.pages.start..self.pages.start + len;
+        let front = Self { pages, ..*self };
+        self.pages.start += len;
+        self.source = self.source.map(|source| source + len);
+        front
+    }
+}
+
+/// The pool that frames came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    Free,
+    Reserve,
+    Recycled,
 }
 
 /// A need, or part of one, with the first of its frames. They have one map, to be entered in a table.
@@ -25,125 +52,205 @@ pub(super) struct Need {
 pub(super) struct Grant {
     pub(super) need: Need,
     pub(super) frame: u64,
-    pub(super) from_reserve: bool,
+    pub(super) origin: Origin,
 }
 
 impl Grant {
-    /// The frames to copy, and the first to copy them to.
-    fn copy(&self) -> Option<(Pages, u64)> {
-        Some((moved_to(self.need.source?, &self.need.pages), self.frame))
+    pub(super) fn frames(&self) -> Pages {
+        moved_to(self.frame, &self.need.pages)
+    }
+
+    fn source(&self) -> Option<Pages> {
+        Some(moved_to(self.need.source?, &self.need.pages))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// The host may allocate the frames when they are first touched.
+    /// The host may allocate the frames when they are first touched. The limit on extents does not
+    /// apply, because a guest cannot be told that a store failed.
     Access,
-    /// The host must allocate them now.
-    Pin,
-    /// The sources are pinned, and the reserve is for this.
-    Fork,
+    /// The host must allocate them now. The pin records this many extents besides.
+    Pin(usize),
+    /// The sources are pinned, and the reserve is for this. The child has this many extents besides.
+    Fork(usize),
 }
 
 impl Frames {
-    /// Meets every need, if `other_extents` can also be recorded.
-    pub(super) fn supply(
-        &mut self,
-        needs: Vec<Need>,
-        other_extents: usize,
-        purpose: Purpose,
-    ) -> Result<Vec<Grant>> {
-        let total: u64 = needs.iter().map(|need| count(&need.pages)).sum();
-        if total > self.free.frames() + self.reserve.frames() {
+    /// Meets every need.
+    pub(super) fn supply(&self, needs: Vec<Need>, purpose: Purpose) -> Result<Vec<Grant>> {
+        let grants = self.ledger().take(needs, purpose)?;
+        let allowed = self.allow_extents(match purpose {
+            Purpose::Access => 0,
+            // A grant can cut an extent in two, and the pin records it once more.
+            Purpose::Pin(others) => 3 * grants.len() + others,
+            Purpose::Fork(others) => grants.len() + others,
+        });
+        let runs = runs(&grants);
+        let filled = allowed.and_then(|()| {
+            (self.fill(&grants, &runs, purpose)).map_err(Error::host("allocate and fill frames"))
+        });
+        for (frames, origin) in runs {
+            match (&filled, origin) {
+                (Ok(()), _) => self.hold(frames),
+                (Err(_), Origin::Free) => self.discard([frames]),
+                (Err(_), _) => drop(self.ledger().pool(origin).give(frames)),
+            }
+        }
+        filled.map(|()| grants)
+    }
+
+    /// On an error the reserve's frames are still zeros.
+    fn fill(&self, grants: &[Grant], runs: &[(Pages, Origin)], purpose: Purpose) -> io::Result<()> {
+        let memory = &*self.memory;
+        let (pin, fork) = (
+            matches!(purpose, Purpose::Pin(_)),
+            matches!(purpose, Purpose::Fork(_)),
+        );
+        for (frames, _) in runs.iter().filter(|run| run.1 == Origin::Recycled) {
+            match fork {
+                // Their last user may never have touched them.
+                true => memory.fault_in_for_writing(frames)?,
+                // Only a fork is sure to overwrite every byte.
+                false => memory.discard(frames)?,
+            }
+        }
+        let is_allocated = |grant: &&Grant| match grant.origin {
+            Origin::Free => false,
+            Origin::Reserve => true,
+            Origin::Recycled => fork,
+        };
+        let mut copier = Copier::new(memory);
+        for grant in grants.iter().filter(|grant| !is_allocated(grant)) {
+            match grant.source() {
+                // Much registered memory has never been written, and a hole is a copy of that.
+                Some(source) if fork => (source.zip(grant.frames()))
+                    .filter(|&(from, _)| !memory.is_zero(from))
+                    .try_for_each(|(from, to)| copier.add(from..from + 1, to))?,
+                Some(source) => copier.add(source, grant.frame)?,
+                None if grant.need.huge || pin => {
+                    for frames in in_blocks(grant.frames()) {
+                        if !memory.fault_in_huge(&frames) && pin {
+                            memory.fault_in(&frames)?;
+                        }
+                    }
+                }
+                None => {}
+            }
+        }
+        copier.flush()?;
+        for grant in grants.iter().filter(is_allocated) {
+            if let Some(source) = grant.source() {
+                memory.copy(&source, grant.frame);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The frames of `grants`, with neighbours joined.
+fn runs(grants: &[Grant]) -> Vec<(Pages, Origin)> {
+    let mut runs: Vec<(Pages, Origin)> = Vec::new();
+    for grant in grants {
+        match runs.last_mut() {
+            Some((last, origin)) if last.end == grant.frame && *origin == grant.origin => {
+                last.end = grant.frames().end;
+            }
+            _ => runs.push((grant.frames(), grant.origin)),
+        }
+    }
+    runs
+}
+
+fn total<'a>(needs: impl IntoIterator<Item = &'a Need>) -> u64 {
+    needs.into_iter().map(|need| count(&need.pages)).sum()
+}
+
+impl Ledger {
+    fn pool(&mut self, origin: Origin) -> &mut Pool {
+        match origin {
+            Origin::Free => &mut self.free,
+            Origin::Reserve => &mut self.reserve,
+            Origin::Recycled => &mut self.recycled,
+        }
+    }
+
+    fn take(&mut self, needs: Vec<Need>, purpose: Purpose) -> Result<Vec<Grant>> {
+        if total(&needs) > self.free.frames() + self.reserve.frames() + self.recycled.frames() {
             return Err(Error::Limit(Limit::Memory));
         }
-        let from_reserve = match purpose {
-            Purpose::Fork => total.min(self.reserve.frames()),
-            Purpose::Access | Purpose::Pin => total.saturating_sub(self.free.frames()),
-        };
-        let warm = self.reserve.take(from_reserve);
-        let cold = self.free.take(total - from_reserve);
-        let grants = distribute(needs, &warm, &cold);
-
-        // A grant can cut an extent in two, and a pin records each once more.
-        let each = if purpose == Purpose::Fork {
-            1
-        } else {
-            2 + usize::from(purpose == Purpose::Pin)
-        };
-        let ready = self.allow_extents(each * grants.len() + other_extents);
-        if let Err(error) = ready.and_then(|()| fill_cold(&self.memory, &grants, &cold, purpose)) {
-            warm.into_iter()
-                .for_each(|frames| self.reserve.give(frames));
-            cold.into_iter().for_each(|frames| self.discard(frames));
-            return Err(error);
+        let (mut grants, mut left) = (Vec::with_capacity(needs.len()), VecDeque::new());
+        for need in needs {
+            let met = need.goal.and_then(|frame| {
+                let goal = moved_to(frame, &need.pages);
+                let mut pools = [Origin::Free, Origin::Recycled].into_iter();
+                Some(frame).zip(pools.find(|&origin| self.pool(origin).take_exactly(&goal)))
+            });
+            match met {
+                Some((frame, origin)) => grants.push(Grant {
+                    need,
+                    frame,
+                    origin,
+                }),
+                None => left.push_back(need),
+            }
         }
-        // This cannot fail, so it comes last: the reserve must only ever get zeros back.
-        let copies = grants
-            .iter()
-            .filter(|grant| grant.from_reserve)
-            .filter_map(Grant::copy);
-        copies.for_each(|(source, first)| self.memory.copy(&source, first));
-        warm.into_iter()
-            .chain(cold)
-            .for_each(|frames| self.hold(frames));
+        let origins = match purpose {
+            Purpose::Fork(_) => [Origin::Reserve, Origin::Recycled, Origin::Free],
+            _ => [Origin::Free, Origin::Recycled, Origin::Reserve],
+        };
+        for origin in origins {
+            let pool = self.pool(origin);
+            if left.is_empty() || pool.frames() == 0 {
+                continue;
+            }
+            // A block of pages in a block of frames is what the host can map as one huge page.
+            let mut blocks = take_whole_blocks(&mut left);
+            deal(
+                pool.take_blocks(total(&blocks)),
+                origin,
+                &mut blocks,
+                &mut grants,
+            );
+            left.append(&mut blocks);
+            deal(pool.take(total(&left)), origin, &mut left, &mut grants);
+        }
         Ok(grants)
     }
 }
 
-/// Deals the runs out to the needs, in order. There are exactly enough.
-fn distribute(needs: Vec<Need>, warm: &[Pages], cold: &[Pages]) -> Vec<Grant> {
-    let warm = warm.iter().map(|run| (run.clone(), true));
-    let mut runs = warm
-        .chain(cold.iter().map(|run| (run.clone(), false)))
-        .peekable();
-    let mut grants = Vec::with_capacity(needs.len());
-    for mut need in needs {
-        while !need.pages.is_empty()
-            && let Some((run, from_reserve)) = runs.peek_mut()
-        {
-            let len = count(run).min(count(&need.pages));
-            let pages = need.pages.start..need.pages.start + len;
-            grants.push(Grant {
-                need: Need { pages, ..need },
-                frame: run.start,
-                from_reserve: *from_reserve,
-            });
-            run.start += len;
-            need.pages.start += len;
-            need.source = need.source.map(|source| source + len);
-            runs.next_if(|(run, _)| run.is_empty());
+/// Leaves in `needs` only their ragged ends.
+fn take_whole_blocks(needs: &mut VecDeque<Need>) -> VecDeque<Need> {
+    let (mut blocks, mut heads) = (VecDeque::new(), VecDeque::new());
+    for need in needs.iter_mut() {
+        let whole = whole_blocks(&need.pages);
+        if !whole.is_empty() {
+            heads.push_back(need.split_off_front(whole.start - need.pages.start));
+            blocks.push_back(need.split_off_front(count(&whole)));
         }
     }
-    grants
+    needs.append(&mut heads);
+    needs.retain(|need| !need.pages.is_empty());
+    blocks
 }
 
-fn fill_cold(memory: &Memory, grants: &[Grant], cold: &[Pages], purpose: Purpose) -> Result<()> {
-    let mut copier = Copier::new(memory, purpose == Purpose::Fork);
-    let mut copies = grants
-        .iter()
-        .filter(|grant| !grant.from_reserve)
-        .filter_map(Grant::copy);
-    let copied = copies.try_for_each(|(source, first)| match purpose {
-        // Much registered memory has never been written, and a hole is a copy of that.
-        Purpose::Fork => (source.zip(first..))
-            .filter(|&(from, _)| !memory.is_zero(from))
-            .try_for_each(|(from, to)| copier.add(from..from + 1, to)),
-        Purpose::Access | Purpose::Pin => copier.add(source, first),
-    });
-    copied
-        .and_then(|()| copier.flush())
-        .map_err(Error::host("copy pages"))?;
-    if purpose == Purpose::Pin {
-        cold.iter()
-            .try_for_each(|frames| fault_in(memory, frames))?;
+/// Deals `runs` out to the first of `needs`, which can use them all.
+fn deal(runs: Vec<Pages>, origin: Origin, needs: &mut VecDeque<Need>, grants: &mut Vec<Grant>) {
+    for mut run in runs {
+        while !run.is_empty()
+            && let Some(first) = needs.front_mut()
+        {
+            let need = first.split_off_front(count(&run).min(count(&first.pages)));
+            if first.pages.is_empty() {
+                needs.pop_front();
+            }
+            let frame = run.start;
+            run.start += count(&need.pages);
+            grants.push(Grant {
+                need,
+                frame,
+                origin,
+            });
+        }
     }
-    Ok(())
-}
-
-/// Has the host allocate frames that are about to be pinned.
-pub(super) fn fault_in(memory: &Memory, frames: &Pages) -> Result<()> {
-    memory
-        .fault_in(frames)
-        .map_err(Error::host("allocate pages to pin"))
 }

@@ -62,6 +62,13 @@ impl Table {
         self.0.set(pages, distance);
     }
 
+    /// Makes a hole of `pages`, and returns the frames that were behind them.
+    pub(super) fn take(&mut self, pages: Pages) -> Vec<Pages> {
+        let frames = self.frames(pages.clone()).collect();
+        self.set(pages, None);
+        frames
+    }
+
     /// How many extents making a hole of `pages` would add.
     pub(super) fn growth_by_hole(&self, pages: &Pages) -> usize {
         self.0.growth(pages, None)

@@ -22,7 +22,7 @@ impl Pinned {
     pub(in crate::manager) fn new(pin: Pin) -> Result<Self> {
         let len = usize::try_from(pin.size()).map_err(|_| Error::invalid("the pin is too long"))?;
         // Sources lock or advise what they pin. On a shared mapping, one would undo another's work.
-        pin.view()?;
+        pin.map_view()?;
         let bytes = NonNull::slice_from_raw_parts(pin.host_address()?, len);
         Ok(Self { pin, bytes })
     }

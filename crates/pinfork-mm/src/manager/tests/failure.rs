@@ -72,7 +72,7 @@ impl World {
         for pin in &self.pins {
             pin.read(0, views.push_mut(buffer(pin.size()))).unwrap();
         }
-        (format!("{:?}", *manager.shared().lock().unwrap()), views)
+        (manager.shared().state().unwrap().books(), views)
     }
 }
 
@@ -189,12 +189,12 @@ fn pin_whose_pages_the_host_refuses_changes_nothing() {
 fn reserve_that_the_host_refuses_changes_nothing() {
     Runner::new(RoundRobinScheduler::new(1), config()).run(|| {
         let manager = Manager::new(Options::default()).unwrap();
-        let before = format!("{:?}", *manager.shared().lock().unwrap());
+        let before = manager.shared().state().unwrap().books();
         ALLOCATIONS_LEFT.set(Some(0));
         assert!(matches!(
             manager.reserve(PAGE_SIZE),
             Err(Error::Host { .. })
         ));
-        assert_eq!(before, format!("{:?}", *manager.shared().lock().unwrap()));
+        assert_eq!(before, manager.shared().state().unwrap().books());
     });
 }
