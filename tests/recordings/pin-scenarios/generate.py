@@ -14,6 +14,7 @@ from typing import Any
 import replay
 
 PAGE = 4096
+HUGE_PAGE = 512 * PAGE
 KERNEL = ".".join(os.uname().release.split(".")[:2])
 Step = dict[str, Any]
 
@@ -88,9 +89,15 @@ class Recorder:
     def pages(self) -> int:
         return PAGE * self.random.choice([1, 1, 2, 2, 3, 4, 6, self.random.randint(1, self.options.pages // 2)])
 
+    def huge_range(self) -> tuple[int, int] | None:
+        """With `--huge`, as often as not one whole huge page."""
+        if not (self.options.huge and self.rarely(2)):
+            return None
+        return self.random.randrange(self.options.pages * PAGE // HUGE_PAGE) * HUGE_PAGE, HUGE_PAGE
+
     def aligned(self) -> Step:
         """A range for a mapping call, now and then a malformed one."""
-        addr, length = self.random.randrange(self.options.pages) * PAGE, self.pages()
+        addr, length = self.huge_range() or (self.random.randrange(self.options.pages) * PAGE, self.pages())
         length = 0 if self.rarely(40) else length - self.random.randrange(PAGE) * self.rarely(10)
         return {"addr": addr + self.rarely(50), "len": length}
 
@@ -125,7 +132,10 @@ class Recorder:
     def arguments(self, op: str, proc: int) -> Step | None:
         choice, byte = self.random.choice, self.random.randrange(240)
         prot = choice(["rw"] * 6 + ["r", "r", "none"])
-        addr, length = self.ragged(self.options.pages * PAGE)
+        addr, length = self.huge_range() or self.ragged(self.options.pages * PAGE)
+        if self.options.huge and op in ("map", "unmap", "protect", "remap") and not self.rarely(4):
+            # They would soon leave no huge page whole.
+            return None
         if op == "map":
             kind = choice(["private", "private", "shared", "file_private", "file_shared"])
             offset = {"offset": self.random.randrange(18) * PAGE + self.rarely(50)} if "file" in kind else {}
@@ -168,6 +178,9 @@ class Recorder:
     def record(self) -> list[Step]:
         everything = {"addr": 0, "len": self.options.pages * PAGE}
         self.play({"op": "map", "proc": 0, **everything, "kind": "private", "prot": "rw"})
+        if self.options.huge:
+            self.play({"op": "advise", "proc": 0, **everything, "advice": "hugepage"})
+            self.play({"op": "write", "proc": 0, "addr": 0, "len": everything["len"] // 2, "byte": 1})
         while len(self.steps) < self.options.steps:
             [op] = self.random.choices(list(WEIGHTS), list(WEIGHTS.values()))
             proc = self.random.choice(self.processes)
@@ -188,7 +201,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300, help="in each")
     parser.add_argument("--pages", type=int, default=24, help="that the steps work on")
     parser.add_argument("--any-remap", action="store_true", help="also across several mappings")
+    parser.add_argument("--huge", action="store_true", help="on transparent huge pages")
     options = parser.parse_args()
+    if options.huge and options.pages * PAGE < HUGE_PAGE:
+        parser.error("--huge needs --pages 512 or more")
     tag = f"{options.backend}@{KERNEL}"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([options.runner, options.backend], text=True, **pipes) as runner:

@@ -3,9 +3,13 @@
 use std::time::{Duration, Instant};
 
 use pinfork_mm::Access;
-use pinfork_mm::manager::{Manager, Mapping, Options, PAGE_SIZE, Placement, Protection};
+use pinfork_mm::manager::{
+    Address, AddressSpace, Advice, Error, Manager, Mapping, Options, PAGE_SIZE, Placement,
+    Protection,
+};
 
-use crate::{GIB, Result, median_ms, verdict};
+use crate::sys::Mapped;
+use crate::{GIB, Result, medians, print_row, timed};
 
 /// Maps `len` bytes, writes 1,000 pages spread over them, forks, and ends both processes.
 fn sparse(len: u64) -> Result<Duration> {
@@ -44,37 +48,81 @@ fn pins(count: u64) -> Result<Duration> {
     }
     let start = Instant::now();
     let pin = |index| space.pin(base + 2 * index * PAGE_SIZE, PAGE_SIZE, Access::ReadWrite);
-    let pins: Vec<_> = (0..count).map(pin).collect::<std::result::Result<_, _>>()?;
+    let pins: Vec<_> = (0..count).map(pin).collect::<Result<_, _>>()?;
     drop((space.fork(())?, pins));
     Ok(start.elapsed())
 }
 
-fn compare(
-    title: &str,
-    work: fn(u64) -> Result<Duration>,
-    small: u64,
-    large: u64,
-    target: f64,
-) -> Result<()> {
-    let rounds = (0..5).map(|_| Ok((work(small)?, work(large)?)));
-    let (small, large) = rounds.collect::<Result<_>>()?;
-    let (small, large) = (median_ms(small), median_ms(large));
-    let (ratio, verdict) = (large / small, verdict(large / small, target));
-    println!("{title:<40}{small:>9.1}{large:>9.1}{ratio:>7.2}{target:>8.2} {verdict}");
+/// 60,000 mappings that cannot be joined, as `map` places them.
+fn many_mappings<T, E>(map: impl FnMut(Protection) -> Result<T, E>) -> Result<Vec<T>, E> {
+    let protections = [Protection::READ, Protection::READ_WRITE];
+    protections
+        .into_iter()
+        .cycle()
+        .take(60_000)
+        .map(map)
+        .collect()
+}
+
+fn fill(space: &AddressSpace) -> Result<Vec<Address>, Error> {
+    many_mappings(|protection| {
+        space.map(Placement::Anywhere, PAGE_SIZE, protection, Mapping::Private)
+    })
+}
+
+pub(crate) fn placement() -> Result<()> {
+    let (linux, ours) = medians(|| {
+        let space = Manager::new(Options::default())?.address_space(())?;
+        let (linux, _) = timed(|| many_mappings(|protection| Mapped::new(PAGE_SIZE, protection)))?;
+        Ok((linux, timed(|| fill(&space))?.0))
+    })?;
+    print_row(
+        "60,000 mappings placed anywhere",
+        "Linux's mmap",
+        linux,
+        ours,
+        Some(3.0),
+    );
     Ok(())
 }
 
-pub(crate) fn run() -> Result<()> {
-    println!(
-        "\n{:<40}{:>9}{:>9}{:>7}{:>8}",
-        "Bookkeeping, in ms", "baseline", "large", "ratio", "target"
-    );
-    compare(
-        "sparse 1 TiB, beside sparse 1 GiB",
-        sparse,
-        GIB,
-        1024 * GIB,
-        1.5,
-    )?;
-    compare("100,000 pins, beside 10,000", pins, 10_000, 100_000, 12.0)
+/// Writes and removes one shared page 1,000 times.
+pub(crate) fn removal() -> Result<()> {
+    let family = |crowded| -> Result<_> {
+        let space = Manager::new(Options::default())?.address_space(())?;
+        let page = space.map(
+            Placement::Anywhere,
+            1,
+            Protection::READ_WRITE,
+            Mapping::Shared,
+        )?;
+        if crowded {
+            fill(&space)?;
+        }
+        let children = (1..16)
+            .map(|_| space.fork(()))
+            .collect::<Result<Vec<_>, _>>()?;
+        Ok((space, page, children))
+    };
+    let remove = |(space, page, _): &(AddressSpace, Address, _)| {
+        let once = |_| {
+            space
+                .write(*page, &[1])
+                .and(space.advise(*page, 1, Advice::Remove))
+        };
+        timed(|| (0..1000).try_for_each(once)).map(|(time, ())| time)
+    };
+    let (bare, crowded) = (family(false)?, family(true)?);
+    let (bare, crowded) = medians(|| Ok((remove(&bare)?, remove(&crowded)?)))?;
+    let title = "1,000 MADV_REMOVE, 16 spaces of 60,000 regions";
+    print_row(title, "with 1 region", bare, crowded, Some(3.0));
+    Ok(())
+}
+
+pub(crate) fn growth() -> Result<()> {
+    let (small, large) = medians(|| Ok((sparse(GIB)?, sparse(1024 * GIB)?)))?;
+    print_row("Sparse 1 TiB", "sparse 1 GiB", small, large, Some(1.5));
+    let (small, large) = medians(|| Ok((pins(10_000)?, pins(100_000)?)))?;
+    print_row("100,000 pins", "10,000 pins", small, large, Some(12.0));
+    Ok(())
 }

@@ -1,223 +1,85 @@
-//! Forks 1 GiB of resident memory with the manager and with Linux, turn about, under several
-//! patterns of pins. Needs 5 GiB of memory, and `CAP_IPC_LOCK` or no memlock limit.
+//! The manager beside Linux: forks of 1 GiB of resident memory, registrations and mapping calls.
+//! Needs 5 GiB of memory, and `CAP_IPC_LOCK` or no memlock limit.
 //!
 //! `cargo bench -p pinfork-mm --bench fork [-- ROW...]` runs the rows with those keys.
 
 mod bookkeeping;
+mod contestants;
+mod forks;
+mod registration;
 mod sys;
 
-use std::any::Any;
-use std::ops::Range;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, error};
 
-use pinfork_mm::Access;
-use pinfork_mm::manager::{
-    AddressSpace, Manager, Mapping, Options, PAGE_SIZE, Pin, Placement, Protection,
-};
-use sys::{Arena, Child, Pins, Window};
+use forks::{Copies, huge_pages, small_pages, spread};
+use pinfork_mm::manager::PAGE_SIZE;
 
-type Result<T> = std::result::Result<T, Box<dyn error::Error>>;
+type Result<T, E = Box<dyn error::Error>> = std::result::Result<T, E>;
+type Row = (&'static str, fn() -> Result<()>);
 
 const GIB: u64 = 1 << 30;
-const ROUNDS: u8 = 9;
+const ROUNDS: u64 = 9;
 
-struct Case {
-    key: &'static str,
-    title: &'static str,
-    pins: Vec<Range<u64>>,
-    reserve: u64,
-    target: f64,
+#[rustfmt::skip]
+const ROWS: [Row; 15] = [
+    ("none", || small_pages("Nothing pinned", &[], Copies::NewFrames, 1.25)),
+    ("64m", || small_pages("64 MiB pinned", &spread(1, 64 << 20), Copies::NewFrames, 1.25)),
+    ("scattered", || small_pages("10,000 scattered pins", &spread(10_000, PAGE_SIZE), Copies::NewFrames, 1.25)),
+    ("1g", || small_pages("All pinned", &spread(1, GIB), Copies::NewFrames, 1.0)),
+    ("reserve", || small_pages("All pinned, with a reserve", &spread(1, GIB), Copies::Reserve, 0.25)),
+    ("repeated", || small_pages("All pinned, repeated forks, no reserve", &spread(1, GIB), Copies::Recycled, 0.25)),
+    ("stores", forks::stores_after_fork),
+    ("huge", || huge_pages("Huge frames, nothing pinned", &[], 1.0)),
+    ("huge-scattered", || huge_pages("Huge frames, 10,000 scattered pins", &spread(10_000, PAGE_SIZE), 0.05)),
+    ("checkpoint", forks::checkpoint),
+    ("bystander", forks::bystander),
+    ("placement", bookkeeping::placement),
+    ("removal", bookkeeping::removal),
+    ("bookkeeping", bookkeeping::growth),
+    ("registration", registration::run),
+];
+
+const PREAMBLE: &str = "\
+Times are in ms, and each is the median of 9 rounds. A fork is of 1 GiB resident, on 4 KiB pages
+unless huge. Parent and child run on live host mappings; the child's fill as it faults, which the
+checkpoint cycle counts. Not timed: first touch, pinning, refilling a reserve, and the child's exit
+outside that cycle. The repeated forks and the cycle recycle frames, and the cycle has huge ones.
+";
+
+/// How long `work` takes. Dropping its result is not timed.
+fn timed<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<(Duration, T), E> {
+    let start = Instant::now();
+    let result = work()?;
+    Ok((start.elapsed(), result))
 }
 
-fn cases() -> [Case; 5] {
-    let case = |key, title, count, len, reserve, target| {
-        let stride = GIB / PAGE_SIZE / u64::max(count, 1) * PAGE_SIZE;
-        let pins = (0..count)
-            .map(|index| index * stride..index * stride + len)
-            .collect();
-        Case {
-            key,
-            title,
-            pins,
-            reserve,
-            target,
-        }
+/// Each round times a baseline and the manager.
+fn medians(
+    mut round: impl FnMut() -> Result<(Duration, Duration)>,
+) -> Result<(Duration, Duration)> {
+    let median = |mut times: Vec<Duration>| {
+        times.sort();
+        times[times.len() / 2]
     };
-    [
-        case("none", "nothing", 0, 0, 0, 1.25),
-        case("64m", "64 MiB", 1, 64 << 20, 0, 1.25),
-        case(
-            "scattered",
-            "10,000 scattered pages",
-            10_000,
-            PAGE_SIZE,
-            0,
-            1.25,
-        ),
-        case("1g", "1 GiB", 1, GIB, 0, 1.0),
-        case("reserve", "1 GiB, with a reserve", 1, GIB, GIB, 0.25),
-    ]
+    let (baseline, ours) = (0..ROUNDS).map(|_| round()).collect::<Result<_>>()?;
+    Ok((median(baseline), median(ours)))
 }
 
-trait Contestant {
-    fn memory(&self) -> &Arena;
-
-    /// Does what is not timed.
-    fn prepare(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Returns the child, which lives until it is dropped.
-    fn fork(&self) -> Result<Box<dyn Any>>;
-
-    /// Times a fork of memory that is all mapped and writable, and then, if asked, a store to
-    /// every page by the parent while the child lives.
-    fn round(&self, touch: bool) -> Result<Duration> {
-        self.memory().touch(1);
-        self.prepare()?;
-        let start = Instant::now();
-        let _child = self.fork()?;
-        if touch {
-            self.memory().touch(2);
-        }
-        Ok(start.elapsed())
-    }
-}
-
-struct Linux {
-    _pins: Pins,
-    memory: Arena,
-}
-
-impl Linux {
-    fn new(case: &Case, huge: bool) -> Result<Self> {
-        let memory = Arena::anonymous(GIB, huge)?;
-        memory.touch(1);
-        let pins = memory.pin(&case.pins).map_err(|error| {
-            format!("cannot pin with io_uring: {error}; run as root, on a host that allows it")
-        })?;
-        Ok(Self {
-            _pins: pins,
-            memory,
-        })
-    }
-}
-
-impl Contestant for Linux {
-    fn memory(&self) -> &Arena {
-        &self.memory
-    }
-
-    fn fork(&self) -> Result<Box<dyn Any>> {
-        Ok(Box::new(Child::fork()?))
-    }
-}
-
-struct Ours {
-    _pins: Vec<Pin>,
-    space: Arc<AddressSpace>,
-    manager: Manager,
-    memory: Arena,
-    reserve: u64,
-}
-
-impl Ours {
-    fn new(case: &Case) -> Result<Self> {
-        let (manager, memory) = (Manager::new(Options::default())?, Arena::reserved(GIB)?);
-        let window = Window::new(&memory, manager.frames()?.try_clone_to_owned()?);
-        let space = Arc::new(manager.address_space(window)?);
-        let start = space.map(
-            Placement::Fixed(memory.start()),
-            GIB,
-            Protection::READ_WRITE,
-            Mapping::Private,
-        )?;
-        sys::send_faults_to(Arc::downgrade(&space))?;
-        memory.touch(1);
-        let pin = |range: &Range<u64>| {
-            space.pin(
-                start + range.start,
-                range.end - range.start,
-                Access::ReadWrite,
-            )
-        };
-        let pins = case
-            .pins
-            .iter()
-            .map(pin)
-            .collect::<std::result::Result<_, _>>()?;
-        Ok(Self {
-            _pins: pins,
-            space,
-            manager,
-            memory,
-            reserve: case.reserve,
-        })
-    }
-}
-
-impl Contestant for Ours {
-    fn memory(&self) -> &Arena {
-        &self.memory
-    }
-
-    fn prepare(&self) -> Result<()> {
-        Ok(self.manager.reserve(self.reserve)?)
-    }
-
-    fn fork(&self) -> Result<Box<dyn Any>> {
-        // Like any platform, the child's is not called until the child faults.
-        Ok(Box::new(self.space.fork(())?))
-    }
-}
-
-fn median_ms(mut times: Vec<Duration>) -> f64 {
-    times.sort();
-    times[times.len() / 2].as_secs_f64() * 1e3
-}
-
-fn verdict(ratio: f64, target: f64) -> &'static str {
-    if ratio <= target { "met" } else { "MISSED" }
-}
-
-fn run(case: &Case) -> Result<()> {
-    let (linux, ours) = (Linux::new(case, false)?, Ours::new(case)?);
-    let (mut linux_forks, mut our_forks) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        linux_forks.push(linux.round(false)?);
-        our_forks.push(ours.round(false)?);
-    }
-    let (linux_touched, our_touched) = (
-        linux.round(true)?.as_millis(),
-        ours.round(true)?.as_millis(),
-    );
-    let pinned: u64 = case.pins.iter().map(|range| range.end - range.start).sum();
-    assert_eq!(
-        ours.manager.counters()?.copied_at_fork_bytes(),
-        pinned * u64::from(ROUNDS + 1)
-    );
-    drop((linux, ours));
-
-    // One round: a fork splits the huge pages that have pins, so later ones would not be of THP.
-    let huge = Linux::new(case, true)?.round(false)?.as_secs_f64() * 1e3;
-    let (linux, ours) = (median_ms(linux_forks), median_ms(our_forks));
-    let (title, ratio, target) = (case.title, ours / linux, case.target);
-    let verdict = verdict(ratio, target);
-    println!(
-        "{title:<24}{linux:>8.1}{ours:>8.1}{ratio:>7.2}{target:>8.2} {verdict:<7}{huge:>10.1}{linux_touched:>10}{our_touched:>8}"
-    );
-    Ok(())
+fn print_row(title: &str, beside: &str, baseline: Duration, ours: Duration, target: Option<f64>) {
+    let ratio = ours.div_duration_f64(baseline);
+    let [baseline, ours] = [baseline, ours].map(|time| time.as_secs_f64() * 1e3);
+    let verdict = target.map_or(String::new(), |target| {
+        format!(
+            "{target:>8.2} {}",
+            if ratio <= target { "met" } else { "MISSED" }
+        )
+    });
+    println!("{title:<48}{ours:>9.2}{baseline:>10.2}  {beside:<14}{ratio:>7.3}{verdict}");
 }
 
 fn main() -> Result<()> {
-    let cases = cases();
-    let known: Vec<_> = cases
-        .iter()
-        .map(|case| case.key)
-        .chain(["bookkeeping"])
-        .collect();
+    let known = ROWS.map(|(key, _)| key);
     let keys: Vec<_> = env::args()
         .skip(1)
         .filter(|arg| !arg.starts_with('-'))
@@ -225,19 +87,12 @@ fn main() -> Result<()> {
     if let Some(key) = keys.iter().find(|key| !known.contains(&key.as_str())) {
         return Err(format!("there is no row {key:?}; choose among {}", known.join(", ")).into());
     }
-    let wanted = |name| keys.is_empty() || keys.iter().any(|key| key == name);
-    println!("Fork of 1 GiB resident, in ms: the median of {ROUNDS}, on 4 KiB pages unless THP");
-    println!("{:<63}{:>10}{:>18}", "", "Linux", "and first touch");
+    sys::catch_faults()?;
     println!(
-        "{:<24}{:>8}{:>8}{:>7}{:>8}{:>18}{:>10}{:>8}",
-        "pinned", "Linux", "ours", "ratio", "target", "on THP", "Linux", "ours"
+        "{PREAMBLE}\n{:>57}{:>10}{:>23}{:>8}",
+        "ours", "baseline", "ratio", "target"
     );
-    cases
-        .iter()
-        .filter(|case| wanted(case.key))
-        .try_for_each(run)?;
-    if wanted("bookkeeping") {
-        bookkeeping::run()?;
-    }
-    Ok(())
+    ROWS.iter()
+        .filter(|(name, _)| keys.is_empty() || keys.iter().any(|key| key == name))
+        .try_for_each(|(_, run)| run())
 }

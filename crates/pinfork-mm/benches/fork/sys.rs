@@ -2,131 +2,162 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Mutex;
-use std::sync::Weak;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, Weak};
 use std::{io, mem, ptr};
 
 use io_uring::IoUring;
 use libc::{c_int, c_void};
 use pinfork_mm::manager::{Address, AddressSpace, Fault, PAGE_SIZE, Platform, Protection};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::process::{self, Pid, Signal, WaitOptions};
 
-const NOTHING: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+/// Where every guest has the memory that its arena shows.
+pub(crate) const GUEST_START: Address = Address::new(1 << 40);
+const HUGE_PAGE: u64 = 2 << 20;
+const NOTHING: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 fn size(bytes: u64) -> usize {
     usize::try_from(bytes).expect("a 64-bit host")
 }
 
-fn check(succeeded: bool) -> io::Result<()> {
-    if succeeded {
-        Ok(())
-    } else {
-        Err(io::Error::last_os_error())
+fn span(range: Range<u64>) -> (*mut c_void, usize) {
+    let start = ptr::with_exposed_provenance_mut(size(range.start));
+    (start, size(range.end - range.start))
+}
+
+/// One of Linux's own mappings.
+pub(crate) struct Mapped(Range<u64>);
+
+impl Mapped {
+    pub(crate) fn new(len: u64, protection: Protection) -> io::Result<Self> {
+        let protection = ProtFlags::from_bits_retain(protection.bits());
+        // SAFETY: the kernel picks addresses that nothing uses.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size(len), protection, NOTHING) }?;
+        let start = start.expose_provenance() as u64;
+        Ok(Self(start..start + len))
     }
 }
 
-/// Addresses of this process that no Rust value lives at.
-pub(crate) struct Arena(Range<Address>);
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        let (start, len) = span(self.0.clone());
+        // SAFETY: the range is ours, and any window on it is gone by now.
+        let _ = unsafe { mm::munmap(start, len) };
+    }
+}
+
+/// Addresses of this process that no Rust value lives at, from the start of a huge page.
+pub(crate) struct Arena {
+    range: Range<u64>,
+    _mapped: Mapped,
+}
 
 impl Arena {
     /// Addresses with nothing at them, for a [`Window`].
     pub(crate) fn reserved(len: u64) -> io::Result<Self> {
-        // SAFETY: the kernel picks addresses that nothing uses.
-        let start =
-            unsafe { libc::mmap(ptr::null_mut(), size(len), libc::PROT_NONE, NOTHING, -1, 0) };
-        check(start != libc::MAP_FAILED)?;
-        let start = Address::new(start.expose_provenance() as u64);
-        Ok(Self(start..start + len))
+        let mapped = Mapped::new(len + HUGE_PAGE, Protection::NONE)?;
+        let start = mapped.0.start.next_multiple_of(HUGE_PAGE);
+        Ok(Self {
+            range: start..start + len,
+            _mapped: mapped,
+        })
     }
 
     /// Linux's own private memory.
     pub(crate) fn anonymous(len: u64, huge: bool) -> io::Result<Self> {
         let arena = Self::reserved(len)?;
-        let (start, len) = span(&arena.0);
+        let (start, len) = span(arena.range.clone());
         // SAFETY: the range is the arena's.
-        check(unsafe { libc::mprotect(start, len, libc::PROT_READ | libc::PROT_WRITE) } == 0)?;
-        let advice = if huge {
-            libc::MADV_HUGEPAGE
-        } else {
-            libc::MADV_NOHUGEPAGE
+        unsafe { mm::mprotect(start, len, MprotectFlags::READ | MprotectFlags::WRITE) }?;
+        let advice = match huge {
+            true => Advice::LinuxHugepage,
+            false => Advice::LinuxNoHugepage,
         };
-        // SAFETY: as above. This fails on a kernel without huge pages, which then has none to avoid.
-        check(unsafe { libc::madvise(start, len, advice) } == 0 || !huge)?;
+        // SAFETY: as above.
+        let advised = unsafe { mm::madvise(start, len, advice) };
+        // A kernel without huge pages has none to avoid.
+        advised.or_else(|error| if huge { Err(error) } else { Ok(()) })?;
         Ok(arena)
     }
 
-    pub(crate) fn start(&self) -> Address {
-        self.0.start
-    }
-
-    /// Stores `byte` at the start of every page.
-    pub(crate) fn touch(&self, byte: u8) {
-        let (start, len) = span(&self.0);
+    /// Stores or loads a byte at the start of every page.
+    pub(crate) fn touch(&self, fault: Fault) {
+        TOUCHING.set(fault);
+        let (start, len) = span(self.range.clone());
         for offset in (0..len).step_by(size(PAGE_SIZE)) {
-            // SAFETY: the byte is the arena's. It is writable, or `on_fault` makes it so or aborts.
-            unsafe { start.cast::<u8>().add(offset).write_volatile(byte) };
+            let byte = start.cast::<u8>().wrapping_add(offset);
+            match fault {
+                // SAFETY: the byte is the arena's. It is writable, or `on_fault` makes it so or aborts.
+                Fault::Write => unsafe { byte.write_volatile(1) },
+                // SAFETY: likewise.
+                _ => assert_eq!(unsafe { byte.read_volatile() }, 1),
+            }
         }
     }
 
-    /// Registers each range of offsets with io_uring, which pins it until the ring is dropped.
-    pub(crate) fn pin(&self, ranges: &[Range<u64>]) -> io::Result<Pins> {
-        let ring = IoUring::new(1)?;
+    /// Sends the page faults in it to `space`, whose platform is a [`Window`] on it.
+    pub(crate) fn send_faults_to(&self, space: &Arc<AddressSpace>) {
+        let mut guests = GUESTS.lock().unwrap();
+        guests.retain(|(_, space)| space.strong_count() > 0);
+        guests.push((self.range.clone(), Arc::downgrade(space)));
+    }
+}
+
+/// An io_uring, which pins the buffers that are registered with it.
+pub(crate) struct Ring(IoUring);
+
+impl Ring {
+    pub(crate) fn new() -> io::Result<Self> {
+        IoUring::new(1).map(Self)
+    }
+
+    /// Pins each range of offsets.
+    pub(crate) fn pin(&self, arena: &Arena, ranges: &[Range<u64>]) -> io::Result<()> {
         let buffer = |range: &Range<u64>| {
-            let (iov_base, iov_len) = span(&(self.start() + range.start..self.start() + range.end));
+            let start = arena.range.start;
+            let (iov_base, iov_len) = span(start + range.start..start + range.end);
             libc::iovec { iov_base, iov_len }
         };
         let buffers: Vec<_> = ranges.iter().map(buffer).collect();
-        if !buffers.is_empty() {
-            // SAFETY: no request is ever submitted, so the kernel never touches the buffers.
-            unsafe { ring.submitter().register_buffers(&buffers) }?;
+        if buffers.is_empty() {
+            return Ok(());
         }
-        Ok(Pins(ring))
+        // SAFETY: no request is ever submitted, so the kernel never touches the buffers.
+        unsafe { self.0.submitter().register_buffers(&buffers) }
     }
-}
 
-impl Drop for Arena {
-    fn drop(&mut self) {
-        let (start, len) = span(&self.0);
-        // SAFETY: the range is the arena's, and its window is gone by now.
-        unsafe { libc::munmap(start, len) };
-    }
-}
-
-fn span(range: &Range<Address>) -> (*mut c_void, usize) {
-    (
-        ptr::with_exposed_provenance_mut(size(range.start.get())),
-        size(range.end.get() - range.start.get()),
-    )
-}
-
-pub(crate) struct Pins(IoUring);
-
-impl Drop for Pins {
-    fn drop(&mut self) {
-        // Closing the ring would unpin in the background, during the next measurement.
+    pub(crate) fn unpin(&self) {
         let _ = self.0.submitter().unregister_buffers();
     }
 }
 
-/// A platform whose guest is this process: guest addresses are those of an arena.
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // Closing the ring would unpin in the background, during the next measurement.
+        self.unpin();
+    }
+}
+
+/// A platform whose guest is a thread of this process, and runs in an arena.
 pub(crate) struct Window {
-    range: Range<Address>,
+    arena: Range<u64>,
     frames: OwnedFd,
 }
 
 impl Window {
     /// The arena must outlive the window's address space.
     pub(crate) fn new(arena: &Arena, frames: OwnedFd) -> Self {
-        Self {
-            range: arena.0.clone(),
-            frames,
-        }
+        let arena = arena.range.clone();
+        Self { arena, frames }
     }
 
     fn span(&self, range: &Range<Address>) -> (*mut c_void, usize) {
-        assert!(self.range.start <= range.start && range.end <= self.range.end);
-        span(range)
+        let host = |address: Address| self.arena.start + (address.get() - GUEST_START.get());
+        assert!(GUEST_START <= range.start && host(range.end) <= self.arena.end);
+        span(host(range.start)..host(range.end))
     }
 }
 
@@ -137,95 +168,104 @@ impl Platform for Window {
         offset: u64,
         protection: Protection,
     ) -> io::Result<()> {
-        let ((start, len), protection) = (self.span(&range), protection.bits().cast_signed());
-        let (flags, fd) = (libc::MAP_SHARED | libc::MAP_FIXED, self.frames.as_raw_fd());
+        let ((start, len), flags) = (self.span(&range), MapFlags::SHARED | MapFlags::FIXED);
+        let protection = ProtFlags::from_bits_retain(protection.bits());
         // SAFETY: the range is the arena's.
-        let mapped = unsafe { libc::mmap(start, len, protection, flags, fd, offset.cast_signed()) };
-        check(mapped == start)?;
+        unsafe { mm::mmap(start, len, protection, flags, &self.frames, offset) }?;
         // One call in place of a fault for each page. It is only a head start, so it may fail.
         // SAFETY: populating changes no byte.
-        unsafe { libc::madvise(start, len, libc::MADV_POPULATE_READ) };
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxPopulateRead) };
         Ok(())
     }
 
     fn unmap(&mut self, range: Range<Address>) -> io::Result<()> {
         let (start, len) = self.span(&range);
         // SAFETY: the range is the arena's.
-        check(
-            unsafe {
-                libc::mmap(
-                    start,
-                    len,
-                    libc::PROT_NONE,
-                    NOTHING | libc::MAP_FIXED,
-                    -1,
-                    0,
-                )
-            } == start,
-        )
+        unsafe { mm::mmap_anonymous(start, len, ProtFlags::empty(), NOTHING | MapFlags::FIXED) }?;
+        Ok(())
     }
 
     fn clear(&mut self) {
-        self.unmap(self.range.clone())
+        self.unmap(GUEST_START..GUEST_START + (self.arena.end - self.arena.start))
             .expect("replacing whole mappings needs no new one");
     }
 
     fn protect(&mut self, range: Range<Address>, protection: Protection) -> io::Result<()> {
         let (start, len) = self.span(&range);
         // SAFETY: the range is the arena's.
-        check(unsafe { libc::mprotect(start, len, protection.bits().cast_signed()) } == 0)
+        Ok(unsafe {
+            mm::mprotect(
+                start,
+                len,
+                MprotectFlags::from_bits_retain(protection.bits()),
+            )
+        }?)
     }
 }
 
-static FAULTING: Mutex<Weak<AddressSpace>> = Mutex::new(Weak::new());
+/// Each window's arena, and its address space.
+static GUESTS: Mutex<Vec<(Range<u64>, Weak<AddressSpace>)>> = Mutex::new(Vec::new());
 
-/// Sends this process's page faults to `space`, as stores.
-pub(crate) fn send_faults_to(space: Weak<AddressSpace>) -> io::Result<()> {
+thread_local! {
+    /// What [`Arena::touch`] is doing on this thread.
+    static TOUCHING: Cell<Fault> = const { Cell::new(Fault::Read) };
+}
+
+/// Has this process's page faults handled by the address spaces of their arenas.
+pub(crate) fn catch_faults() -> io::Result<()> {
     // Only `Arena::touch` faults, holding no lock, so the handler is free to lock and allocate.
     extern "C" fn on_fault(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
         // SAFETY: the kernel passes a SIGSEGV's details.
-        let address = Address::new(unsafe { (*info).si_addr() }.addr() as u64);
-        let space = FAULTING
-            .lock()
-            .unwrap()
-            .upgrade()
-            .expect("a fault in the window");
-        space
-            .fault(address, Fault::Write)
-            .expect("a fault in the window");
+        let address = unsafe { (*info).si_addr() }.addr() as u64;
+        let guests = GUESTS.lock().unwrap();
+        let (offset, space) = (guests.iter().filter(|(arena, _)| arena.contains(&address)))
+            .find_map(|(arena, space)| Some((address - arena.start, space.upgrade()?)))
+            .expect("a fault in a window");
+        drop(guests);
+        (space.fault(GUEST_START + offset, TOUCHING.get())).expect("memory for the fault");
     }
-    *FAULTING.lock().unwrap() = space;
     // SAFETY: all zeros is a valid sigaction.
     let mut action: libc::sigaction = unsafe { mem::zeroed() };
     (action.sa_sigaction, action.sa_flags) = (on_fault as *const () as usize, libc::SA_SIGINFO);
     // SAFETY: the handler has the signature that SA_SIGINFO asks for.
-    check(unsafe { libc::sigaction(libc::SIGSEGV, &raw const action, ptr::null_mut()) } == 0)
+    match unsafe { libc::sigaction(libc::SIGSEGV, &raw const action, ptr::null_mut()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
-/// A forked process that does nothing until it is dropped.
-pub(crate) struct Child(libc::pid_t);
+/// A forked process, which is killed when this is dropped.
+pub(crate) struct Child(Pid);
 
 impl Child {
-    pub(crate) fn fork() -> io::Result<Self> {
-        // SAFETY: the child only makes system calls.
+    /// The child reads every page of `reading` and exits. With nothing to read, it waits.
+    pub(crate) fn fork(reading: Option<&Arena>) -> io::Result<Self> {
+        // SAFETY: the child only loads and makes system calls.
         let pid = unsafe { libc::fork() };
-        if pid == 0 {
-            // SAFETY: this takes no pointer.
-            unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-            loop {
-                // SAFETY: nor does this.
-                unsafe { libc::pause() };
-            }
+        if pid != 0 {
+            let pid = Pid::from_raw(pid.max(0));
+            return pid.map(Self).ok_or_else(io::Error::last_os_error);
         }
-        check(pid > 0).map(|()| Self(pid))
+        let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+        match reading {
+            Some(arena) => arena.touch(Fault::Read),
+            // SAFETY: this takes no pointer.
+            None => drop(unsafe { libc::pause() }),
+        }
+        // SAFETY: the child must not return into the benchmark.
+        unsafe { libc::_exit(0) }
+    }
+
+    pub(crate) fn wait(self) -> io::Result<()> {
+        process::waitpid(Some(self.0), WaitOptions::empty())?;
+        mem::forget(self);
+        Ok(())
     }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
-        // SAFETY: the process is our own child, not yet reaped.
-        unsafe { libc::kill(self.0, libc::SIGKILL) };
-        // SAFETY: a null status is allowed.
-        unsafe { libc::waitpid(self.0, ptr::null_mut(), 0) };
+        let _ = process::kill_process(self.0, Signal::KILL);
+        let _ = process::waitpid(Some(self.0), WaitOptions::empty());
     }
 }

@@ -149,3 +149,30 @@ fn wild_arguments_neither_panic_nor_leak() {
         assert_eq!((left.allocated_bytes(), left.extents()), (0, 0));
     }
 }
+
+#[test]
+fn no_bytes_pin_a_page_unless_they_are_at_its_start() {
+    let (_, space, base) = process(Options::default(), 1);
+    let errno = |at| space.pin(at, 0, Access::ReadWrite).unwrap_err().errno();
+    assert_eq!(
+        [errno(base), errno(base + PAGE_SIZE + 1)],
+        [libc::EINVAL, libc::EFAULT]
+    );
+    let pin = space.pin(base + 5, 0, Access::ReadWrite).unwrap();
+    assert_eq!((pin.size(), space.pinned_bytes().unwrap()), (0, PAGE_SIZE));
+    assert_eq!(pin.host_address().unwrap().addr().get() % 4096, 5);
+}
+
+#[test]
+fn anywhere_is_the_highest_gap_that_fits_however_many_are_too_small() {
+    let (_, space, base) = process(Options::default(), 4000);
+    let page = |number: u64| base + number * PAGE_SIZE;
+    for gap in 0..1000 {
+        let pages = if gap == 17 || gap == 300 { 3 } else { 2 };
+        space.unmap(page(4 * gap + 1), pages * PAGE_SIZE).unwrap();
+    }
+    let map =
+        |pages| (space.map(Placement::Anywhere, pages * PAGE_SIZE, RW, Mapping::Shared)).unwrap();
+    assert_eq!([map(3), map(3), map(1)], [page(1201), page(69), page(3998)]);
+    assert_eq!(map(3) + 3 * PAGE_SIZE, base);
+}

@@ -60,7 +60,7 @@ fn child_gets_errors_and_its_drops_release_nothing() {
     assert_eq!((byte(&space, base), seen), (1, [1, 2]));
 }
 
-/// Keeps the manager's lock from one meeting at the barrier to the next.
+/// Keeps its address space's lock from one meeting at the barrier to the next.
 struct Stalls(Arc<Barrier>);
 
 impl Platform for Stalls {

@@ -1,13 +1,15 @@
 //! What contents cannot show: how much a fork copies, what it records, and what it earns.
 
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 
-use pinfork_mm::manager::{Manager, Mirror, Options, PAGE_SIZE};
+use pinfork_mm::manager::{
+    Error, Fault, Limit, Manager, Mapping, Mirror, Options, PAGE_SIZE, Placement, Protection,
+};
 use pinfork_mm::{Access, Verdict};
 
 use crate::sys::swap_on_host;
-use crate::{byte, host_pins, process};
+use crate::{byte, host_pins, process, resident_bytes};
 
 #[test]
 fn the_experiment_confirms_the_manager_and_refutes_plain_copy_on_write() {
@@ -68,7 +70,6 @@ fn tempfile() -> File {
 #[test]
 fn a_large_copy_is_exact_and_its_zero_pages_cost_nothing() {
     let (manager, space, base) = process(Options::default(), 3000);
-    let frames = File::from(manager.frames().unwrap().try_clone_to_owned().unwrap());
     let mark = |page: u64| {
         if page < 2000 {
             (page % 255) as u8 + 1
@@ -77,19 +78,13 @@ fn a_large_copy_is_exact_and_its_zero_pages_cost_nothing() {
         }
     };
     let last_byte = |page| base + page * PAGE_SIZE + (PAGE_SIZE - 1);
-    // Backwards, so that no two frames are consecutive.
-    (0..3000)
-        .rev()
-        .for_each(|page| space.write(last_byte(page), &[mark(page)]).unwrap());
+    (0..3000).for_each(|page| space.write(last_byte(page), &[mark(page)]).unwrap());
     let _pin = space
         .pin(base, 3000 * PAGE_SIZE, Access::ReadWrite)
         .unwrap();
-    let before = frames.metadata().unwrap().blocks();
+    let before = resident_bytes(&manager);
     let child = space.fork(()).unwrap();
-    assert_eq!(
-        (frames.metadata().unwrap().blocks() - before) * 512,
-        2000 * PAGE_SIZE
-    );
+    assert_eq!(resident_bytes(&manager) - before, 2000 * PAGE_SIZE);
     assert!((0..3000).all(|page| byte(&child, last_byte(page)) == mark(page)));
 }
 
@@ -122,6 +117,14 @@ fn records_grow_with_extents_and_not_with_pages() {
 #[test]
 fn host_address_is_contiguous_over_scattered_frames() {
     let (_, space, base) = process(Options::default(), 2);
+    // A file's frames are never moved.
+    (space.map(
+        Placement::Fixed(base),
+        1,
+        Protection::READ_WRITE,
+        Mapping::Shared,
+    ))
+    .unwrap();
     space.write(base + PAGE_SIZE, &[2]).unwrap();
     space.write(base + (PAGE_SIZE - 1), &[1]).unwrap();
     let [scattered, whole] = [2, 1].map(|len| {
@@ -165,4 +168,68 @@ fn real_dma_reaches_the_parent_after_fork_and_outlives_it() {
     assert_eq!(seen, [2, 3]);
     drop(mirror);
     assert_eq!(manager.counters().unwrap().allocated_bytes(), 0);
+}
+
+#[test]
+fn a_childs_frames_serve_the_next_fork_up_to_the_bound() {
+    let (manager, space, base) = process(Options::default(), 8);
+    let recycled = || manager.counters().unwrap().recycled_bytes() / PAGE_SIZE;
+    let _pin = space.pin(base, 8 * PAGE_SIZE, Access::ReadWrite).unwrap();
+    drop(space.fork(()));
+    assert_eq!(recycled(), 0);
+    manager.recycle(6 * PAGE_SIZE).unwrap();
+    for _ in 0..3 {
+        let child = space.fork(()).unwrap();
+        assert_eq!(recycled(), 0);
+        let mut seen = vec![9; 8 << 12];
+        child.read(base, &mut seen).unwrap();
+        assert!(seen == [0; 8 << 12], "an earlier child's bytes");
+        child.write(base, &[7; 8 << 12]).unwrap();
+        drop(child);
+        assert_eq!((recycled(), resident_bytes(&manager)), (6, 14 * PAGE_SIZE));
+    }
+    manager.recycle(0).unwrap();
+    assert_eq!((recycled(), resident_bytes(&manager)), (0, 8 * PAGE_SIZE));
+}
+
+#[test]
+fn recycled_frames_are_zeros_to_whoever_needs_them_as_the_last_memory() {
+    for through_reserve in [false, true] {
+        let (manager, space, base) = process(Options::default().limit(Limit::Memory, 4 << 12), 4);
+        manager.recycle(u64::MAX).unwrap();
+        space.fork(()).unwrap().write(base, &[7; 4 << 12]).unwrap();
+        assert_eq!(manager.counters().unwrap().recycled_bytes(), 4 << 12);
+        if through_reserve {
+            manager.reserve(4 << 12).unwrap();
+        }
+        space.fault(base, Fault::Read).unwrap();
+        assert!((0..4).all(|page| byte(&space, base + page * PAGE_SIZE) == 0));
+        assert_eq!(manager.counters().unwrap().recycled_bytes(), 0);
+    }
+}
+
+#[test]
+fn the_limit_on_extents_stops_forks_and_maps_but_never_a_store() {
+    let (_, space, base) = process(Options::default().limit(Limit::Extents, 500), 400);
+    let page = |number: u64| base + number * PAGE_SIZE;
+    (0..100).for_each(|run| space.write(page(4 * run), &[1; 3 << 12]).unwrap());
+    let children: Vec<_> = std::iter::from_fn(|| space.fork(()).ok()).collect();
+    assert_eq!(children.len(), 3);
+    for run in 0..100 {
+        space.write(page(4 * run + 1), &[2]).unwrap();
+    }
+    (0..400).for_each(|number| children[0].fault(page(number), Fault::Write).unwrap());
+    let refused = space.map(Placement::Anywhere, 1, Protection::READ, Mapping::Private);
+    assert!(matches!(refused, Err(Error::Limit(Limit::Extents))));
+    assert_eq!([byte(&space, page(5)), byte(&children[0], page(5))], [2, 1]);
+}
+
+#[test]
+fn a_fork_that_may_not_copy_enough_fails_and_can_be_tried_again() {
+    let (_, space, base) = process(Options::default(), 2);
+    let _pin = space.pin(base, 2 * PAGE_SIZE, Access::ReadWrite).unwrap();
+    space.set_fork_copy_limit(Some(PAGE_SIZE)).unwrap();
+    assert_eq!(space.fork(()).unwrap_err().errno(), libc::ENOMEM);
+    space.set_fork_copy_limit(Some(2 * PAGE_SIZE)).unwrap();
+    space.fork(()).unwrap();
 }

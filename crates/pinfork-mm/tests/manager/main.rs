@@ -3,11 +3,20 @@
 #![cfg(feature = "manager")]
 
 mod calls;
+#[path = "../../../../tests/compat/device_memory.rs"]
+mod compat;
+mod devices;
 mod embedder_fork;
 mod forks;
 mod harness;
+mod huge;
+mod locks;
 mod model;
+mod scatter;
 mod sys;
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 
 use pinfork_mm::manager::{
     Address, AddressSpace, Manager, Mapping, Options, PAGE_SIZE, Placement, Protection,
@@ -30,6 +39,12 @@ fn byte(space: &AddressSpace, address: Address) -> u8 {
     let mut byte = [0];
     space.read(address, &mut byte).unwrap();
     byte[0]
+}
+
+/// What the host has allocated for frames.
+fn resident_bytes(manager: &Manager) -> u64 {
+    let frames = File::from(manager.frames().unwrap().try_clone_to_owned().unwrap());
+    frames.metadata().unwrap().blocks() * 512
 }
 
 /// The default chain, if a source in it works here.

@@ -25,8 +25,8 @@ fn search(options: &Options, max_shrink_iters: u32) -> Result<(), TestError<(u8,
     };
     TestRunner::new(config).run(
         &(any::<u8>(), vec(any::<Code>(), 0..150)),
-        |(platform, codes)| {
-            compare_with_model(options.clone(), platform, &codes).map_err(TestCaseError::fail)
+        |(setup, codes)| {
+            compare_with_model(options.clone(), setup, &codes).map_err(TestCaseError::fail)
         },
     )
 }
@@ -65,7 +65,10 @@ fn the_recordings_catch_plain_copy_on_write() {
 
 #[test]
 fn the_model_matches_linux() {
-    for scenario in recorded("scenarios.jsonl").chain(recorded("random.jsonl")) {
+    for scenario in recorded("scenarios.jsonl")
+        .chain(recorded("random.jsonl"))
+        .chain(recorded("huge.jsonl"))
+    {
         assert_eq!(scenario.replay(Model::new()), Ok(()));
     }
 }
@@ -74,5 +77,18 @@ fn the_model_matches_linux() {
 fn long_random_recordings_match_the_manager() {
     for scenario in recorded("random.jsonl") {
         assert_eq!(scenario.replay_on_manager(&Options::default()), Ok(()));
+    }
+}
+
+#[test]
+fn recordings_on_huge_pages_match_the_manager() {
+    for scenario in recorded("huge.jsonl") {
+        assert_eq!(scenario.replay_on_manager(&Options::default()), Ok(()));
+    }
+    for scenario in recorded("scenarios.jsonl") {
+        assert_eq!(
+            scenario.replay_on_manager(&Options::default().huge_frames()),
+            Ok(())
+        );
     }
 }

@@ -31,3 +31,12 @@ pub(crate) fn swap_on_host(pin: &Pin, offset: usize, byte: u8) -> u8 {
     // SAFETY: the byte is within the pin, which is alive, and no other thread uses it.
     unsafe { at.replace(byte) }
 }
+
+/// Has Linux give this process no transparent huge page.
+pub(crate) fn refuse_huge_pages() {
+    // SAFETY: this takes no pointer.
+    assert_eq!(
+        unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) },
+        0
+    );
+}

@@ -9,10 +9,13 @@ use super::table::{EVERYTHING, Piece};
 use crate::manager::address::Pages;
 use crate::manager::error::Result;
 use crate::manager::sys::Memory;
-use crate::manager::{Address, Error, Protection};
+use crate::manager::{Address, Error, PAGE_SIZE, Protection};
 
 impl Context<'_> {
     pub(in crate::manager) fn read(&mut self, address: Address, bytes: &mut [u8]) -> Result<()> {
+        if let Some(offset) = self.in_one_frame(address, bytes.len(), Protection::READ) {
+            return (self.frames.memory.read(offset, bytes)).map_err(Error::host("read frames"));
+        }
         let readable = |region: &Region| region.protection.effective().contains(Protection::READ);
         let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), readable);
         for (pages, region) in self.regions(pages) {
@@ -28,6 +31,9 @@ impl Context<'_> {
     }
 
     pub(in crate::manager) fn write(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
+        if let Some(offset) = self.in_one_frame(address, bytes.len(), Protection::WRITE) {
+            return (self.frames.memory.write(offset, bytes)).map_err(Error::host("write frames"));
+        }
         let writable = |region: &Region| region.protection.contains(Protection::WRITE);
         let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), writable);
         // In order, since one region can write the page of a file that the next must then copy.
@@ -43,6 +49,19 @@ impl Context<'_> {
             write_pieces(&self.frames.memory, pieces, bytes)?;
         }
         outcome
+    }
+
+    /// Where in the memfd an access goes, if it lies in one private page that is ready for it. Most
+    /// of a system call's do, and are spared the planning.
+    fn in_one_frame(&self, address: Address, len: usize, needs: Protection) -> Option<u64> {
+        let (page, within) = (address.page(), address.get() % PAGE_SIZE);
+        let (_, region) = self.space.regions.at(page)?;
+        let frame = self.space.table.frame(page)?;
+        let ready = within + len as u64 <= PAGE_SIZE
+            && region.protection.contains(needs)
+            && region.file.is_none()
+            && (needs == Protection::READ || !self.frames.is_shared(frame));
+        ready.then_some(frame * PAGE_SIZE + within)
     }
 
     fn pieces(&self, address: Address, len: usize, pages: Pages) -> impl Iterator<Item = Piece> {

@@ -99,6 +99,10 @@ impl Frames {
         }
     }
 
+    pub(super) fn is_shared(&self, frame: u64) -> bool {
+        (self.ledger().users.at(frame)).is_some_and(|(_, users)| users.maps > 1)
+    }
+
     /// Adds a map to `frames`, which may be fresh from a pool.
     pub(super) fn hold(&self, frames: Pages) {
         let mut ledger = self.ledger();

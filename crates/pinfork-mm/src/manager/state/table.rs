@@ -34,6 +34,10 @@ impl Table {
         self.0.len()
     }
 
+    pub(super) fn frame(&self, page: u64) -> Option<u64> {
+        (self.0.at(page)).map(|(_, distance)| page.wrapping_add(distance))
+    }
+
     /// Walks all of `pages`, with the first frame of each extent, and `None` for each hole.
     pub(super) fn walk(&self, pages: Pages) -> impl Iterator<Item = (Pages, Option<u64>)> {
         self.0.walk(pages).map(|(run, distance)| {

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
@@ -23,12 +24,14 @@ const MADV_COLLAPSE: libc::c_int = 25;
 /// A host that is out of huge pages compacts memory before it says so. After a refusal, this many
 /// blocks get small pages without asking.
 const HUGE_PAUSE: u32 = 256;
+/// Up to this many bytes, as in a system call's arguments, atomics cost less than a `pread`.
+const SHORT_COPY: usize = 512;
 
 /// All frames, and one mapping of them in this process.
 ///
 /// Guests and devices change frames at any moment, so bytes reach Rust buffers only through
-/// `pread` and `pwrite`. The mapping is not inherited by a forked child, which must therefore call
-/// nothing here but [`is_inherited`](Self::is_inherited) and drop.
+/// atomics, `pread` and `pwrite`. The mapping is not inherited by a forked child, which must
+/// therefore call nothing here but [`is_inherited`](Self::is_inherited) and drop.
 #[derive(Debug)]
 pub(in crate::manager) struct Memory {
     file: File,
@@ -76,11 +79,49 @@ impl Memory {
     }
 
     pub(in crate::manager) fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(bytes, offset)
+        if bytes.len() > SHORT_COPY {
+            return self.file.read_exact_at(bytes, offset);
+        }
+        for (word, within, part) in self.words_at(offset, bytes.len()) {
+            bytes[part].copy_from_slice(&word.load(Relaxed).to_ne_bytes()[within]);
+        }
+        Ok(())
     }
 
     pub(in crate::manager) fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(bytes, offset)
+        if bytes.len() > SHORT_COPY {
+            return self.file.write_all_at(bytes, offset);
+        }
+        for (word, within, part) in self.words_at(offset, bytes.len()) {
+            match bytes[part.clone()].try_into() {
+                Ok(whole) => word.store(u64::from_ne_bytes(whole), Relaxed),
+                // A guest may be storing to the word's other bytes.
+                Err(_) => {
+                    word.update(Relaxed, Relaxed, |old| {
+                        let mut new = old.to_ne_bytes();
+                        new[within.clone()].copy_from_slice(&bytes[part.clone()]);
+                        u64::from_ne_bytes(new)
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Each word that holds some of `len` bytes from `offset`, which of its bytes those are, and
+    /// where they lie among the `len`.
+    fn words_at(
+        &self,
+        offset: u64,
+        len: usize,
+    ) -> impl Iterator<Item = (&AtomicU64, Range<usize>, Range<usize>)> {
+        let words = self.words(&(offset / PAGE_SIZE..(offset + len as u64).div_ceil(PAGE_SIZE)));
+        let start = (offset % PAGE_SIZE) as usize;
+        (start / 8..(start + len).div_ceil(8)).map(move |index| {
+            let (first, end) = (start.max(index * 8), (start + len).min(index * 8 + 8));
+            let within = first - index * 8..end - index * 8;
+            (&words[index], within, first - start..end - start)
+        })
     }
 
     /// Gives `frames` back to the host. They read as zeros afterwards.

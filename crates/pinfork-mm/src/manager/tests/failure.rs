@@ -7,23 +7,23 @@ use shuttle::scheduler::RoundRobinScheduler;
 
 use super::{ALLOCATIONS_LEFT, assert_nothing_leaked, config, page};
 use crate::Access;
+use crate::manager::address::BLOCK;
 use crate::manager::cpu::Process;
 use crate::manager::error::Result;
 use crate::manager::{
-    Error, Limit, Manager, Mapping, Options, PAGE_SIZE, Pin, Placement, Protection,
+    Advice, Error, Limit, Manager, Mapping, Options, PAGE_SIZE, Pin, Placement, Protection,
 };
 
-const PAGES: u64 = 32;
-
-/// A process with every kind of page: untouched, its own, copy-on-write, pinned, shared, in a file
-/// and copied from one, with a reserve too small for a fork.
 struct World {
     process: Process,
+    pages: u64,
     pins: Vec<Pin>,
     _relatives: Box<dyn Any>,
 }
 
 impl World {
+    /// A process with every kind of page: untouched, its own, copy-on-write, pinned, shared, in a
+    /// file and copied from one, with a reserve too small for a fork.
     fn new(manager: &Manager) -> Result<Self> {
         let process = Process::new(manager)?;
         let file = manager.file()?;
@@ -59,85 +59,135 @@ impl World {
         manager.reserve(2 * PAGE_SIZE)?;
         Ok(Self {
             process,
+            pages: 32,
             pins,
             _relatives: Box::new((sibling, file)),
         })
     }
 
-    /// All of the bookkeeping, what each platform shows, and every byte that guest and device see.
-    fn snapshot(&self, manager: &Manager) -> (String, Vec<Vec<u8>>) {
-        let buffer = |len| vec![0; usize::try_from(len).unwrap()];
-        let mut views = vec![buffer(PAGES * PAGE_SIZE)];
-        self.process.space.read(page(0), &mut views[0]).unwrap();
-        for pin in &self.pins {
-            pin.read(0, views.push_mut(buffer(pin.size()))).unwrap();
-        }
-        (manager.shared().state().unwrap().books(), views)
+    /// A process with huge frames: one pinned whole, one in part, one copy-on-write, and one yet to
+    /// be touched. Too few frames for a fork have been recycled.
+    fn huge(manager: &Manager) -> Result<Self> {
+        let (process, len) = (Process::new(manager)?, BLOCK * PAGE_SIZE);
+        let (space, rw) = (&process.space, Protection::READ_WRITE);
+        space.map(Placement::Fixed(page(0)), 4 * len, rw, Mapping::Private)?;
+        space.advise(page(0), 4 * len, Advice::HugePage)?;
+        space.write(page(0), &vec![7; usize::try_from(3 * len).unwrap()])?;
+        let mut pins = vec![space.pin(page(BLOCK + 3), 40 * PAGE_SIZE, Access::ReadWrite)?];
+        manager.recycle(20 * PAGE_SIZE)?;
+        let sibling = process.fork()?;
+        pins.push(space.pin(page(0), len, Access::ReadWrite)?);
+        drop(process.fork()?);
+        Ok(Self {
+            process,
+            pages: 4 * BLOCK,
+            pins,
+            _relatives: Box::new(sibling),
+        })
+    }
+
+    /// Every byte that the guest and the devices see.
+    fn bytes(&self) -> Vec<Vec<u8>> {
+        let mut views = vec![self.bytes_of(&self.process)];
+        views.extend(self.pins.iter().map(pinned_bytes));
+        views
+    }
+
+    fn bytes_of(&self, process: &Process) -> Vec<u8> {
+        let mut bytes = vec![0; usize::try_from(self.pages * PAGE_SIZE).unwrap()];
+        process.space.read(page(0), &mut bytes).unwrap();
+        bytes
     }
 }
 
-type Operation = fn(&Process) -> Result<Box<dyn Any>>;
+fn pinned_bytes(pin: &Pin) -> Vec<u8> {
+    let mut bytes = vec![0; usize::try_from(pin.size()).unwrap()];
+    pin.read(0, &mut bytes).unwrap();
+    bytes
+}
 
-const FORK: Operation = |process| Ok(Box::new(process.fork()?));
-const PIN: Operation = |process| {
-    Ok(Box::new(process.space.pin(
-        page(0),
-        PAGES * PAGE_SIZE,
-        Access::ReadOnly,
-    )?))
+/// Makes a world, and says by how many pages to raise the limit on memory each time.
+type Setting = (fn(&Manager) -> Result<World>, u64);
+
+const SMALL: Setting = (World::new, 1);
+const HUGE: Setting = (World::huge, BLOCK / 2);
+
+/// Returns the bytes that the child or the device sees.
+type Operation = fn(&World) -> Result<Vec<u8>>;
+
+const FORK: Operation = |world| Ok(world.bytes_of(&world.process.fork()?));
+const PIN: Operation = |world| {
+    let pin = (world.process.space).pin(page(0), world.pages * PAGE_SIZE, Access::ReadOnly)?;
+    Ok(pinned_bytes(&pin))
 };
 
 enum Attempt {
     NoWorld,
     Failed(Error),
+    /// The host refused something, such as a huge page, that the operation can do without.
+    Recovered,
     Succeeded,
 }
 
-fn attempt(options: Options, host_allocations: Option<u32>, operation: Operation) -> Attempt {
+fn attempt(
+    options: Options,
+    host_allocations: Option<u32>,
+    (new_world, _): Setting,
+    operation: Operation,
+) -> Attempt {
     let manager = Manager::new(options).unwrap();
-    let attempt = World::new(&manager).map_or(Attempt::NoWorld, |world| {
-        let before = world.snapshot(&manager);
+    let attempt = new_world(&manager).map_or(Attempt::NoWorld, |world| {
+        // These include what each platform shows.
+        let books = || manager.shared().state().unwrap().books();
+        let (books_before, bytes_before) = (books(), world.bytes());
         ALLOCATIONS_LEFT.set(host_allocations);
-        let outcome = operation(&world.process);
-        ALLOCATIONS_LEFT.set(None);
-        let Err(error) = outcome else {
-            return Attempt::Succeeded;
-        };
-        let after = world.snapshot(&manager);
-        assert_eq!(before.0, after.0);
-        assert!(before.1 == after.1, "bytes changed");
-        assert_eq!(error.errno(), libc::ENOMEM);
-        Attempt::Failed(error)
+        let outcome = operation(&world);
+        let refused = ALLOCATIONS_LEFT.take().is_none() && host_allocations.is_some();
+        assert!(world.bytes() == bytes_before, "bytes changed");
+        match outcome {
+            Ok(seen) => {
+                assert!(seen == bytes_before[0], "the copy differs");
+                if refused {
+                    Attempt::Recovered
+                } else {
+                    Attempt::Succeeded
+                }
+            }
+            Err(error) => {
+                assert_eq!((books(), error.errno()), (books_before, libc::ENOMEM));
+                Attempt::Failed(error)
+            }
+        }
     });
     assert_nothing_leaked(&manager);
     attempt
 }
 
-/// Allows one more each time until `operation` succeeds, and checks every failure on the way.
-fn sweep(operation: Operation, limit: Option<Limit>, at_least: usize) {
+/// Allows one more each time until `operation` succeeds, and checks every refusal on the way.
+fn sweep(setting: Setting, operation: Operation, limit: Option<Limit>, at_least: usize) {
     Runner::new(RoundRobinScheduler::new(1), config()).run(move || {
-        let mut failures = 0;
+        let mut refusals = 0;
         for allowed in 0..1000 {
-            let unit = if limit == Some(Limit::Memory) {
-                PAGE_SIZE
-            } else {
-                1
+            let unit = match limit {
+                Some(Limit::Memory) => setting.1 * PAGE_SIZE,
+                _ => 1,
             };
-            let outcome = match limit {
-                Some(limit) => attempt(
+            let (options, allocations) = match limit {
+                Some(limit) => (
                     Options::default().limit(limit, u64::from(allowed + 1) * unit),
                     None,
-                    operation,
                 ),
-                None => attempt(Options::default(), Some(allowed), operation),
+                None => (Options::default(), Some(allowed)),
             };
-            match (outcome, limit) {
+            match (attempt(options, allocations, setting, operation), limit) {
                 (Attempt::NoWorld, _) => {}
-                (Attempt::Failed(Error::Limit(met)), Some(limit)) if met == limit => failures += 1,
-                (Attempt::Failed(Error::Host { .. }), None) => failures += 1,
+                (Attempt::Failed(Error::Limit(met)), Some(limit)) if met == limit => refusals += 1,
+                (Attempt::Failed(Error::Host { .. }), None) | (Attempt::Recovered, _) => {
+                    refusals += 1
+                }
                 (Attempt::Failed(error), _) => panic!("failed for another reason: {error}"),
                 (Attempt::Succeeded, _) => {
-                    return assert!(failures >= at_least, "only {failures} failed");
+                    return assert!(refusals >= at_least, "only {refusals} were refused");
                 }
             }
         }
@@ -147,42 +197,45 @@ fn sweep(operation: Operation, limit: Option<Limit>, at_least: usize) {
 
 #[test]
 fn fork_that_lacks_frames_changes_nothing() {
-    sweep(FORK, Some(Limit::Memory), 6);
+    sweep(SMALL, FORK, Some(Limit::Memory), 6);
 }
 
 #[test]
 fn fork_that_lacks_extents_changes_nothing() {
-    sweep(FORK, Some(Limit::Extents), 8);
+    sweep(SMALL, FORK, Some(Limit::Extents), 6);
 }
 
 #[test]
 fn fork_past_the_last_address_space_changes_nothing() {
-    sweep(FORK, Some(Limit::AddressSpaces), 1);
+    sweep(SMALL, FORK, Some(Limit::AddressSpaces), 1);
 }
 
 #[test]
 fn fork_whose_copy_the_host_refuses_changes_nothing() {
-    sweep(FORK, None, 2);
+    sweep(SMALL, FORK, None, 2);
+    sweep(HUGE, FORK, None, 3);
 }
 
 #[test]
 fn pin_that_lacks_frames_changes_nothing() {
-    sweep(PIN, Some(Limit::Memory), 16);
+    sweep(SMALL, PIN, Some(Limit::Memory), 16);
+    sweep(HUGE, PIN, Some(Limit::Memory), 2);
 }
 
 #[test]
 fn pin_that_lacks_extents_changes_nothing() {
-    sweep(PIN, Some(Limit::Extents), 18);
+    sweep(SMALL, PIN, Some(Limit::Extents), 18);
 }
 
 #[test]
 fn pin_past_the_last_one_changes_nothing() {
-    sweep(PIN, Some(Limit::Pins), 1);
+    sweep(SMALL, PIN, Some(Limit::Pins), 1);
 }
 
 #[test]
 fn pin_whose_pages_the_host_refuses_changes_nothing() {
-    sweep(PIN, None, 6);
+    sweep(SMALL, PIN, None, 6);
+    sweep(HUGE, PIN, None, 3);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The tests that need the manager's insides: failing host calls, and a scheduler for its lock.
+//! The tests that need the manager's insides: failing host calls, and a scheduler for its locks.
 
 mod failure;
 mod races;
@@ -40,6 +40,7 @@ fn config() -> shuttle::Config {
 #[track_caller]
 fn assert_nothing_leaked(manager: &Manager) {
     manager.reserve(0).unwrap();
+    manager.recycle(0).unwrap();
     let counters = manager.counters().unwrap();
     assert_eq!(
         (

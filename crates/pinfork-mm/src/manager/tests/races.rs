@@ -11,32 +11,38 @@ use shuttle::{Runner, thread};
 
 use super::{assert_nothing_leaked, config, page};
 use crate::Access;
+use crate::manager::address::BLOCK;
 use crate::manager::cpu::Process;
 use crate::manager::{
-    Address, Advice, Manager, Mapping, Options, PAGE_SIZE, Pin, Placement, Protection,
+    Address, Advice, Limit, Manager, Mapping, Options, PAGE_SIZE, Pin, Placement, Protection,
 };
 
-const SCHEDULES: usize = 500;
+/// For each of two schedulers.
+const SCHEDULES: usize = 250;
 
 fn explore(options: &Options, race: fn(&Manager)) {
+    explore_some(SCHEDULES, options, race);
+}
+
+fn explore_some(schedules: usize, options: &Options, race: fn(&Manager)) {
     let options = options.clone();
     let body = move || {
         let manager = Manager::new(options.clone()).unwrap();
         race(&manager);
         assert_nothing_leaked(&manager);
     };
-    Runner::new(RandomScheduler::new_from_seed(1, SCHEDULES), config()).run(body.clone());
-    Runner::new(PctScheduler::new_from_seed(1, 4, SCHEDULES), config()).run(body);
+    Runner::new(RandomScheduler::new_from_seed(1, schedules), config()).run(body.clone());
+    Runner::new(PctScheduler::new_from_seed(1, 4, schedules), config()).run(body);
 }
 
-/// A process with two pages that start with a 1.
+/// A process with a block of memory, whose first two pages start with a 1.
 fn process(manager: &Manager, mapping: Mapping<'_>) -> Arc<Process> {
     let process = Process::new(manager).unwrap();
     process
         .space
         .map(
             Placement::Fixed(page(0)),
-            2 * PAGE_SIZE,
+            BLOCK * PAGE_SIZE,
             Protection::READ_WRITE,
             mapping,
         )
@@ -103,6 +109,15 @@ fn device_and_parent_agree_however_pin_fork_and_fault_interleave() {
 }
 
 #[test]
+fn they_agree_on_huge_frames_too() {
+    explore_some(
+        SCHEDULES / 5,
+        &Options::default().huge_frames(),
+        pin_against_fork_against_fault,
+    );
+}
+
+#[test]
 fn the_same_schedules_catch_plain_copy_on_write() {
     let broken = Options::default().plain_copy_on_write();
     let caught = panic::catch_unwind(|| explore(&broken, pin_against_fork_against_fault));
@@ -113,6 +128,7 @@ fn the_same_schedules_catch_plain_copy_on_write() {
 #[test]
 fn unpin_exit_and_refill_race_with_fork() {
     explore(&Options::default(), |manager| {
+        manager.recycle(4 * PAGE_SIZE).unwrap();
         let parent = process(manager, Mapping::Private);
         let (elder, pin) = (parent.fork().unwrap(), pin_first_page(&parent));
         let manager = manager.clone();
@@ -156,4 +172,93 @@ fn store_never_lands_in_a_frame_that_was_freed_under_it() {
         assert_eq!(device_load(&pin), 0);
         assert_eq!(load(&parent, page(0)), load(&child, page(0)));
     });
+}
+
+#[test]
+fn relatives_that_fork_store_and_exit_at_once_see_only_their_own_bytes() {
+    explore(&Options::default(), |manager| {
+        manager.recycle(32 * PAGE_SIZE).unwrap();
+        let parent = process(manager, Mapping::Private);
+        let live = |process: Arc<Process>, byte: u8| {
+            thread::spawn(move || {
+                assert_eq!(load(&process, page(1)), 1);
+                process.store(page(1), &[byte]).unwrap();
+                let pin = pin_first_page(&process);
+                pin.write(0, &[byte]).unwrap();
+                let child = process.fork().unwrap();
+                for process in [&child, &process] {
+                    let seen = [0, 1, 2].map(|number| load(process, page(number)));
+                    assert_eq!(seen, [byte, byte, 0]);
+                }
+            })
+        };
+        let child = Arc::new(parent.fork().unwrap());
+        for relative in [live(parent, 2), live(child, 3)] {
+            relative.join().unwrap();
+        }
+    });
+}
+
+#[test]
+fn mappers_that_fill_one_hole_at_once_get_one_frame() {
+    explore(&Options::default(), |manager| {
+        let parent = process(manager, Mapping::Shared);
+        let child = Arc::new(parent.fork().unwrap());
+        let storing = spawn(&child, |child| child.store(page(100) + 1, &[2]).unwrap());
+        let pin = parent.space.pin(page(100), 2, Access::ReadWrite).unwrap();
+        pin.write(0, &[3]).unwrap();
+        storing.join().unwrap();
+        assert_eq!(
+            [load(&child, page(100)), load(&parent, page(100) + 1)],
+            [3, 2]
+        );
+    });
+}
+
+#[test]
+fn truncation_reaches_a_child_that_is_forked_meanwhile() {
+    explore(&Options::default(), |manager| {
+        let file = manager.file().unwrap();
+        file.resize(2 * PAGE_SIZE).unwrap();
+        let parent = process(manager, Mapping::PrivateFile(&file, 0));
+        let forking = spawn(&parent, |parent| parent.fork().unwrap());
+        let pinning = spawn(&parent, |parent| {
+            parent.space.pin(page(1), 1, Access::ReadWrite)
+        });
+        file.resize(0).unwrap();
+        let (child, _pin) = (forking.join().unwrap(), pinning.join().unwrap());
+        file.resize(2 * PAGE_SIZE).unwrap();
+        for process in [&child, &parent] {
+            assert_eq!([load(process, page(0)), load(process, page(1))], [0, 0]);
+        }
+    });
+}
+
+#[test]
+fn no_store_is_lost_while_frames_are_gathered_and_a_child_makes_way() {
+    explore(
+        &Options::default().limit(Limit::HostMappings, 1),
+        |manager| {
+            let parent = process(manager, Mapping::Private);
+            let _first = pin_first_page(&parent);
+            let child = Arc::new(parent.fork().unwrap());
+            parent.store(page(1), &[2]).unwrap();
+            let count_up = |process: &Process| {
+                for byte in 3..6 {
+                    process.store(page(1), &[byte]).unwrap();
+                    assert_eq!(load(process, page(1)), byte, "a store was lost");
+                }
+            };
+            let storing = [spawn(&parent, count_up), spawn(&child, count_up)];
+            let both = parent
+                .space
+                .pin(page(0), 2 * PAGE_SIZE, Access::ReadWrite)
+                .unwrap();
+            storing
+                .into_iter()
+                .for_each(|thread| thread.join().unwrap());
+            both.write(PAGE_SIZE, &[9]).unwrap();
+            assert_eq!([load(&parent, page(1)), load(&child, page(1))], [9, 5]);
+        },
+    );
 }

@@ -7,17 +7,40 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
-use pinfork_mm::manager::{Address, AddressSpace, Error, Fault, Platform, Protection};
+use pinfork_mm::manager::{
+    Address, AddressSpace, DeviceMapping, DevicePlatform, Error, Fault, Platform, Protection,
+};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::op::PAGE;
 
-/// One entry for each page: where its frame is in the memfd, and what it allows.
+#[derive(Clone, Debug)]
+struct Entry {
+    /// Where the page is in the memfd, or in its device's file.
+    offset: u64,
+    protection: Protection,
+    device: Option<Arc<File>>,
+}
+
+type Entries = Arc<Mutex<BTreeMap<u64, Entry>>>;
+
+/// One entry for each page. Like a host process, it gets a device once, or from its parent.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Cpu {
-    entries: Arc<Mutex<BTreeMap<u64, (u64, Protection)>>>,
+    entries: Entries,
+    parents: Entries,
     /// Every so many calls fail, as the host's do at `vm.max_map_count`.
     fail_every: Option<u32>,
     calls: u32,
+}
+
+fn pages(range: Range<Address>) -> Range<u64> {
+    let (start, end) = (range.start.get(), range.end.get());
+    assert!(
+        start < end && start % PAGE == 0 && end % PAGE == 0,
+        "{range:?}"
+    );
+    start / PAGE..end / PAGE
 }
 
 impl Cpu {
@@ -25,6 +48,13 @@ impl Cpu {
         Self {
             fail_every,
             ..Self::default()
+        }
+    }
+
+    pub(crate) fn child(&self) -> Self {
+        Self {
+            parents: self.entries.clone(),
+            ..Self::new(self.fail_every)
         }
     }
 
@@ -47,21 +77,25 @@ impl Cpu {
             Protection::READ
         };
         let translate = |at: Address| {
-            let (offset, protection) = *self.entries.lock().unwrap().get(&(at.get() / PAGE))?;
-            protection
-                .contains(needs)
-                .then_some(offset + at.get() % PAGE)
+            let entry = self
+                .entries
+                .lock()
+                .unwrap()
+                .get(&(at.get() / PAGE))
+                .cloned();
+            entry.filter(|entry| entry.protection.contains(needs))
         };
         while !bytes.is_empty() {
             if translate(at).is_none() {
                 space.fault(at, fault)?;
             }
-            let offset = translate(at).expect("a fault that succeeds maps its page");
+            let entry = translate(at).expect("a fault that succeeds maps its page");
+            let (file, offset) = (entry.device.as_deref(), entry.offset + at.get() % PAGE);
             let (part, rest) =
                 bytes.split_at_mut(bytes.len().min((PAGE - at.get() % PAGE) as usize));
             match fault {
-                Fault::Write => frames.write_all_at(part, offset).unwrap(),
-                _ => frames.read_exact_at(part, offset).unwrap(),
+                Fault::Write => file.unwrap_or(frames).write_all_at(part, offset).unwrap(),
+                _ => file.unwrap_or(frames).read_exact_at(part, offset).unwrap(),
             }
             (at, bytes) = (at + part.len() as u64, rest);
         }
@@ -69,18 +103,36 @@ impl Cpu {
     }
 
     fn call(&mut self, range: Range<Address>) -> io::Result<Range<u64>> {
-        let (start, end) = (range.start.get(), range.end.get());
-        assert!(
-            start < end && start % PAGE == 0 && end % PAGE == 0,
-            "{range:?}"
-        );
         self.calls += 1;
         match self.fail_every {
             Some(period) if self.calls.is_multiple_of(period) => {
                 Err(io::ErrorKind::OutOfMemory.into())
             }
-            _ => Ok(start / PAGE..end / PAGE),
+            _ => Ok(pages(range)),
         }
+    }
+
+    fn enter(&self, pages: Range<u64>, first: &Entry) {
+        let mut entries = self.entries.lock().unwrap();
+        for (page, index) in pages.zip(0..) {
+            let offset = first.offset + index * PAGE;
+            let old = entries.insert(
+                page,
+                Entry {
+                    offset,
+                    ..first.clone()
+                },
+            );
+            assert!(
+                old.is_none_or(|old| old.device.is_none() && first.device.is_none()),
+                "a device neither replaces nor is replaced"
+            );
+        }
+    }
+
+    fn device_at(&self, address: Address) -> (Arc<File>, u64) {
+        let entry = self.entries.lock().unwrap()[&(address.get() / PAGE)].clone();
+        (entry.device.unwrap(), entry.offset + address.get() % PAGE)
     }
 }
 
@@ -91,22 +143,22 @@ impl Platform for Cpu {
         offset: u64,
         protection: Protection,
     ) -> io::Result<()> {
-        for (page, index) in self.call(range)?.zip(0..) {
-            self.entries
-                .lock()
-                .unwrap()
-                .insert(page, (offset + index * PAGE, protection));
-        }
+        let pages = self.call(range)?;
+        self.enter(
+            pages,
+            &Entry {
+                offset,
+                protection,
+                device: None,
+            },
+        );
         Ok(())
     }
 
     fn unmap(&mut self, range: Range<Address>) -> io::Result<()> {
         for page in self.call(range)? {
-            self.entries
-                .lock()
-                .unwrap()
-                .remove(&page)
-                .expect("only what is mapped is unmapped");
+            let entry = self.entries.lock().unwrap().remove(&page);
+            entry.expect("only what is mapped is unmapped");
         }
         Ok(())
     }
@@ -116,14 +168,71 @@ impl Platform for Cpu {
     }
 
     fn protect(&mut self, range: Range<Address>, protection: Protection) -> io::Result<()> {
-        for page in self.call(range)? {
-            self.entries
-                .lock()
-                .unwrap()
-                .get_mut(&page)
-                .expect("only what is mapped is protected")
-                .1 = protection;
+        let pages = self.call(range)?;
+        let mut entries = self.entries.lock().unwrap();
+        for page in pages {
+            let entry = entries.get_mut(&page);
+            entry.expect("only what is mapped is protected").protection = protection;
         }
         Ok(())
     }
+
+    fn devices(&mut self) -> Option<&mut dyn DevicePlatform> {
+        Some(self)
+    }
+}
+
+impl DevicePlatform for Cpu {
+    fn map_device(&mut self, mapping: &DeviceMapping<'_>) -> io::Result<()> {
+        let pages = self.call(mapping.range())?;
+        let first = Entry {
+            offset: mapping.offset(),
+            protection: mapping.protection(),
+            device: Some(Arc::new(mapping.file().try_clone_to_owned()?.into())),
+        };
+        self.enter(pages, &first);
+        Ok(())
+    }
+
+    fn move_device(&mut self, from: Range<Address>, to: Address) -> io::Result<()> {
+        for (from, to) in self.call(from)?.zip(to.get() / PAGE..) {
+            let entry = self.entries.lock().unwrap().remove(&from).unwrap();
+            self.enter(to..to + 1, &entry);
+        }
+        Ok(())
+    }
+
+    fn inherit(&mut self, mappings: &[DeviceMapping<'_>]) -> io::Result<()> {
+        for mapping in mappings {
+            for (page, index) in pages(mapping.range()).zip(0..) {
+                let entry = self.parents.lock().unwrap()[&page].clone();
+                let told = (mapping.offset() + index * PAGE, mapping.protection());
+                assert_eq!((entry.offset, entry.protection), told);
+                self.enter(page..page + 1, &entry);
+            }
+        }
+        Ok(())
+    }
+
+    fn clear_range(&mut self, range: Range<Address>) {
+        let (pages, mut entries) = (pages(range), self.entries.lock().unwrap());
+        entries.retain(|page, _| !pages.contains(page));
+    }
+
+    fn read_device(&mut self, address: Address, bytes: &mut [u8]) -> io::Result<()> {
+        let (file, offset) = self.device_at(address);
+        file.read_exact_at(bytes, offset)
+    }
+
+    fn write_device(&mut self, address: Address, bytes: &[u8]) -> io::Result<()> {
+        let (file, offset) = self.device_at(address);
+        file.write_all_at(bytes, offset)
+    }
+}
+
+/// A driver's file of `len` zeros.
+pub(crate) fn queue(len: u64) -> File {
+    let file = File::from(memfd_create("queue", MemfdFlags::CLOEXEC).unwrap());
+    file.set_len(len).unwrap();
+    file
 }

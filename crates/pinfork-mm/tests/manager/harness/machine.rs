@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::{Arc, Weak};
 
 use pinfork_mm::Access;
 use pinfork_mm::manager::{
-    Address, AddressSpace, Advice, Error, Fault, Manager, Mapping, MemoryFile, Options, Pin,
+    Address, AddressSpace, Advice, Error, Fault, Limit, Manager, Mapping, MemoryFile, Options, Pin,
     Placement, Protection, Remap,
 };
 
-use super::cpu::Cpu;
-use super::op::{BASE, Hint, Kind, Op, Outcome, Player, Prot, file_contents};
+use super::cpu::{Cpu, queue};
+use super::op::{BASE, Hint, Kind, Op, Outcome, PAGE, Player, Prot, file_contents};
 
 /// How a `read` or a `write` reaches memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +37,7 @@ pub(crate) struct Machine {
     pins: BTreeMap<u32, Pin>,
     file: MemoryFile,
     frames: File,
-    platform_fails_every: Option<u32>,
+    queues: Vec<Weak<File>>,
 }
 
 impl Machine {
@@ -62,25 +63,30 @@ impl Machine {
             processes: BTreeMap::from([(0, first)]),
             pins: BTreeMap::new(),
             file,
-            platform_fails_every,
+            queues: Vec::new(),
         }
     }
 
-    fn process(&self, proc: u32) -> Result<&Process, Stop> {
-        self.processes
-            .get(&proc)
-            .ok_or(Stop("no such process".into()))
+    /// How many drivers' files the manager keeps.
+    pub(crate) fn live_queues(&self) -> usize {
+        self.queues.iter().filter_map(Weak::upgrade).count()
     }
 
-    fn space(&self, proc: u32) -> Result<&AddressSpace, Stop> {
+    fn process(&self, proc: u32) -> Result<&Process, Failure> {
+        self.processes
+            .get(&proc)
+            .ok_or(Failure("no such process".into()))
+    }
+
+    fn space(&self, proc: u32) -> Result<&AddressSpace, Failure> {
         Ok(&self.process(proc)?.space)
     }
 
-    fn pin(&self, pin: u32) -> Result<&Pin, Stop> {
-        self.pins.get(&pin).ok_or(Stop("no such pin".into()))
+    fn pin(&self, pin: u32) -> Result<&Pin, Failure> {
+        self.pins.get(&pin).ok_or(Failure("no such pin".into()))
     }
 
-    fn access(&self, proc: u32, addr: u64, bytes: &mut [u8], fault: Fault) -> Result<(), Stop> {
+    fn access(&self, proc: u32, addr: u64, bytes: &mut [u8], fault: Fault) -> Result<(), Failure> {
         let Process { space, cpu, .. } = self.process(proc)?;
         let done = match (self.route, fault) {
             (Route::Cpu, _) => cpu.access(&self.frames, space, at(addr), bytes, fault),
@@ -89,14 +95,14 @@ impl Machine {
         };
         done.map_err(|error| match error.signal() {
             Some((libc::SIGBUS, address)) => {
-                Stop(format!("SIGBUS@{}", address.get().wrapping_sub(BASE)))
+                Failure(format!("SIGBUS@{}", address.get().wrapping_sub(BASE)))
             }
-            Some((_, address)) => Stop(format!("SIGSEGV@{}", address.get().wrapping_sub(BASE))),
+            Some((_, address)) => Failure(format!("SIGSEGV@{}", address.get().wrapping_sub(BASE))),
             None => error.into(),
         })
     }
 
-    fn try_play(&mut self, op: Op) -> Result<Outcome, Stop> {
+    fn try_play(&mut self, op: Op) -> Result<Outcome, Failure> {
         let filled = |byte, len: u64| vec![byte; len as usize];
         match op {
             Op::Map {
@@ -107,7 +113,14 @@ impl Machine {
                 prot,
                 offset,
             } => {
+                let (placement, protection) = (Placement::Fixed(at(addr)), protection(prot));
                 let mapping = match kind {
+                    Kind::Device => {
+                        let file = Arc::new(queue(offset + len + PAGE));
+                        self.queues.push(Arc::downgrade(&file));
+                        (self.space(proc)?).map_device(placement, len, protection, file, offset)?;
+                        return Ok(Outcome::ok());
+                    }
                     Kind::Private => Mapping::Private,
                     Kind::Shared => Mapping::Shared,
                     Kind::FilePrivate => Mapping::PrivateFile(&self.file, offset),
@@ -117,12 +130,7 @@ impl Machine {
                 if offset % 4096 != 0 && matches!(kind, Kind::Private | Kind::Shared) {
                     return Ok(Outcome::word("EINVAL"));
                 }
-                let mapped = self.space(proc)?.map(
-                    Placement::Fixed(at(addr)),
-                    len,
-                    protection(prot),
-                    mapping,
-                )?;
+                let mapped = self.space(proc)?.map(placement, len, protection, mapping)?;
                 assert_eq!(mapped, at(addr));
             }
             Op::Unmap { proc, addr, len } => self.space(proc)?.unmap(at(addr), len)?,
@@ -168,7 +176,8 @@ impl Machine {
                 return Ok(Outcome::bytes(&bytes));
             }
             Op::Fork { proc, child } => {
-                let (parent, cpu) = (self.process(proc)?, Cpu::new(self.platform_fails_every));
+                let parent = self.process(proc)?;
+                let cpu = parent.cpu.child();
                 let process = Process {
                     space: parent.space.fork(cpu.clone())?,
                     cpu,
@@ -206,6 +215,7 @@ impl Machine {
             Op::DmaRead { pin, offset, len } => {
                 let mut bytes = filled(0xee, len);
                 self.pin(pin)?.read(offset, &mut bytes)?;
+                assert_same_at_host_address(self.pin(pin)?, offset, &bytes);
                 return Ok(Outcome::bytes(&bytes));
             }
             Op::FileWrite { offset, len, byte } => self.file.write(offset, &filled(byte, len))?,
@@ -238,6 +248,7 @@ impl Player for Machine {
     fn finish(self) -> Result<(), String> {
         drop((self.processes, self.pins, self.file));
         self.manager.reserve(0).unwrap();
+        self.manager.recycle(0).unwrap();
         let (left, blocks) = (
             self.manager.counters().unwrap(),
             self.frames.metadata().unwrap().blocks(),
@@ -257,20 +268,32 @@ impl Player for Machine {
 }
 
 /// Why a step did not succeed, as a recording would say it.
-struct Stop(String);
+struct Failure(String);
 
-impl From<Error> for Stop {
+impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let name = match error.errno() {
             libc::EACCES => "EACCES",
             libc::EFAULT => "EFAULT",
             libc::EINVAL => "EINVAL",
+            libc::ENODEV => "ENODEV",
             libc::ENOMEM => "ENOMEM",
             libc::EPERM => "EPERM",
             _ => return Self(error.to_string()),
         };
         Self(name.into())
     }
+}
+
+/// A real driver would read the same.
+fn assert_same_at_host_address(pin: &Pin, offset: u64, bytes: &[u8]) {
+    let address = match pin.host_address() {
+        Err(Error::Limit(Limit::HostMappings)) => return,
+        address => address.unwrap().addr().get() as u64,
+    };
+    let (memory, mut found) = (File::open("/proc/self/mem").unwrap(), bytes.to_vec());
+    memory.read_exact_at(&mut found, address + offset).unwrap();
+    assert!(found == bytes, "the host address shows other bytes");
 }
 
 fn at(offset: u64) -> Address {

@@ -68,6 +68,7 @@ struct Flags {
     dont_fork: bool,
     wipe: bool,
     huge: bool,
+    device: bool,
 }
 
 impl Flags {
@@ -137,6 +138,8 @@ impl Process {
                 continue;
             };
             match hint {
+                Hint::DontNeed if flags.device => return Err("EINVAL".into()),
+                Hint::Remove if flags.device => return Err("ENODEV".into()),
                 Hint::DontNeed => drop(self.private.remove(&page)),
                 Hint::Remove => {
                     let (file, page) = flags.file.ok_or("EINVAL")?;
@@ -166,6 +169,8 @@ impl Process {
         }
         let first = *self.mapped.get(&old.start).ok_or("EFAULT")?;
         require(first.shared || !old.is_empty(), "EINVAL")?;
+        require(!(first.device && keep_old && moves), "EINVAL")?;
+        require(!first.device || new_len == old.end - old.start, "EFAULT")?;
         let continues = |page| self.mapped.get(&page) == Some(&first.ahead(page - old.start));
         require(old.clone().all(continues), "EFAULT")?;
         if !moves {
@@ -269,6 +274,18 @@ impl Model {
         self.processes[&proc].mapped.keys().copied().collect()
     }
 
+    /// How many device mappings still have a page in some process.
+    pub(crate) fn live_queues(&self) -> usize {
+        let flags = self
+            .processes
+            .values()
+            .flat_map(|process| process.mapped.values());
+        let files = flags
+            .filter(|flags| flags.device)
+            .filter_map(|flags| flags.file);
+        files.map(|(file, _)| file).collect::<BTreeSet<_>>().len()
+    }
+
     pub(crate) fn pinned_bytes(&self) -> u64 {
         let frames = self.pins.values().flat_map(|pin| &pin.frames);
         frames.map(Rc::as_ptr).collect::<BTreeSet<_>>().len() as u64 * PAGE
@@ -316,7 +333,7 @@ impl Model {
                 aligned(addr | offset).and(require(len > 0, "EINVAL"))?;
                 let file = match kind {
                     Kind::Private => None,
-                    Kind::Shared => {
+                    Kind::Shared | Kind::Device => {
                         files.push(File {
                             len: len.next_multiple_of(PAGE),
                             ..File::default()
@@ -325,7 +342,7 @@ impl Model {
                     }
                     Kind::FilePrivate | Kind::FileShared => Some((0, offset / PAGE)),
                 };
-                let shared = matches!(kind, Kind::Shared | Kind::FileShared);
+                let shared = matches!(kind, Kind::Shared | Kind::FileShared | Kind::Device);
                 let flags = Flags {
                     prot,
                     shared,
@@ -333,6 +350,7 @@ impl Model {
                     dont_fork: false,
                     wipe: false,
                     huge: false,
+                    device: kind == Kind::Device,
                 };
                 find(processes, proc)?.vacate(pages(addr, len));
                 find(processes, proc)?.occupy(pages(addr, len), flags);
@@ -417,8 +435,13 @@ impl Model {
                     process.limit.is_none_or(|limit| total * PAGE <= limit),
                     "ENOMEM",
                 )?;
-                let frames =
-                    pages(addr, len).map(|page| process.frame(files, page * PAGE, access, true));
+                let frames = pages(addr, len).map(|page| {
+                    require(
+                        process.mapped.get(&page).is_none_or(|flags| !flags.device),
+                        "",
+                    )?;
+                    process.frame(files, page * PAGE, access, true)
+                });
                 let frames = frames.collect::<Step<_>>().map_err(|_| "EFAULT")?;
                 process.charged.set(total);
                 let (writable, charged) = (access == Prot::Rw, process.charged.clone());

@@ -37,6 +37,8 @@ pub(crate) enum Kind {
     Shared,
     FilePrivate,
     FileShared,
+    /// A driver's queue, which no recording has.
+    Device,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]

@@ -1,6 +1,8 @@
 //! Turns any bytes into a scenario, and plays it on the manager and on the model side by side.
 
-use pinfork_mm::manager::Options;
+use std::ops::Range;
+
+use pinfork_mm::manager::{Limit, Options};
 
 use super::machine::{Machine, Route};
 use super::model::Model;
@@ -21,7 +23,27 @@ const MISALIGNED: u8 = 0b11110;
 /// With all of these, the reserve is resized first.
 const REFILL: u8 = 0b1110_0000;
 
-fn decode([what, who, first, count, a, b, quirks]: Code, model: &Model) -> Option<Op> {
+/// The first byte of a scenario says how it is set up. With this, the platform's calls fail, as
+/// often as the lowest bits say.
+const PLATFORM_FAILS: u8 = 128;
+/// Little enough memory that plots run out.
+const TIGHT_MEMORY: u8 = 64;
+/// So few host mappings that every pin gathers its whole block.
+const FEW_HOST_MAPPINGS: u8 = 32;
+const RECYCLE: u8 = 16;
+/// With all of these, the arena lies across the border of two huge frames, and some steps cover
+/// one or both whole.
+const HUGE: u8 = 0b1100;
+const BLOCK: u64 = 512 * PAGE;
+
+/// Where the arena is.
+fn arena(huge: bool) -> Range<u64> {
+    let len = u64::from(ARENA_PAGES) * PAGE;
+    let start = if huge { BLOCK - len / 2 } else { 0 };
+    start..start + len
+}
+
+fn decode([what, who, first, count, a, b, quirks]: Code, huge: bool, model: &Model) -> Option<Op> {
     fn pick<T: Copy>(among: &[T], choice: u8) -> Option<T> {
         among.get(usize::from(choice) % among.len().max(1)).copied()
     }
@@ -35,14 +57,23 @@ fn decode([what, who, first, count, a, b, quirks]: Code, model: &Model) -> Optio
             u64::from(seed) * 16 + 1
         }
     };
-    let aligned = bytes(first % ARENA_PAGES) + u64::from(quirks & MISALIGNED == MISALIGNED);
-    let addr = bytes(first % ARENA_PAGES) + ragged(a);
+    let blocks = huge && count >= 240;
+    let place = |page: u8| match blocks {
+        true => u64::from(page % 2) * BLOCK,
+        false => arena(huge).start + bytes(page % ARENA_PAGES),
+    };
+    let aligned = place(first) + u64::from(quirks & MISALIGNED == MISALIGNED);
+    let addr = place(first) + ragged(a);
     let pages = if count < 224 {
         count % 7 + 1
     } else {
         count - 224
     };
-    let len = bytes(pages).saturating_sub(ragged(b));
+    let whole = match blocks {
+        true => (BLOCK << (count % 2)).min(2 * BLOCK - place(first)),
+        false => bytes(pages),
+    };
+    let len = whole.saturating_sub(ragged(b));
     let prot = pick(&[Prot::Rw, Prot::R, Prot::Rw, Prot::None, Prot::Rw], b)?;
     let within_pin = || {
         pin.map(|(pin, size)| {
@@ -61,6 +92,7 @@ fn decode([what, who, first, count, a, b, quirks]: Code, model: &Model) -> Optio
                 ],
                 a,
             )?;
+            let kind = if a >= 208 { Kind::Device } else { kind };
             let offset = if a % 4 < 2 { 0 } else { bytes(a / 4 % 18) };
             Op::Map {
                 proc,
@@ -98,11 +130,7 @@ fn decode([what, who, first, count, a, b, quirks]: Code, model: &Model) -> Optio
             }
         }
         9..11 => {
-            let to = if a >= 192 {
-                aligned
-            } else {
-                bytes(a % ARENA_PAGES)
-            };
+            let to = if a >= 192 { aligned } else { place(a) };
             let new_len = if b >= 128 { len } else { bytes(b % 16) };
             Op::Remap {
                 proc,
@@ -175,8 +203,14 @@ impl Pair {
             found,
             charges,
             self.machine.manager.counters().unwrap().pinned_bytes(),
+            self.machine.live_queues(),
         );
-        let expected = (expected, self.model.processes(), self.model.pinned_bytes());
+        let expected = (
+            expected,
+            self.model.processes(),
+            self.model.pinned_bytes(),
+            self.model.live_queues(),
+        );
         if found == expected {
             return Ok(());
         }
@@ -186,15 +220,18 @@ impl Pair {
             .map(|step| format!("{step:?}"))
             .collect();
         Err(format!(
-            "{}\ngave (outcome, charges, pinned) {found:?}\nand not {expected:?}",
+            "{}\ngave (outcome, charges, pinned, queues) {found:?}\nand not {expected:?}",
             steps.join("\n")
         ))
     }
 
-    /// Reads every byte that anyone can, so that no damage goes unseen.
-    fn look_everywhere(&mut self) -> Result<(), String> {
+    /// Reads every byte that anyone can, so that no damage goes unseen. Outside the arena, where
+    /// steps treat all pages of a block alike, it reads a sample.
+    fn read_everything(&mut self, arena: &Range<u64>) -> Result<(), String> {
         for (proc, _) in self.model.processes() {
-            for page in self.model.mapped_pages(proc) {
+            let pages = self.model.mapped_pages(proc).into_iter();
+            let near = arena.start.saturating_sub(32 * PAGE)..arena.end + 32 * PAGE;
+            for page in pages.filter(|page| near.contains(&(page * PAGE)) || page % 127 == 0) {
                 self.play(
                     Op::Read {
                         proc,
@@ -225,21 +262,37 @@ impl Pair {
     }
 }
 
-/// Returns the first difference from the model, or what leaked. `platform` picks how often its
-/// calls fail.
+/// Returns the first difference from the model, or what leaked.
 pub(crate) fn compare_with_model(
-    options: Options,
-    platform: u8,
+    mut options: Options,
+    setup: u8,
     codes: &[Code],
 ) -> Result<(), String> {
-    let fails_every = (platform >= 128).then_some(u32::from(platform % 8) + 3);
+    let has = |bits| setup & bits == bits;
+    let huge = has(HUGE);
+    if huge && setup % 2 == 0 {
+        options = options.huge_frames();
+    }
+    if has(TIGHT_MEMORY) {
+        options = options.limit(Limit::Memory, if huge { 64 * BLOCK } else { 4 * BLOCK });
+    }
+    if has(FEW_HOST_MAPPINGS) {
+        options = options.limit(Limit::HostMappings, 3);
+    }
+    let fails_every = has(PLATFORM_FAILS).then_some(u32::from(setup % 8) + 3);
     let machine = Machine::new(options, Route::Cpu, fails_every);
+    if has(RECYCLE) {
+        machine
+            .manager
+            .recycle(if huge { 3 * BLOCK / 2 } else { 20 * PAGE })
+            .unwrap();
+    }
     let mut pair = Pair {
         machine,
         model: Model::new(),
         history: Vec::new(),
     };
-    let len = u64::from(ARENA_PAGES) * PAGE;
+    let len = if huge { 2 * BLOCK } else { arena(huge).end };
     pair.play(
         Op::Map {
             proc: 0,
@@ -251,6 +304,18 @@ pub(crate) fn compare_with_model(
         },
         Route::Cpu,
     )?;
+    if huge && setup % 2 == 1 {
+        let advice = Hint::HugePage;
+        pair.play(
+            Op::Advise {
+                proc: 0,
+                addr: 0,
+                len,
+                advice,
+            },
+            Route::Cpu,
+        )?;
+    }
     for &code in codes {
         let [_, _, _, count, _, _, quirks] = code;
         if quirks & REFILL == REFILL {
@@ -259,7 +324,7 @@ pub(crate) fn compare_with_model(
                 .reserve(u64::from(count % 8) * PAGE)
                 .unwrap();
         }
-        if let Some(op) = decode(code, &pair.model) {
+        if let Some(op) = decode(code, huge, &pair.model) {
             pair.play(
                 op,
                 if quirks & THROUGH_KERNEL == 0 {
@@ -270,6 +335,6 @@ pub(crate) fn compare_with_model(
             )?;
         }
     }
-    pair.look_everywhere()?;
+    pair.read_everything(&arena(huge))?;
     pair.machine.finish()
 }

@@ -1,0 +1,141 @@
+//! However memory was touched, a pin of it has a host address, and the host's records stay small.
+
+use std::fs;
+
+use pinfork_mm::Access;
+use pinfork_mm::manager::{
+    Address, AddressSpace, Advice, Fault, Limit, Mapping, Options, PAGE_SIZE, Pin, Placement,
+    Protection,
+};
+
+use crate::sys::{in_child, swap_on_host};
+use crate::{byte, process};
+
+/// What one fault deals with.
+const CHUNK: u64 = 16 * PAGE_SIZE;
+
+fn pin(space: &AddressSpace, address: Address, len: u64) -> Pin {
+    space.pin(address, len, Access::ReadWrite).unwrap()
+}
+
+#[test]
+fn a_gibibyte_touched_in_any_order_takes_no_host_mapping() {
+    const CHUNKS: u64 = 17 << 10;
+    let orders: [fn(u64) -> u64; 3] = [
+        |turn| CHUNKS - 1 - turn,
+        |turn| turn / 2 + turn % 2 * CHUNKS / 2,
+        |turn| turn * 7919 % CHUNKS,
+    ];
+    for (order, mapping) in
+        orders
+            .into_iter()
+            .zip([Mapping::Private, Mapping::Private, Mapping::Shared])
+    {
+        let (_, space, _) = process(Options::default().limit(Limit::HostMappings, 0), 1);
+        let (base, len) = (Address::new(1 << 40), CHUNKS * CHUNK);
+        (space.map(Placement::Fixed(base), len, Protection::READ_WRITE, mapping)).unwrap();
+        let mut parts = Vec::new();
+        for turn in 0..CHUNKS {
+            let at = base + order(turn) * CHUNK;
+            space.fault(at, Fault::Write).unwrap();
+            parts.extend((turn % 1000 == 0).then(|| pin(&space, at, 1)));
+        }
+        pin(&space, base, len).host_address().unwrap();
+    }
+}
+
+/// 16 MiB, of which 256 pieces would need a host mapping each, and 32 can have one.
+const HEAP_CHUNKS: u64 = 256;
+
+fn heap() -> (AddressSpace, Address) {
+    let options = Options::default().limit(Limit::HostMappings, 32);
+    let (manager, space, base) = process(options, HEAP_CHUNKS * 16);
+    manager.recycle(4 << 20).unwrap();
+    space.write(base, &vec![1; 16 << 20]).unwrap();
+    (space, base)
+}
+
+/// Forks, and then writes `byte` to every `step`th chunk.
+fn write_after_fork(space: &AddressSpace, base: Address, step: usize, byte: u8) -> AddressSpace {
+    let child = space.fork(()).unwrap();
+    for chunk in (0..HEAP_CHUNKS).step_by(step) {
+        space
+            .write(base + chunk * CHUNK, &[byte; 16 << 12])
+            .unwrap();
+    }
+    child
+}
+
+#[track_caller]
+fn assert_reachable(space: &AddressSpace, base: Address, expected: impl Fn(u64) -> u8) {
+    let whole = pin(space, base, HEAP_CHUNKS * CHUNK);
+    for chunk in 0..HEAP_CHUNKS {
+        let offset = chunk * CHUNK + 2 * PAGE_SIZE;
+        assert_eq!(
+            swap_on_host(&whole, offset.try_into().unwrap(), 9),
+            expected(chunk)
+        );
+        assert_eq!(byte(space, base + offset), 9);
+    }
+}
+
+#[test]
+fn a_heap_written_between_forks_is_gathered() {
+    for pinned_in_pieces in [false, true] {
+        let (space, base) = heap();
+        drop(write_after_fork(&space, base, 2, 2));
+        drop(write_after_fork(&space, base, 3, 3));
+        let pieces = (0..HEAP_CHUNKS).filter(|_| pinned_in_pieces);
+        let _pins: Vec<_> = pieces
+            .map(|chunk| pin(&space, base + chunk * CHUNK, CHUNK))
+            .collect();
+        assert_reachable(&space, base, |chunk| match (chunk % 3, chunk % 2) {
+            (0, _) => 3,
+            (_, 0) => 2,
+            _ => 1,
+        });
+    }
+}
+
+#[test]
+fn frames_return_to_the_side_of_older_pins_even_if_a_child_has_the_place() {
+    for child_lives in [false, true] {
+        let (space, base) = heap();
+        let pages = (0..HEAP_CHUNKS).map(|chunk| pin(&space, base + chunk * CHUNK, 1));
+        let _pins: Vec<_> = pages.collect();
+        let child = Some(write_after_fork(&space, base, 1, 2)).filter(|_| child_lives);
+        assert_reachable(&space, base, |_| 2);
+        if let Some(child) = child {
+            let mut seen = vec![0; 16 << 20];
+            child.read(base, &mut seen).unwrap();
+            assert!(seen == vec![1; 16 << 20]);
+        }
+    }
+}
+
+#[test]
+fn churn_leaves_the_host_no_page_tables() {
+    let page_tables_kib = || {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let line = status
+            .lines()
+            .find(|line| line.starts_with("VmPTE:"))
+            .unwrap();
+        line.split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    };
+    in_child((), |()| {
+        let (_, space, base) = process(Options::default(), 1);
+        let (before, mut held) = (page_tables_kib(), None);
+        // The old pin still has the page's place, so each round is in a new block: 8 MiB of tables.
+        for _ in 0..2000 {
+            space.advise(base, 1, Advice::DontNeed).unwrap();
+            held = Some(pin(&space, base, 1));
+        }
+        drop(held);
+        assert!(page_tables_kib() < before + 1024);
+    });
+}
