@@ -89,14 +89,6 @@ impl Mapping {
         Ok(())
     }
 
-    /// Puts new, zeroed, private pages at the same address.
-    pub(crate) fn replace_pages(&self) -> io::Result<()> {
-        let (at, flags) = (self.start.as_ptr(), MapFlags::PRIVATE | MapFlags::FIXED);
-        // SAFETY: the range is ours, and is readable and writable afterwards.
-        unsafe { mm::mmap_anonymous(at.cast(), self.len, READ_WRITE, flags) }?;
-        Ok(())
-    }
-
     /// Gives advice about the whole mapping.
     pub(crate) fn advise(&self, advice: Advice) -> io::Result<()> {
         self.advise_part(0..self.len, advice)
