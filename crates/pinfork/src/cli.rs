@@ -49,7 +49,7 @@ pub(crate) fn main() -> ExitCode {
     log.init();
     let result = match command {
         Command::Run(args) => Ok(args.execute()),
-        Command::Doctor(args) => args.execute(),
+        Command::Doctor(args) => args.execute(log.verbose > 0),
         Command::Query(args) => args.execute(),
         Command::Agent(args) => args.execute(),
         Command::Profile(args) => args.execute(),

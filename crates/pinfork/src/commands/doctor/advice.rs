@@ -1,123 +1,234 @@
 //! What the findings mean for the person who asked, and what to do next.
+//!
+//! No step may break a job that works. So one that takes a workaround away needs a look at the
+//! job's own libraries, and one that adds it is only for a job that fails.
 
 use pinfork_mm::Verdict;
 
 use super::findings::{Answer, Findings};
-use super::rdma_core::{ASKS_SINCE, TRUSTS_SINCE};
+use super::libraries::{FABRIC_ASKS_SINCE, TRUSTS_SINCE};
+use super::variables::{EFA_FORK_SAFE, FORK_SAFE, HUGE_PAGES};
+use crate::commands::agent::Server;
 
-const WORKAROUND: &str = "set RDMAV_FORK_SAFE=1 (FI_EFA_FORK_SAFE=1 on EFA) so that children get \
-    no registered memory, or start them with spawn instead of fork";
+pub(super) struct Advice {
+    pub(super) conclusion: String,
+    /// The most useful comes first.
+    pub(super) steps: Vec<String>,
+}
 
-/// The verdict in a sentence or two.
-pub(super) fn summary(findings: &Findings) -> &'static str {
-    match (findings.host.verdict(), &findings.answer) {
-        (Verdict::Confirmed(_), Answer::Says(true)) => {
-            "Registered memory is safe across fork here, and programs are already told so."
-        }
-        (Verdict::Confirmed(_), _) => {
-            "Registered memory is safe across fork here, but the kernel does not say so. \
-             RDMA libraries therefore assume the worst, and some abort at the first fork."
-        }
-        (Verdict::Refuted(_), _) if is_control(findings) => {
-            "That is the right result for vmsplice, which is no real pin. It shows that the \
-             experiment can tell the difference, and says nothing against this machine."
-        }
-        (Verdict::Refuted(_), _) => {
-            "A fork moved this process off its pinned pages. An RDMA program that forks here can \
-             lose data without any error."
-        }
-        _ => {
-            "The experiment could not run to its end. That does not mean that fork is unsafe \
-             here, but without evidence pinfork answers 0."
-        }
+fn advice(conclusion: &str, steps: impl IntoIterator<Item = String>) -> Advice {
+    Advice {
+        conclusion: conclusion.to_owned(),
+        steps: steps.into_iter().collect(),
     }
 }
 
-/// The most useful step comes first.
-pub(super) fn next_steps(findings: &Findings) -> Vec<String> {
-    if is_control(findings) {
-        return vec![
-            "Run `pinfork doctor` without --pin-sources for this machine's verdict.".into(),
-        ];
+impl Findings {
+    pub(super) fn advice(&self) -> Advice {
+        let is_refuted = matches!(self.host.verdict(), Verdict::Refuted(_));
+        let mut advice = if is_refuted && self.host.provenance().source() == Some("vmsplice") {
+            advice(
+                "The control was refuted, as it should be: vmsplice is no real pin. That says \
+                 nothing against this machine.",
+                ["Run `pinfork doctor` without --pin-sources for this machine's verdict.".into()],
+            )
+        } else if is_refuted {
+            self.when_refuted()
+        } else if self.server() == Some(Server::Dead) {
+            advice(
+                "This job's pinfork server has died. A library that has heard its answer keeps it, \
+                 but whatever asks from now on hears nothing.",
+                ["Restart the job, or its container, at its next checkpoint. Nothing else brings \
+                  the server back."
+                    .into()],
+            )
+        } else if self.hears.is_1() {
+            self.when_hearing_1()
+        } else {
+            self.when_not_hearing_1()
+        };
+        advice.steps.extend(self.about_limits());
+        advice
     }
-    let kernel_says_1 = matches!(findings.answer, Answer::Says(true));
-    let mut steps: Vec<String> = Vec::new();
-    match findings.host.verdict() {
-        Verdict::Confirmed(_) if kernel_says_1 && findings.is_supervised => steps.push(
-            "Start the job the way that this was started. The 1 may come from an outer `pinfork run` \
-             or agent, and not from the kernel."
-                .into(),
-        ),
-        Verdict::Confirmed(_) if kernel_says_1 => steps.push(
-            "You do not need `pinfork run` here. If a job still aborts, run `pinfork doctor` inside \
-             its container or sandbox, which may answer differently."
-                .into(),
-        ),
-        Verdict::Confirmed(_) if findings.run_obstacle.is_none() => {
-            steps.push("Start the job as `pinfork run -- COMMAND`.".into());
-        }
-        Verdict::Confirmed(_)
-            if findings.is_supervised && matches!(findings.answer, Answer::Says(false)) =>
-        {
-            steps.push(
-                "The 0 seems to come from an outer `pinfork run` or agent, which found no evidence \
-                 where it started. Its warning says why."
-                    .into(),
+
+    fn when_refuted(&self) -> Advice {
+        if !self.hears.is_1() {
+            let upgrade = "Move to Linux 5.12 or later, or to a sandbox that copies pinned pages at fork.";
+            return advice(
+                "Fork moves a process off its pinned pages here, so an RDMA program that forks can \
+                 lose data without any error.",
+                [upgrade.into(), self.workaround("Until then, if the job must fork,")],
             );
         }
-        Verdict::Confirmed(_) => steps.extend([
-            "`pinfork run` cannot work here, so the answer has to come from outside: have the host \
-             load the ib_core module, or the sandbox embed pinfork's provider."
-                .into(),
-            format!("Until then, {WORKAROUND}."),
-        ]),
-        Verdict::Unconfirmed(obstacle) => steps.extend([
-            format!("To get a verdict, {}.", obstacle.advice()),
-            match kernel_says_1 {
-                true => "Until then, do not add `pinfork run`: programs already hear 1 here.".into(),
-                false => format!("Until then, {WORKAROUND}."),
-            },
-        ]),
-        _ if kernel_says_1 => steps.push(
-            "The kernel answers 1 all the same, so libraries will not protect you. Do not fork after \
-             registering memory, and send this report to whoever makes the kernel or sandbox."
-                .into(),
-        ),
-        _ => steps.extend([
-            "Move to Linux 5.12 or later, or to a sandbox that copies pinned pages at fork.".into(),
-            format!("Until then, {WORKAROUND}."),
-        ]),
+        let report = "Do not fork after registering memory, and send `pinfork doctor -v` to whoever \
+                      makes the kernel or sandbox.";
+        let run = "To have libraries protect themselves, start the job under `pinfork run`, which \
+                   answers 0, with RDMAV_FORK_SAFE=1.";
+        advice(
+            "The kernel says COPY_ON_FORK=1, and the experiment refutes it. RDMA programs that fork \
+             here can lose data without any error.",
+            [Some(report), self.run_obstacle.is_none().then_some(run)].into_iter().flatten().map(Into::into),
+        )
     }
-    let job_hears_1 = match findings.host.verdict() {
-        Verdict::Confirmed(_) => kernel_says_1 || findings.run_obstacle.is_none(),
-        _ => false,
-    };
-    if job_hears_1 {
-        steps.extend(about_rdma_core(findings));
-    }
-    steps
-}
 
-/// What still stands between a 1 and a job that forks freely.
-fn about_rdma_core(findings: &Findings) -> Vec<String> {
-    let Some(version @ ..TRUSTS_SINCE) = findings.rdma_core.as_ref().and_then(|r| r.version) else {
-        return Vec::new();
-    };
-    if version < ASKS_SINCE {
-        return vec![format!(
-            "Upgrade rdma-core to {TRUSTS_SINCE} or later: {version} never asks the kernel, so no \
-             answer reaches it. Until then, {WORKAROUND}."
-        )];
+    fn when_hearing_1(&self) -> Advice {
+        if let Some((library, step)) = self.about_deaf_library() {
+            let conclusion = format!("Programs that ask hear 1, but this {library} never asks.");
+            return advice(&conclusion, [step]);
+        }
+        let is_pressed = |job: &super::job::Job| job.mappings.is_near_limit() || job.memlock.is_near_limit();
+        let conclusion = match &self.job {
+            Some(job) if is_pressed(job) => "This job hears 1, but is close to one of its limits.",
+            Some(_) => "This job hears 1, and nothing needs doing.",
+            None => "Programs hear 1, and nothing needs doing.",
+        };
+        let hint = match &self.job {
+            Some(_) if self.libraries.verbs.is_empty() => Some(
+                "It has mapped no libibverbs so far. If it is a launcher, examine one of its workers.",
+            ),
+            Some(_) => None,
+            None if self.is_supervised() => Some(
+                "Start the job the way that this was started. The 1 may come from an outer \
+                 `pinfork run` or agent, and not from the kernel.",
+            ),
+            None => Some(
+                "If a job aborts all the same, examine it with `pinfork doctor --pid PID`: it may \
+                 have its own libraries or sandbox.",
+            ),
+        };
+        advice(conclusion, self.about_old_verbs().into_iter().chain(hint.map(Into::into)))
     }
-    let upgrade = format!(
-        "If mappings run out, or children crash or hang, upgrade rdma-core to {TRUSTS_SINCE} or \
-         later: {version} hides registered memory from children when asked to, even after a 1."
-    );
-    let set = findings.variables.iter().filter(|(v, _)| v.is_workaround);
-    let unset = set.map(|(v, _)| format!("Unset {}: a job that hears 1 does not need it.", v.name));
-    unset.chain([upgrade]).collect()
-}
 
-fn is_control(findings: &Findings) -> bool {
-    findings.host.provenance().source() == Some("vmsplice")
+    fn when_not_hearing_1(&self) -> Advice {
+        const AGENT: &str = "run `pinfork agent` on the host and start the container with the \
+                             profile from `pinfork profile`";
+        let verdict = self.host.verdict();
+        let is_from_pinfork = matches!(self.hears, Answer::Says(false))
+            && self.server().map_or(self.is_supervised(), |server| server == Server::Answers(false));
+        let cure = if is_from_pinfork {
+            "The 0 seems to come from an outer `pinfork run` or agent, which found no evidence where \
+             it started. Its warning says why."
+                .into()
+        } else if self.is_in_gvisor() {
+            "This is gVisor, which answers by itself when runsc has `--rdmaproxy` and the container \
+             has an RDMA device. pinfork cannot answer inside it."
+                .into()
+        } else if self.is_in_container || self.run_obstacle.is_some() {
+            format!("Have the host load the ib_core module, or {AGENT}.")
+        } else if let Verdict::Unconfirmed(obstacle) = verdict {
+            format!(
+                "Load the ib_core module, so that Linux answers. For `pinfork run` to answer 1, {}. \
+                 For a container, {AGENT}.",
+                obstacle.advice()
+            )
+        } else {
+            format!("Start the job as `pinfork run -- COMMAND`. For a container, {AGENT}.")
+        };
+        let can_run = verdict.evidence().is_some() && self.run_obstacle.is_none() && !is_from_pinfork;
+        let second = match self.about_deaf_library() {
+            Some((_, step)) => Some(step),
+            None if can_run && self.is_in_container => {
+                Some("Or start the job as `pinfork run -- COMMAND`, if its profile allows.".into())
+            }
+            None if can_run => None,
+            None => Some(self.workaround("Until then, if the job aborts at a fork,")),
+        };
+        let conclusion = match verdict {
+            Verdict::Confirmed(_) => {
+                "Registered memory is safe across fork here, but programs are not told so, and \
+                 some abort at their first fork."
+            }
+            _ => {
+                "Programs are not told that fork is safe, so some abort at their first fork. The \
+                 experiment could not tell whether it is."
+            }
+        };
+        advice(conclusion, [cure].into_iter().chain(second))
+    }
+
+    /// The name of a library that no answer reaches, and what to do about it.
+    fn about_deaf_library(&self) -> Option<(&'static str, String)> {
+        let (library, path, upgrade) = match (self.libraries.deaf_fabric(), self.libraries.deaf_verbs()) {
+            (Some(fabric), _) => (
+                "libfabric",
+                &fabric.path,
+                format!("libfabric to {FABRIC_ASKS_SINCE} or later, built on a current rdma-core"),
+            ),
+            (None, Some(verbs)) => ("libibverbs", &verbs.path, format!("rdma-core to {TRUSTS_SINCE} or later")),
+            (None, None) => return None,
+        };
+        let why = format!("{} never asks the kernel", path.display());
+        let step = match self.working_variable() {
+            Some(name) => format!("Keep {name}, or upgrade {upgrade}: {why}."),
+            None => format!(
+                "Upgrade {upgrade}: {why}. {}",
+                self.workaround("Until then, if the job aborts or loses data at a fork,")
+            ),
+        };
+        Some((library, step))
+    }
+
+    /// A libibverbs that hears the 1, and hides memory from children all the same.
+    fn about_old_verbs(&self) -> Option<String> {
+        let verbs = self.libraries.verbs.iter().find(|verbs| verbs.drops_dontfork != Some(true))?;
+        let variable = self.working_variable();
+        if variable.is_none() && !self.job.as_ref().is_some_and(|job| job.mappings.is_near_limit()) {
+            return None;
+        }
+        let all_ask = self.libraries.verbs.iter().all(|verbs| verbs.asks == Some(true));
+        let otherwise = match (variable, &self.job) {
+            (Some(name), Some(_)) if all_ask => format!(
+                " Or unset {name}, which this process does not need, if no other that gets it has \
+                 older libraries."
+            ),
+            (Some(name), None) => format!(" `pinfork doctor --pid PID` tells whether a job needs {name}."),
+            _ => String::new(),
+        };
+        Some(format!(
+            "If mappings run out, or children crash or hang, upgrade rdma-core to {TRUSTS_SINCE} or \
+             later: older ones, as {} may be, hide registered memory from children even after a 1.{otherwise}",
+            verbs.path.display()
+        ))
+    }
+
+    fn about_limits(&self) -> impl Iterator<Item = String> {
+        let steps = self.job.iter().flat_map(|job| {
+            [
+                (job.mappings, "Raise vm.max_map_count: at that many mappings, mmap and registration fail."),
+                (job.memlock, "Raise the memlock limit (`ulimit -l`): at that limit, registration fails."),
+            ]
+        });
+        steps.filter(|(usage, _)| usage.is_near_limit()).map(|(_, step)| step.to_owned())
+    }
+
+    /// How to hide registered memory from children, to follow `condition`.
+    fn workaround(&self, condition: &str) -> String {
+        if let Some(name) = self.working_variable() {
+            return format!("Keep {name}, which hides registered memory from children.");
+        }
+        let mut set = self.variables.iter().filter(|variable| variable.is_on());
+        match set.find(|variable| HUGE_PAGES.contains(&variable.name)) {
+            Some(variable) => format!(
+                "{condition} start children with spawn. On EFA, {} rules out RDMAV_FORK_SAFE.",
+                variable.name
+            ),
+            None => format!(
+                "{condition} set RDMAV_FORK_SAFE=1 so that children get no registered memory, or \
+                 start them with spawn."
+            ),
+        }
+    }
+
+    /// A variable that is set, and that has these libraries use their workaround.
+    fn working_variable(&self) -> Option<&'static str> {
+        let fabric = &self.libraries.fabric;
+        let knows_efa = fabric.iter().all(|copy| copy.knows_efa_fork_safe || !copy.aborts_at_fork);
+        let set = self.variables.iter().filter(|variable| variable.is_on());
+        (set.map(|variable| variable.name))
+            .find(|name| FORK_SAFE.contains(name) || *name == EFA_FORK_SAFE && knows_efa)
+    }
+
+    fn server(&self) -> Option<Server> {
+        self.job.as_ref()?.server
+    }
 }

@@ -1,109 +1,102 @@
 //! Everything that the doctor looks at.
 
-use std::{env, fs};
+use std::path::{Path, PathBuf};
+use std::{env, io};
 
+use pinfork_devices::Netlink;
 use pinfork_mm::Outcome;
 use pinfork_mm::host::{self, HostReport, PinSources};
 
-use super::rdma_core::RdmaCore;
-use crate::devices::netlink::Netlink;
+use super::job::Job;
+use super::libraries::Libraries;
+use super::search;
+use super::variables::Variable;
+use crate::commands::agent::Server;
 
 pub(super) const NOT_COVERED: &str = "memory pinned by a GPU driver or runtime, such as CUDA's \
-    page-locked buffers or GPUDirect: it is pinned in other ways, and may not survive a fork";
+    page-locked buffers or GPUDirect: `pinfork doctor --gpu` shows what fork does to that";
 
-/// A variable that bears on fork.
-pub(super) struct Variable {
-    pub(super) name: &'static str,
-    pub(super) meaning: &'static str,
-    /// Whether it asks for libibverbs' `MADV_DONTFORK` workaround.
-    pub(super) is_workaround: bool,
-}
-
-const fn variable(name: &'static str, is_workaround: bool, meaning: &'static str) -> Variable {
-    Variable {
-        name,
-        meaning,
-        is_workaround,
-    }
-}
-
-const HIDES: &str = "has libibverbs hide registered memory from children";
-const VARIABLES: &[Variable] = &[
-    variable("RDMAV_FORK_SAFE", true, HIDES),
-    variable("IBV_FORK_SAFE", true, HIDES),
-    variable("FI_EFA_FORK_SAFE", true, HIDES),
-    variable(
-        "RDMAV_HUGEPAGES_SAFE",
-        false,
-        "lets that workaround handle huge pages, slowly",
-    ),
-    variable(
-        "FI_FORK_UNSAFE",
-        false,
-        "tells libfabric that the program never forks",
-    ),
-    variable(
-        "UCX_IB_FORK_INIT",
-        false,
-        "decides whether UCX turns that workaround on",
-    ),
-    variable(
-        "OMPI_MCA_mpi_warn_on_fork",
-        false,
-        "decides whether Open MPI warns at a fork",
-    ),
-];
-
-/// What `NETLINK_RDMA` says to this process.
+/// What `NETLINK_RDMA` says.
+#[derive(Clone)]
 pub(super) enum Answer {
     Says(bool),
     /// It says nothing, for this reason. libibverbs then assumes 0.
     Silent(String),
 }
 
+impl Answer {
+    fn through(socket: io::Result<Netlink>) -> Self {
+        match socket.map(|mut socket| socket.copy_on_fork()) {
+            Ok(Ok(Some(answer))) => Self::Says(answer),
+            Ok(Ok(None)) => Self::Silent("its answer has no COPY_ON_FORK, as before Linux 5.13".into()),
+            Ok(Err(error)) => Self::Silent(format!("NETLINK_RDMA does not answer: {error}")),
+            Err(error) => Self::Silent(format!("no NETLINK_RDMA socket: {error}")),
+        }
+    }
+
+    pub(super) fn is_1(&self) -> bool {
+        matches!(self, Self::Says(true))
+    }
+}
+
 pub(super) struct Findings {
-    pub(super) kernel_release: Option<String>,
+    pub(super) kernel_release: String,
+    /// To this process.
     pub(super) answer: Answer,
     pub(super) host: HostReport,
-    /// Whether this process has a seccomp listener, so that the answer may be another pinfork's.
-    pub(super) is_supervised: bool,
     /// Why `pinfork run` cannot work here, if it cannot.
-    pub(super) run_obstacle: Option<String>,
-    pub(super) rdma_core: Option<RdmaCore>,
-    /// Those that are set, with their values.
-    pub(super) variables: Vec<(&'static Variable, String)>,
+    pub(super) run_obstacle: Option<pinfork_seccomp::Error>,
+    pub(super) job: Option<Job>,
+    /// The rest are about the job if there is one, and otherwise about one started from here.
+    pub(super) hears: Answer,
+    /// Whether `hears` is our own namespace's answer, since we may not enter the job's.
+    pub(super) hears_is_inferred: bool,
+    pub(super) is_in_container: bool,
+    pub(super) libraries: Libraries,
+    pub(super) variables: Vec<Variable>,
 }
 
 impl Findings {
-    pub(super) fn gather(sources: &PinSources) -> Self {
-        let release = fs::read_to_string("/proc/sys/kernel/osrelease");
-        let value = |variable: &'static Variable| {
-            let value = env::var_os(variable.name)?;
-            Some((variable, value.to_string_lossy().into_owned()))
+    pub(super) fn gather(sources: &PinSources, mut job: Option<Job>) -> Self {
+        let answer = Answer::through(Netlink::open());
+        let heard = job.as_ref().map(|job| match job.server {
+            Some(Server::Answers(answer)) => Some(Answer::Says(answer)),
+            Some(Server::Dead) => Some(Answer::Silent("its pinfork server has died".into())),
+            Some(Server::StepsAside) | None => job.netlink().map(Answer::through),
+        });
+        let (libraries, variables) = match &mut job {
+            Some(job) => (std::mem::take(&mut job.libraries), std::mem::take(&mut job.variables)),
+            None => (search::libraries(), Variable::all(|name| env::var_os(name))),
         };
-        let run_obstacle = pinfork_seccomp::probe().err();
         Self {
-            kernel_release: release.ok().map(|release| release.trim().to_owned()),
-            answer: ask_kernel(),
-            host: host::confirm(sources),
-            is_supervised: matches!(run_obstacle, Some(pinfork_seccomp::Error::ListenerInUse)),
-            run_obstacle: run_obstacle.map(|error| format!("{:#}", anyhow::Error::new(error))),
-            rdma_core: RdmaCore::find(),
-            variables: VARIABLES.iter().filter_map(value).collect(),
+            kernel_release: rustix::system::uname().release().to_string_lossy().into_owned(),
+            hears_is_inferred: matches!(heard, Some(None)),
+            hears: heard.flatten().unwrap_or_else(|| answer.clone()),
+            answer,
+            run_obstacle: pinfork_seccomp::probe().err(),
+            host: host::confirm_thoroughly(sources),
+            is_in_container: is_container(&job.as_ref().map_or(PathBuf::from("/"), Job::root)),
+            job,
+            libraries,
+            variables,
         }
+    }
+
+    /// Whether this process has a seccomp listener, so that its answer may be another pinfork's.
+    pub(super) fn is_supervised(&self) -> bool {
+        matches!(self.run_obstacle, Some(pinfork_seccomp::Error::ListenerInUse))
+    }
+
+    pub(super) fn why_run_cannot_work(&self) -> Option<String> {
+        let causes = anyhow::Chain::new(self.run_obstacle.as_ref()?).map(ToString::to_string);
+        Some(causes.collect::<Vec<_>>().join(": "))
     }
 }
 
-fn ask_kernel() -> Answer {
-    let mut socket = match Netlink::open() {
-        Ok(socket) => socket,
-        Err(error) => return Answer::Silent(format!("no NETLINK_RDMA socket: {error}")),
-    };
-    match socket.copy_on_fork() {
-        Ok(Some(answer)) => Answer::Says(answer),
-        Ok(None) => Answer::Silent("its answer has no COPY_ON_FORK, as before Linux 5.13".into()),
-        Err(error) => Answer::Silent(format!("NETLINK_RDMA does not answer: {error}")),
-    }
+/// By the files that podman, Docker and Kubernetes put into one.
+fn is_container(root: &Path) -> bool {
+    let marks = ["run/.containerenv", ".dockerenv", "run/secrets/kubernetes.io"];
+    marks.iter().any(|mark| root.join(mark).symlink_metadata().is_ok())
 }
 
 /// One word for an outcome, and what there is to add.

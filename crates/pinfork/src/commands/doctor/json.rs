@@ -3,11 +3,13 @@
 use pinfork_mm::Verdict;
 use serde_json::{Map, Value, json};
 
-use super::advice;
 use super::findings::{Answer, Findings, NOT_COVERED, describe};
-use super::rdma_core::{ASKS_SINCE, TRUSTS_SINCE};
+use super::gpu::GpuFindings;
+use super::job::Job;
+use super::libraries::{Fabric, Verbs};
+use crate::commands::agent::Server;
 
-pub(super) fn render(findings: &Findings) -> Value {
+pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>) -> Value {
     let (verdict, provenance) = (findings.host.verdict(), findings.host.provenance());
     let reason = match verdict {
         Verdict::Refuted(refutation) => Some(refutation.to_string()),
@@ -16,36 +18,77 @@ pub(super) fn render(findings: &Findings) -> Value {
     };
     let passed_over = (provenance.passed_over().iter())
         .map(|source| json!({"name": source.source(), "reason": source.reason().to_string()}));
-    let steps = findings.host.report().steps().map(|(step, outcome)| {
+    let report = findings.host.report();
+    let steps = report.steps().map(|(step, outcome)| {
         let (outcome, reason) = describe(outcome);
         json!({"name": step.name(), "outcome": outcome, "reason": reason})
     });
-    let (answer, silence) = match &findings.answer {
-        Answer::Says(answer) => (Some(u8::from(*answer)), None),
-        Answer::Silent(why) => (None, Some(why)),
-    };
-    let rdma_core = findings.rdma_core.as_ref().map(|found| {
-        json!({
-            "path": found.path.to_string_lossy(),
-            "version": found.version,
-            "asks_kernel": found.is_at_least(ASKS_SINCE),
-            "drops_dontfork": found.is_at_least(TRUSTS_SINCE),
-        })
-    });
+    let (answer, silence) = split(&findings.answer);
     let variables = findings.variables.iter();
-    let variables = variables.map(|(variable, value)| (variable.name.to_owned(), json!(value)));
+    let variables = variables.map(|variable| (variable.name.to_owned(), json!(variable.value)));
+    let (advice, libraries) = (findings.advice(), &findings.libraries);
     json!({
+        "conclusion": advice.conclusion,
+        "next_steps": advice.steps,
         "copy_on_fork": verdict.name(),
         "reason": reason,
         "pin_source": provenance.source(),
         "lost": provenance.lost().iter().map(|lost| lost.name()).collect::<Value>(),
         "passed_over": passed_over.collect::<Value>(),
         "steps": steps.collect::<Value>(),
+        "left_out": report.left_out().iter().map(ToString::to_string).collect::<Value>(),
+        "assumed": report.assumed().iter().map(ToString::to_string).collect::<Value>(),
         "not_covered": [NOT_COVERED],
         "kernel": {"release": findings.kernel_release, "answer": answer, "reason": silence},
-        "run": {"works": findings.run_obstacle.is_none(), "reason": findings.run_obstacle},
-        "rdma_core": rdma_core,
+        "run": {"works": findings.run_obstacle.is_none(), "reason": findings.why_run_cannot_work()},
+        "rdma_core": libraries.verbs.first().map(verbs),
+        "libibverbs": libraries.verbs.iter().map(verbs).collect::<Value>(),
+        "libfabric": libraries.fabric.iter().map(fabric).collect::<Value>(),
         "environment": variables.collect::<Map<_, _>>(),
-        "next_steps": advice::next_steps(findings),
+        "job": findings.job.as_ref().map(|found| job(findings, found)),
+        "gpu": gpu.map(GpuFindings::json),
+    })
+}
+
+/// The number, or else why there is none.
+fn split(answer: &Answer) -> (Option<u8>, Option<&str>) {
+    match answer {
+        Answer::Says(answer) => (Some(u8::from(*answer)), None),
+        Answer::Silent(why) => (None, Some(why)),
+    }
+}
+
+fn verbs(copy: &Verbs) -> Value {
+    json!({
+        "path": copy.path.to_string_lossy(),
+        "version": copy.version,
+        "asks_kernel": copy.asks,
+        "drops_dontfork": copy.drops_dontfork,
+    })
+}
+
+fn fabric(copy: &Fabric) -> Value {
+    json!({
+        "path": copy.path.to_string_lossy(),
+        "version": copy.version,
+        "asks_kernel": copy.asks,
+        "aborts_at_fork": copy.aborts_at_fork,
+    })
+}
+
+fn job(findings: &Findings, job: &Job) -> Value {
+    let (answer, silence) = split(&findings.hears);
+    let server = job.server.map(|server| match server {
+        Server::Answers(_) => "serving",
+        Server::StepsAside => "stepped-aside",
+        Server::Dead => "dead",
+    });
+    json!({
+        "pid": job.pid,
+        "name": job.name,
+        "hears": {"answer": answer, "reason": silence, "inferred": findings.hears_is_inferred},
+        "server": server,
+        "mappings": {"used": job.mappings.used, "limit": job.mappings.limit},
+        "memlock": {"used": job.memlock.used, "limit": job.memlock.limit},
     })
 }

@@ -1,86 +1,110 @@
-//! The findings for a person: the verdict and the cure first, then the grounds.
-
-use std::fmt::Display;
+//! The findings for a person: the conclusion and the next step, and on request the grounds.
 
 use pinfork_mm::Verdict;
 
-use super::advice;
 use super::findings::{Answer, Findings, NOT_COVERED, describe};
-use super::rdma_core::{ASKS_SINCE, RdmaCore, TRUSTS_SINCE};
-use crate::text::Escaped;
+use super::gpu::GpuFindings;
+use super::job::Job;
+use super::libraries::Libraries;
+use super::page::Page;
+use crate::commands::agent::Server;
 
-const WIDTH: usize = 80;
-
-pub(super) fn render(findings: &Findings) -> String {
-    let mut page = Page::default();
-    page.line(
-        "",
-        format_args!("Copy-on-fork: {}", findings.host.verdict().name()),
-    );
-    page.line("  ", advice::summary(findings));
-    match findings.host.verdict() {
+pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>, is_verbose: bool) -> String {
+    let (mut page, advice) = (Page::default(), findings.advice());
+    page.line("", advice.conclusion);
+    page.numbered(&advice.steps);
+    let more = if is_verbose { "" } else { " -v gives the grounds." };
+    let verdict = findings.host.verdict();
+    page.heading(format_args!("Copy-on-fork: {} by the experiment.{more}", verdict.name()));
+    match verdict {
         Verdict::Refuted(refutation) => page.line("  Seen: ", refutation),
-        Verdict::Unconfirmed(obstacle) => page.line("  Cause: ", obstacle.cause()),
+        Verdict::Unconfirmed(obstacle) if is_verbose => {
+            page.line("  Cause: ", obstacle.cause());
+            page.line("  ", format_args!("To get a verdict, {}.", obstacle.advice()));
+        }
         _ => {}
     }
-    page.heading("What to do next");
-    for (number, step) in (1..).zip(advice::next_steps(findings)) {
-        page.line(&format!("  {number}. "), step);
+    if let Some(job) = &findings.job {
+        process(&mut page, findings, job);
+        libraries_and_variables(&mut page, findings, is_verbose);
     }
-    machine(&mut page, findings);
-    sources(&mut page, findings);
-    steps(&mut page, findings);
-    page.heading("What no verdict covers");
-    page.line("  ", NOT_COVERED);
+    if is_verbose {
+        machine(&mut page, findings);
+        sources(&mut page, findings);
+        steps(&mut page, findings);
+        page.heading("What no verdict covers");
+        page.line("  ", NOT_COVERED);
+    }
+    if let Some(gpu) = gpu {
+        gpu.text(&mut page);
+    }
     page.0
+}
+
+fn answer(answer: &Answer) -> String {
+    match answer {
+        Answer::Says(answer) => format!("COPY_ON_FORK={}", u8::from(*answer)),
+        Answer::Silent(why) => format!("none, which libraries take as 0 ({why})"),
+    }
+}
+
+fn process(page: &mut Page, findings: &Findings, job: &Job) {
+    page.row("process", format_args!("{} ({})", job.pid, job.name));
+    let origin = match job.server {
+        Some(Server::Answers(_)) => ", from pinfork",
+        Some(Server::StepsAside) => ", from the kernel, to which the agent left it",
+        None if findings.hears_is_inferred => ", judging by this namespace: only root can enter its own",
+        Some(Server::Dead) | None => "",
+    };
+    page.row("its answer", answer(&findings.hears) + origin);
+    let (mappings, memlock) = (job.mappings, job.memlock);
+    let most = mappings.limit.map_or("an unknown maximum".into(), |most| most.to_string());
+    let limit = memlock.limit.map_or("unlimited".into(), |limit| format!("{} KiB", limit / 1024));
+    page.row("mappings", format_args!("{} of {most}", mappings.used));
+    page.row("memlock", format_args!("{limit}, with {} KiB pinned", memlock.used / 1024));
 }
 
 fn machine(page: &mut Page, findings: &Findings) {
     page.heading("This machine");
-    page.row(
-        "kernel",
-        findings.kernel_release.as_deref().unwrap_or("unknown"),
-    );
-    let answer = match &findings.answer {
-        Answer::Says(answer) => format!("COPY_ON_FORK={}", u8::from(*answer)),
-        Answer::Silent(why) => format!("none, which libraries take as 0 ({why})"),
-    };
-    page.row("its own answer", answer);
-    match &findings.run_obstacle {
+    page.row("kernel", &findings.kernel_release);
+    page.row("its own answer", answer(&findings.answer));
+    match findings.why_run_cannot_work() {
         None => page.row("pinfork run", "can work here"),
         Some(why) => page.row("pinfork run", format_args!("cannot work here: {why}")),
     }
-    match &findings.rdma_core {
-        None => page.row("rdma-core", "not found on the library path"),
-        Some(found) => rdma_core(page, found),
-    }
-    if findings.variables.is_empty() {
-        page.row("variables", "none that bears on fork is set");
-    }
-    for (variable, value) in &findings.variables {
-        page.row(
-            "variable",
-            format_args!("{}={value} ({})", variable.name, variable.meaning),
-        );
+    if findings.job.is_none() {
+        libraries_and_variables(page, findings, true);
     }
 }
 
-fn rdma_core(page: &mut Page, found: &RdmaCore) {
-    let version = found
-        .version
-        .map_or("of unknown version".into(), |v| v.to_string());
-    page.row(
-        "rdma-core",
-        format_args!("{version}, {}", found.path.display()),
-    );
-    for (since, what) in [
-        (ASKS_SINCE, "asks the kernel"),
-        (TRUSTS_SINCE, "drops MADV_DONTFORK on hearing 1"),
-    ] {
-        let does = found
-            .is_at_least(since)
-            .map_or("unknown", |does| if does { "yes" } else { "no" });
-        page.row("", format_args!("{what} (from {since}): {does}"));
+fn libraries_and_variables(page: &mut Page, findings: &Findings, is_verbose: bool) {
+    let Libraries { verbs, fabric } = &findings.libraries;
+    let word = |does: Option<bool>| does.map_or("unknown", |does| if does { "yes" } else { "no" });
+    let mut library = |name, path: &std::path::Path, version: Option<String>, facts: [(&str, Option<bool>); 2]| {
+        let version = version.map_or(String::new(), |version| format!(" ({version})"));
+        page.row(name, format_args!("{}{version}", path.display()));
+        for (what, does) in facts.into_iter().filter(|_| is_verbose) {
+            page.row("", format_args!("{what}: {}", word(does)));
+        }
+    };
+    for copy in verbs {
+        let facts = [("asks the kernel", copy.asks), ("drops MADV_DONTFORK on hearing 1", copy.drops_dontfork)];
+        library("libibverbs", &copy.path, copy.version.map(|v| format!("rdma-core {v}")), facts);
+    }
+    for copy in fabric {
+        let facts = [("asks the kernel", Some(copy.asks)), ("can abort at a fork", Some(copy.aborts_at_fork))];
+        library("libfabric", &copy.path, copy.version.clone(), facts);
+    }
+    if verbs.is_empty() {
+        let why = if findings.job.is_some() { "none is mapped" } else { "not found on the library path" };
+        page.row("libibverbs", why);
+    }
+    if findings.variables.is_empty() && is_verbose {
+        page.row("variables", "none that bears on fork is set");
+    }
+    for variable in &findings.variables {
+        let meaning = if is_verbose { format!(" ({})", variable.meaning) } else { String::new() };
+        page.row("variable", format_args!("{}={}{meaning}", variable.name, variable.value));
     }
 }
 
@@ -93,7 +117,7 @@ fn sources(page: &mut Page, findings: &Findings) {
             format_args!("passed over: {}", source.reason()),
         );
     }
-    let lost: Vec<String> = provenance.lost().iter().map(ToString::to_string).collect();
+    let lost = provenance.lost().iter().map(ToString::to_string).collect::<Vec<_>>();
     match provenance.source() {
         Some(source) if lost.is_empty() => page.row(source, "used"),
         Some(source) => page.row(
@@ -123,41 +147,3 @@ fn steps(page: &mut Page, findings: &Findings) {
     }
 }
 
-#[derive(Default)]
-struct Page(String);
-
-impl Page {
-    fn heading(&mut self, title: &str) {
-        self.0.push('\n');
-        self.line("", title);
-    }
-
-    fn row(&mut self, label: &str, text: impl Display) {
-        self.line(&format!("  {label:19}"), text);
-    }
-
-    /// Adds `lead` and then `text`, escaped, and wrapped to hang under its own start.
-    fn line(&mut self, lead: &str, text: impl Display) {
-        self.0 += lead;
-        let (mut column, mut is_quoted) = (lead.len(), false);
-        let text = Escaped(text).to_string();
-        // A command stays on one line, so that it can be copied.
-        let words = text.split(|c| {
-            is_quoted ^= c == '`';
-            c == ' ' && !is_quoted
-        });
-        for (index, word) in words.enumerate() {
-            let len = word.chars().count();
-            if index > 0 && column + 1 + len > WIDTH {
-                self.0 += &format!("\n{:1$}", "", lead.len());
-                column = lead.len();
-            } else if index > 0 {
-                self.0.push(' ');
-                column += 1;
-            }
-            self.0 += word;
-            column += len;
-        }
-        self.0.push('\n');
-    }
-}

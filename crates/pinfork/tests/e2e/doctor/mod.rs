@@ -1,10 +1,12 @@
 //! `pinfork doctor`, on this machine and on imitations of others.
 
-use std::fs;
-use std::os::unix::fs::symlink;
+mod gpu;
+mod job;
+mod libraries;
+
 use std::process::Command;
 
-use pinfork_testkit::{Deny, Need, Ran, conda, require, run, scratch};
+use pinfork_testkit::{Deny, Need, Ran, require, run, unpack};
 use serde_json::{Value, json};
 
 use crate::{PINFORK, pinfork};
@@ -42,10 +44,11 @@ fn a_silent_kernel_gets_run_as_its_cure() {
         return;
     }
     let deny = Deny::build();
-    let ran = run(deny.command(&["netlink-rdma"], PINFORK).arg("doctor"));
+    let ran = run(deny.command(&["netlink-rdma"], PINFORK).args(["doctor", "-v"]));
     let text = flowed(&ran);
     for part in [
-        "Copy-on-fork: confirmed Registered memory is safe",
+        "Registered memory is safe across fork here, but programs are not told so",
+"Copy-on-fork: confirmed",
         "1. Start the job as `pinfork run -- COMMAND`.",
         "its own answer none, which libraries take as 0",
         "pinfork run can work here",
@@ -84,7 +87,7 @@ fn the_negative_control_is_refuted_with_its_bytes() {
 fn no_verdict_comes_with_its_cause_once_and_a_way_out() {
     let deny = Deny::build();
     let mut doctor = deny.command(&["io_uring", "netlink-rdma"], PINFORK);
-    let ran = run(doctor.args(["doctor", "--pin-sources", "io_uring"]));
+    let ran = run(doctor.args(["doctor", "-v", "--pin-sources", "io_uring"]));
     let text = flowed(&ran);
     assert_eq!(ran.status, 1);
     assert_eq!(
@@ -96,7 +99,7 @@ fn no_verdict_comes_with_its_cause_once_and_a_way_out() {
         "Copy-on-fork: unconfirmed",
         "io_uring_buffers2 passed over: io_uring_setup: Operation not permitted",
         "To get a verdict, allow io_uring",
-        "Until then, set RDMAV_FORK_SAFE=1",
+        "if the job aborts at a fork, set RDMAV_FORK_SAFE=1",
     ] {
         assert!(text.contains(part), "{part:?} is not in\n{}", ran.stdout);
     }
@@ -122,7 +125,7 @@ fn it_says_where_run_cannot_work_and_does_not_recommend_it() {
         "{found:#}"
     );
 
-    let found = diagnose(&mut pinfork(&["run", "--", PINFORK]), &[]);
+    let found = diagnose(&mut pinfork(&["run", "--always-serve", "--", PINFORK]), &[]);
     assert_eq!(
         (&found["kernel"]["answer"], &found["run"]["works"]),
         (&json!(1), &json!(false))
@@ -139,53 +142,54 @@ fn it_says_where_run_cannot_work_and_does_not_recommend_it() {
 }
 
 #[test]
-fn rdma_core_is_held_against_both_thresholds() {
-    if !has_io_uring() {
-        return;
-    }
-    for (version, asks, drops, advice) in [
-        (34, false, false, "never asks the kernel"),
-        (35, true, false, "Unset RDMAV_FORK_SAFE"),
-        (50, true, false, "upgrade rdma-core to 51"),
-        (51, true, true, ""),
-    ] {
-        let folder = scratch();
-        let file = format!("libibverbs.so.1.14.{version}.0");
-        fs::write(folder.path().join(&file), "").unwrap();
-        symlink(file, folder.path().join("libibverbs.so.1")).unwrap();
-        let mut command = pinfork(&[]);
-        command
-            .env("LD_LIBRARY_PATH", folder.path())
-            .env("RDMAV_FORK_SAFE", "1");
-        let found = diagnose(&mut command, &[]);
-        let fields = ["version", "asks_kernel", "drops_dontfork"].map(|f| &found["rdma_core"][f]);
-        assert_eq!(json!(fields), json!([version, asks, drops]));
-        let steps = found["next_steps"].to_string();
-        assert!(
-            steps.contains(advice) && steps.contains("rdma-core") != drops,
-            "{steps}"
-        );
+fn a_container_that_hears_1_and_cannot_pin_needs_nothing() {
+    let deny = Deny::build();
+    let mut inner = deny.command(&["io_uring"], PINFORK);
+    inner.args(["doctor", "--pin-sources", "io_uring"]);
+    let mut outer = pinfork(&["run", "--always-serve", "--"]);
+    let ran = run(outer.arg(inner.get_program()).args(inner.get_args()));
+    assert!(ran.stdout.starts_with("Programs hear 1, and nothing needs doing.\n"), "{ran:#?}");
+    assert!(!ran.stdout.contains("io_uring"), "{ran:#?}");
+    assert_eq!(ran.status, 1);
+}
+
+#[test]
+fn a_container_on_a_silent_kernel_is_sent_to_the_agent() {
+    require!(Need::UserNamespaces);
+    let deny = Deny::build();
+    let script = "mount -t tmpfs run /run && touch /run/.containerenv && exec \"$@\"";
+    for denied in [&["netlink-rdma"][..], &["netlink-rdma", "io_uring"]] {
+        let mut container = deny.command(denied, "unshare");
+        let found = diagnose(container.args(["-rm", "sh", "-c", script, "sh", PINFORK]), &[]);
+        let step = found["next_steps"][0].as_str().unwrap();
+        assert!(step.contains("`pinfork agent`") && !step.contains("io_uring"), "{step}");
     }
 }
 
 #[test]
-fn real_installations_of_rdma_core_are_recognised() {
-    require!(Need::Package("libibverbs1"), Need::Conda);
-    let version = |command: &mut Command| diagnose(command, &[])["rdma_core"]["version"].as_u64();
-    let debian =
-        run(Command::new("dpkg-query").args(["-Wf", "${Version}", "libibverbs1"])).success();
-    let system = version(pinfork(&[]).env_remove("LD_LIBRARY_PATH")).unwrap();
-    assert!(
-        debian.starts_with(&format!("{system}.")),
-        "{system} against {debian}"
-    );
-    assert!(version(pinfork(&[]).env("LD_LIBRARY_PATH", conda().join("lib"))) >= Some(51));
+#[ignore = "needs another Debian suite: tests/run outside"]
+fn gvisor_is_told_to_answer_by_itself() {
+    require!(Need::Root);
+    let mut runsc = Command::new(unpack("trixie", &["runsc"]).join("usr/bin/runsc"));
+    let found = diagnose(runsc.args(["--network=none", "--ignore-cgroups", "do", PINFORK]), &[]);
+    let steps = found["next_steps"].to_string();
+    assert!(steps.contains("`--rdmaproxy`") && !steps.contains("io_uring"), "{steps}");
+    assert_eq!(found["kernel"]["release"], "4.4.0");
+}
+
+#[test]
+fn the_short_report_is_about_ten_lines() {
+    let deny = Deny::build();
+    for denied in [&[][..], &["netlink-rdma"], &["netlink-rdma", "io_uring"], &["listener"]] {
+        let text = run(deny.command(denied, PINFORK).arg("doctor")).stdout;
+        assert!((4..=12).contains(&text.lines().count()), "{text}");
+    }
 }
 
 #[test]
 fn variables_are_shown_and_cannot_act_on_the_terminal() {
     let value = "1\n\x1b[2JCopy-on-fork: confirmed";
-    let ran = run(pinfork(&["doctor"]).env("FI_EFA_FORK_SAFE", value));
+    let ran = run(pinfork(&["doctor", "-v"]).env("FI_EFA_FORK_SAFE", value));
     assert!(
         ran.stdout.contains("FI_EFA_FORK_SAFE=1\\n\\u{1b}[2J"),
         "{}",

@@ -1,0 +1,187 @@
+//! Recognises libibverbs and libfabric by their contents, without loading them.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use elf::ElfStream;
+use elf::endian::AnyEndian;
+
+/// The first rdma-core whose libibverbs asks the kernel about copy-on-fork.
+pub(super) const ASKS_SINCE: u32 = 35;
+/// The first that leaves `MADV_DONTFORK` off once it has heard a 1.
+pub(super) const TRUSTS_SINCE: u32 = 51;
+/// The first libfabric that can ask, if it is built against such an rdma-core.
+pub(super) const FABRIC_ASKS_SINCE: &str = "1.13.1";
+
+/// The most that is read of one file or symbol table. Either library is a few MiB.
+const READ_LIMIT: u64 = 64 << 20;
+
+/// The call through which both libraries ask.
+const ASK: &str = "ibv_is_fork_initialized";
+
+/// A copy of libibverbs.
+pub(super) struct Verbs {
+    pub(super) path: PathBuf,
+    /// That of rdma-core, which only the file's name tells.
+    pub(super) version: Option<u32>,
+    pub(super) asks: Option<bool>,
+    /// Whether a 1 switches its workaround off.
+    pub(super) drops_dontfork: Option<bool>,
+}
+
+/// A copy of libfabric, or its EFA provider built apart.
+pub(super) struct Fabric {
+    pub(super) path: PathBuf,
+    pub(super) version: Option<String>,
+    pub(super) asks: bool,
+    /// Whether it has the EFA provider's fork handler, which came in 1.11.
+    pub(super) aborts_at_fork: bool,
+    pub(super) knows_efa_fork_safe: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Libraries {
+    pub(super) verbs: Vec<Verbs>,
+    pub(super) fabric: Vec<Fabric>,
+}
+
+impl Libraries {
+    /// Adds the file that its user calls `path`, and that we can read at `source` if at all.
+    pub(super) fn add(&mut self, path: &Path, source: Option<&Path>) {
+        let mut file = source.and_then(open);
+        let symbols = file.as_mut().and_then(Symbols::read).unwrap_or_default();
+        let is_fabric = symbols.fabric || symbols.fabric_provider;
+        let version = release_in_name(path);
+        if !(symbols.verbs || is_fabric || version.is_some()) {
+            return;
+        }
+        let text = file.and_then(text).unwrap_or_default();
+        if symbols.verbs || version.is_some() {
+            let by_name = |since| version.map(|version| version >= since);
+            let asks = symbols.verbs.then_some(symbols.defines_ask).or(by_name(ASKS_SINCE));
+            // The drivers' private interface has the number of the release that last changed it.
+            let is_new = (text.split("IBVERBS_PRIVATE_").skip(1))
+                .any(|rest| rest.split('\0').next().and_then(|n| n.parse().ok()) >= Some(TRUSTS_SINCE));
+            let by_content = is_new.then_some(true).or(asks.filter(|asks| !asks));
+            self.verbs.push(Verbs {
+                path: path.to_owned(),
+                version,
+                asks,
+                drops_dontfork: by_name(TRUSTS_SINCE).or(by_content),
+            });
+        }
+        let aborts_at_fork = text.contains("to the fork() system call");
+        if symbols.fabric || is_fabric && aborts_at_fork {
+            let version = text.split('\0').find(|word| is_fabric_version(word));
+            self.fabric.push(Fabric {
+                path: path.to_owned(),
+                version: version.map(str::to_owned),
+                asks: text.contains(ASK),
+                aborts_at_fork,
+                knows_efa_fork_safe: text.contains("fork_safe\0"),
+            });
+        }
+    }
+
+    /// A libfabric that aborts at a fork whatever the kernel says.
+    pub(super) fn deaf_fabric(&self) -> Option<&Fabric> {
+        self.fabric.iter().find(|copy| copy.aborts_at_fork && !copy.asks)
+    }
+
+    pub(super) fn deaf_verbs(&self) -> Option<&Verbs> {
+        self.verbs.iter().find(|copy| copy.asks == Some(false))
+    }
+}
+
+/// A job chooses its files, and opening a device or a pipe could act or hang.
+fn open(path: &Path) -> Option<File> {
+    fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    File::options().read(true).custom_flags(flags).open(path).ok()
+}
+
+fn text(mut file: File) -> Option<String> {
+    let mut bytes = Vec::new();
+    file.rewind().ok()?;
+    file.take(READ_LIMIT).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// Which of the telling functions a file defines.
+#[derive(Default)]
+struct Symbols {
+    verbs: bool,
+    defines_ask: bool,
+    fabric: bool,
+    fabric_provider: bool,
+}
+
+impl Symbols {
+    /// The full table, where it was not stripped, shows libraries that are linked statically.
+    fn read(file: &mut File) -> Option<Self> {
+        use elf::abi::{SHT_DYNSYM, SHT_SYMTAB};
+        let mut elf = ElfStream::<AnyEndian, _>::open_stream(file).ok()?;
+        let mut found = Self::default();
+        for kind in [SHT_DYNSYM, SHT_SYMTAB] {
+            let sections = elf.section_headers();
+            let table = sections.iter().find(|section| section.sh_type == kind);
+            let names = table.and_then(|table| sections.get(table.sh_link as usize));
+            if [table, names].iter().any(|part| part.is_none_or(|part| part.sh_size > READ_LIMIT)) {
+                continue;
+            }
+            let (table, names) = match kind {
+                SHT_DYNSYM => elf.dynamic_symbol_table().ok()??,
+                _ => elf.symbol_table().ok()??,
+            };
+            for symbol in table.iter().filter(|symbol| !symbol.is_undefined()) {
+                // A library that only wraps or stands in for libibverbs has none of its inner calls.
+                match names.get(symbol.st_name as usize).unwrap_or_default() {
+                    "ibv_cmd_reg_mr" => found.verbs = true,
+                    ASK => found.defines_ask = true,
+                    "fi_param_define" => found.fabric = true,
+                    "fi_prov_ini" => found.fabric_provider = true,
+                    _ => {}
+                }
+            }
+        }
+        Some(found)
+    }
+}
+
+/// rdma-core 44.0 installs `libibverbs.so.1.14.44.0`, where 14 counts additions to the ABI. A
+/// wheel puts a hash before the `.so`.
+fn release_in_name(path: &Path) -> Option<u32> {
+    let name = path.file_name()?.to_str()?.strip_prefix("libibverbs")?;
+    let (_, numbers) = name.split_once(".so.1.")?;
+    numbers.split('.').nth(1)?.parse().ok()
+}
+
+/// Such as `1.11.0` or `1.22.0amzn4.0`, which is what `fi_tostr` prints.
+fn is_fabric_version(word: &str) -> bool {
+    let starts_with_digit = |part: &str| part.starts_with(|c: char| c.is_ascii_digit());
+    let mut parts = word.splitn(3, '.');
+    matches!(parts.next(), Some("1" | "2"))
+        && parts.next().is_some_and(|minor| minor.parse::<u8>().is_ok())
+        && parts.next().is_some_and(|rest| starts_with_digit(rest) && rest.len() < 16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_release_is_read_from_the_file_name() {
+        for (name, release) in [
+            ("libibverbs.so.1.14.44.0", Some(44)),
+            ("libibverbs.so.1.1.17", Some(17)),
+            ("libibverbs-3fa1c2.so.1.14.48.0", Some(48)),
+            ("libibverbs.so.1", None),
+            ("libibverbs.so.12.1.60", None),
+            ("libmlx5.so.1.24.44.0", None),
+        ] {
+            assert_eq!(release_in_name(&Path::new("/lib").join(name)), release, "{name}");
+        }
+    }
+}
