@@ -6,9 +6,9 @@
 use pinfork_mm::Verdict;
 
 use super::findings::{Answer, Findings};
+use super::job::{Job, Server};
 use super::libraries::{FABRIC_ASKS_SINCE, TRUSTS_SINCE};
 use super::variables::{EFA_FORK_SAFE, FORK_SAFE, HUGE_PAGES};
-use crate::commands::agent::Server;
 
 pub(super) struct Advice {
     pub(super) conclusion: String,
@@ -41,6 +41,12 @@ impl Findings {
                 ["Restart the job, or its container, at its next checkpoint. Nothing else brings \
                   the server back."
                     .into()],
+            )
+        } else if self.server() == Some(Server::Unknown) {
+            advice(
+                "This process was started under `pinfork run` and has lost its parent, so the \
+                 doctor cannot tell whether its server lives.",
+                ["Examine the job's first process, if that still runs.".into()],
             )
         } else if self.hears.is_1() {
             self.when_hearing_1()
@@ -76,7 +82,7 @@ impl Findings {
             let conclusion = format!("Programs that ask hear 1, but this {library} never asks.");
             return advice(&conclusion, [step]);
         }
-        let is_pressed = |job: &super::job::Job| job.mappings.is_near_limit() || job.memlock.is_near_limit();
+        let is_pressed = |job: &Job| job.mappings.is_near_limit() || job.memlock.is_near_limit();
         let conclusion = match &self.job {
             Some(job) if is_pressed(job) => "This job hears 1, but is close to one of its limits.",
             Some(_) => "This job hears 1, and nothing needs doing.",

@@ -7,11 +7,10 @@ use pinfork_devices::Netlink;
 use pinfork_mm::Outcome;
 use pinfork_mm::host::{self, HostReport, PinSources};
 
-use super::job::Job;
+use super::job::{Job, Server};
 use super::libraries::Libraries;
 use super::search;
 use super::variables::Variable;
-use crate::commands::agent::Server;
 
 pub(super) const NOT_COVERED: &str = "memory pinned by a GPU driver or runtime, such as CUDA's \
     page-locked buffers or GPUDirect: `pinfork doctor --gpu` shows what fork does to that";
@@ -62,6 +61,7 @@ impl Findings {
         let heard = job.as_ref().map(|job| match job.server {
             Some(Server::Answers(answer)) => Some(Answer::Says(answer)),
             Some(Server::Dead) => Some(Answer::Silent("its pinfork server has died".into())),
+            Some(Server::Unknown) => Some(Answer::Silent("its pinfork server cannot be found".into())),
             Some(Server::StepsAside) | None => job.netlink().map(Answer::through),
         });
         let (libraries, variables) = match &mut job {
@@ -85,6 +85,12 @@ impl Findings {
     /// Whether this process has a seccomp listener, so that its answer may be another pinfork's.
     pub(super) fn is_supervised(&self) -> bool {
         matches!(self.run_obstacle, Some(pinfork_seccomp::Error::ListenerInUse))
+    }
+
+    /// gVisor makes up its kernel's build date, and it is always the same.
+    pub(super) fn is_in_gvisor(&self) -> bool {
+        let uname = rustix::system::uname();
+        uname.version().to_string_lossy().ends_with("Sun Jan 10 15:06:54 PST 2016")
     }
 
     pub(super) fn why_run_cannot_work(&self) -> Option<String> {

@@ -14,7 +14,8 @@ use pinfork_devices::Netlink;
 
 use super::libraries::Libraries;
 use super::variables::Variable;
-use crate::commands::agent::Server;
+use crate::commands::agent;
+use crate::launch::mark;
 
 pub(super) struct Job {
     pub(super) pid: i32,
@@ -26,6 +27,34 @@ pub(super) struct Job {
     /// In bytes.
     pub(super) memlock: Usage,
     pub(super) server: Option<Server>,
+}
+
+/// The pinfork process that answers a job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Server {
+    Answers(bool),
+    /// It lets every call through to the kernel.
+    StepsAside,
+    Dead,
+    /// The job is an orphan, and cannot be matched to one of the living servers.
+    Unknown,
+}
+
+impl Server {
+    fn of(pid: i32) -> Option<Self> {
+        let of_run = mark::server_of(pid.cast_unsigned()).map(|server| match server {
+            mark::Server::Alive(_) => Self::Answers(true),
+            mark::Server::Dead => Self::Dead,
+            mark::Server::Unknown => Self::Unknown,
+        });
+        of_run.or_else(|| {
+            agent::server_of(pid).map(|server| match server {
+                agent::Server::Answers(answer) => Self::Answers(answer),
+                agent::Server::StepsAside => Self::StepsAside,
+                agent::Server::Dead => Self::Dead,
+            })
+        })
+    }
 }
 
 /// How much is used, and the limit if there is one.
@@ -72,7 +101,7 @@ impl Job {
                 used: number_after("VmPin:", &status).unwrap_or(0) * 1024,
                 limit: number_after("Max locked memory", &text("limits")?),
             },
-            server: crate::commands::agent::server_of(pid),
+            server: Server::of(pid),
         })
     }
 

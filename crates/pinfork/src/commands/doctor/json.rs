@@ -5,9 +5,8 @@ use serde_json::{Map, Value, json};
 
 use super::findings::{Answer, Findings, NOT_COVERED, describe};
 use super::gpu::GpuFindings;
-use super::job::Job;
+use super::job::{Job, Server};
 use super::libraries::{Fabric, Verbs};
-use crate::commands::agent::Server;
 
 pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>) -> Value {
     let (verdict, provenance) = (findings.host.verdict(), findings.host.provenance());
@@ -82,6 +81,7 @@ fn job(findings: &Findings, job: &Job) -> Value {
         Server::Answers(_) => "serving",
         Server::StepsAside => "stepped-aside",
         Server::Dead => "dead",
+        Server::Unknown => "unknown",
     });
     json!({
         "pid": job.pid,

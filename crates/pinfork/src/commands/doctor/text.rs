@@ -4,10 +4,9 @@ use pinfork_mm::Verdict;
 
 use super::findings::{Answer, Findings, NOT_COVERED, describe};
 use super::gpu::GpuFindings;
-use super::job::Job;
+use super::job::{Job, Server};
 use super::libraries::Libraries;
 use super::page::Page;
-use crate::commands::agent::Server;
 
 pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>, is_verbose: bool) -> String {
     let (mut page, advice) = (Page::default(), findings.advice());
@@ -54,7 +53,7 @@ fn process(page: &mut Page, findings: &Findings, job: &Job) {
         Some(Server::Answers(_)) => ", from pinfork",
         Some(Server::StepsAside) => ", from the kernel, to which the agent left it",
         None if findings.hears_is_inferred => ", judging by this namespace: only root can enter its own",
-        Some(Server::Dead) | None => "",
+        Some(Server::Dead | Server::Unknown) | None => "",
     };
     page.row("its answer", answer(&findings.hears) + origin);
     let (mappings, memlock) = (job.mappings, job.memlock);
