@@ -74,7 +74,7 @@ impl Findings {
             hears: heard.flatten().unwrap_or_else(|| answer.clone()),
             answer,
             run_obstacle: pinfork_seccomp::probe().err(),
-            host: host::confirm_thoroughly(sources),
+            host: host::confirm(sources),
             is_in_container: is_container(&job.as_ref().map_or(PathBuf::from("/"), Job::root)),
             job,
             libraries,

@@ -17,6 +17,9 @@ use super::variables::Variable;
 use crate::commands::agent;
 use crate::launch::mark;
 
+/// `SECCOMP_MODE_FILTER`.
+const FILTERED: u64 = 2;
+
 pub(super) struct Job {
     pub(super) pid: i32,
     pub(super) name: String,
@@ -101,7 +104,7 @@ impl Job {
                 used: number_after("VmPin:", &status).unwrap_or(0) * 1024,
                 limit: number_after("Max locked memory", &text("limits")?),
             },
-            server: Server::of(pid),
+            server: (number_after("Seccomp:", &status) == Some(FILTERED)).then(|| Server::of(pid)).flatten(),
         })
     }
 
