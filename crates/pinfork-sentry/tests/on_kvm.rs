@@ -22,14 +22,20 @@ fn the_guest_hears_1_only_on_sound_page_tables() {
         return cannot_run("it needs `cargo build -p pinfork-sentry --example on_kvm`");
     }
     let mut vm = vm();
-    let output = run(vm.args(["-n", "0", "-l", "kvm_amd", "sh", "-c", SCRIPT]).arg(example)).success();
+    let output = run(vm
+        .args(["-n", "0", "-l", "kvm_amd", "sh", "-c", SCRIPT])
+        .arg(example))
+    .success();
     let runs = output.split("== ").skip(1).collect::<Vec<_>>();
     let (one, zero) = ("COPY_ON_FORK=1\nstatus 0\n", "COPY_ON_FORK=0\nstatus 0\n");
     let expected = [
         ("\nconfirmed: ", one),
         ("--plain-cow\nrefuted: ", zero),
         ("--no-write-protection\nrefuted: ", zero),
-        ("\non_kvm: cannot open /dev/kvm; load kvm_intel or kvm_amd", "status 1\n"),
+        (
+            "\non_kvm: cannot open /dev/kvm; load kvm_intel or kvm_amd",
+            "status 1\n",
+        ),
         ("\nconfirmed: ", one),
         ("--no-tlb-flush\nrefuted: ", zero),
     ];

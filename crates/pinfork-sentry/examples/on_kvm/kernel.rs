@@ -4,7 +4,9 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use kvm_bindings::kvm_regs;
-use pinfork_mm::manager::{Address, AddressSpace, Manager, Mapping, PAGE_SIZE, Placement, Protection};
+use pinfork_mm::manager::{
+    Address, AddressSpace, Manager, Mapping, PAGE_SIZE, Placement, Protection,
+};
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Errno, Provider, Socket};
 
@@ -24,27 +26,58 @@ struct Process {
 }
 
 /// Loads the guest and runs it to its end. Returns its exit status.
-pub(crate) fn run(vcpu: &mut Vcpu, manager: &Manager, provider: &Provider, tables: PageTables) -> Result<u8> {
+pub(crate) fn run(
+    vcpu: &mut Vcpu,
+    manager: &Manager,
+    provider: &Provider,
+    tables: PageTables,
+) -> Result<u8> {
     let space = manager.address_space(tables.clone())?;
-    let code = space.map(Placement::Anywhere, PAGE_SIZE, Protection::READ_WRITE, Mapping::Private)?;
+    let code = space.map(
+        Placement::Anywhere,
+        PAGE_SIZE,
+        Protection::READ_WRITE,
+        Mapping::Private,
+    )?;
     space.write(code, sys::guest())?;
     space.protect(code, PAGE_SIZE, Protection::READ | Protection::EXECUTE)?;
-    let regs = kvm_regs { rip: code.get(), ..Default::default() };
-    Process { pid: 1, space, tables, regs, socket: None }.run(vcpu, provider)
+    let regs = kvm_regs {
+        rip: code.get(),
+        ..Default::default()
+    };
+    Process {
+        pid: 1,
+        space,
+        tables,
+        regs,
+        socket: None,
+    }
+    .run(vcpu, provider)
 }
 
 impl Process {
     fn run(mut self, vcpu: &mut Vcpu, provider: &Provider) -> Result<u8> {
         loop {
             vcpu.run(&self.space, &self.tables, &mut self.regs)?;
-            let kvm_regs { rax, rdi, rsi, rdx, r10, r8, r9, .. } = self.regs;
+            let kvm_regs {
+                rax,
+                rdi,
+                rsi,
+                rdx,
+                r10,
+                r8,
+                r9,
+                ..
+            } = self.regs;
             let call = Call::decode(Arch::X86_64, rax, [rdi, rsi, rdx, r10, r8, r9]);
             let result = match (call, rax.cast_signed()) {
                 (_, libc::SYS_write) if rdi == 1 => self.print(Address::new(rsi), rdx),
                 (Some(call), _) => self.netlink(provider, call),
                 (_, libc::SYS_mmap) => {
                     let writable = Protection::READ_WRITE;
-                    let mapped = self.space.map(Placement::Anywhere, rsi, writable, Mapping::Private);
+                    let mapped =
+                        self.space
+                            .map(Placement::Anywhere, rsi, writable, Mapping::Private);
                     mapped.map(Address::get).map_err(Errno::from)
                 }
                 (_, libc::SYS_fork) => Ok(self.fork(vcpu, provider)?.into()),
@@ -59,8 +92,18 @@ impl Process {
     fn fork(&self, vcpu: &mut Vcpu, provider: &Provider) -> Result<u32> {
         let (pid, tables) = (self.pid + 1, self.tables.sibling()?);
         let space = self.space.fork(tables.clone())?;
-        let regs = kvm_regs { rax: 0, ..self.regs };
-        Self { pid, space, tables, regs, socket: None }.run(vcpu, provider)?;
+        let regs = kvm_regs {
+            rax: 0,
+            ..self.regs
+        };
+        Self {
+            pid,
+            space,
+            tables,
+            regs,
+            socket: None,
+        }
+        .run(vcpu, provider)?;
         Ok(pid)
     }
 
@@ -70,7 +113,10 @@ impl Process {
             return Ok(SOCKET as u64);
         };
         let socket = self.socket.as_mut().filter(|_| descriptor == SOCKET);
-        match socket.ok_or(Errno::EBADF)?.call(&mut call, self.pid, &self.space) {
+        match socket
+            .ok_or(Errno::EBADF)?
+            .call(&mut call, self.pid, &self.space)
+        {
             Outcome::Done { result, .. } => result,
             // Nothing else runs, so nothing could end the wait.
             Outcome::Wait { .. } => Err(Errno::EDEADLK),

@@ -52,7 +52,9 @@ impl PhysicalMemory {
     /// A page of zeros. None is used twice: without nested paging, KVM would remember its old entries.
     pub(crate) fn new_table(&self) -> io::Result<u64> {
         let table = self.next_table.fetch_add(PAGE_SIZE, Ordering::Relaxed);
-        (table < OWN_SIZE).then_some(table).ok_or(io::ErrorKind::OutOfMemory.into())
+        (table < OWN_SIZE)
+            .then_some(table)
+            .ok_or(io::ErrorKind::OutOfMemory.into())
     }
 
     /// Takes these frames out of every vCPU's TLB before it returns.
@@ -60,6 +62,8 @@ impl PhysicalMemory {
     /// KVM has no call for that, and does not see the host write to page tables. But when the host
     /// drops its own mapping of a frame, KVM drops its shadow entries and interrupts the vCPUs.
     pub(crate) fn flush_tlb(&self, frames: Range<u64>) {
-        self.vm.slot(1).drop_entries(frames.start - FRAMES..frames.end - FRAMES);
+        self.vm
+            .slot(1)
+            .drop_entries(frames.start - FRAMES..frames.end - FRAMES);
     }
 }

@@ -12,7 +12,11 @@ use std::{io, ptr};
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
-global_asm!(".pushsection .rodata", include_str!("guest.s"), ".popsection");
+global_asm!(
+    ".pushsection .rodata",
+    include_str!("guest.s"),
+    ".popsection"
+);
 
 /// The guest's machine code, which runs at any address.
 pub(crate) fn guest() -> &'static [u8] {
@@ -43,7 +47,10 @@ impl Mapping {
         // SAFETY: the kernel picks an address that nothing uses.
         match unsafe { libc::mmap(ptr::null_mut(), size(len), writable, flags, fd, 0) } {
             libc::MAP_FAILED => Err(io::Error::last_os_error()),
-            start => Ok(Self { start: start.cast(), len }),
+            start => Ok(Self {
+                start: start.cast(),
+                len,
+            }),
         }
     }
 
@@ -59,20 +66,30 @@ impl Mapping {
 
     pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) {
         // SAFETY: `at` checks the range, and no slice points into the mapping.
-        unsafe { self.at(offset, bytes.len()).copy_to(bytes.as_mut_ptr(), bytes.len()) }
+        unsafe {
+            self.at(offset, bytes.len())
+                .copy_to(bytes.as_mut_ptr(), bytes.len())
+        }
     }
 
     pub(crate) fn write(&self, offset: u64, bytes: &[u8]) {
         // SAFETY: as for `read`.
-        unsafe { self.at(offset, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) }
+        unsafe {
+            self.at(offset, bytes.len())
+                .copy_from(bytes.as_ptr(), bytes.len())
+        }
     }
 
     /// Drops the host's page-table entries for whole pages.
     pub(crate) fn drop_entries(&self, range: Range<u64>) {
         let len = size(range.end - range.start);
         // SAFETY: the mapping is shared, so its contents stay.
-        let result = unsafe { libc::madvise(self.at(range.start, len).cast(), len, libc::MADV_DONTNEED) };
-        assert_eq!(result, 0, "a vCPU may still reach frames that were taken away");
+        let result =
+            unsafe { libc::madvise(self.at(range.start, len).cast(), len, libc::MADV_DONTNEED) };
+        assert_eq!(
+            result, 0,
+            "a vCPU may still reach frames that were taken away"
+        );
     }
 }
 

@@ -102,7 +102,8 @@ impl PageTables {
     fn flush(&self, frames: &[u64]) {
         if !self.bugs.no_tlb_flush {
             for run in frames.chunk_by(|frame, next| frame + PAGE_SIZE == *next) {
-                self.memory.flush_tlb(run[0]..run[run.len() - 1] + PAGE_SIZE);
+                self.memory
+                    .flush_tlb(run[0]..run[run.len() - 1] + PAGE_SIZE);
             }
         }
     }
@@ -123,8 +124,15 @@ fn numbers(range: Range<Address>) -> Range<u64> {
 }
 
 impl Platform for PageTables {
-    fn map(&mut self, range: Range<Address>, offset: u64, protection: Protection) -> io::Result<()> {
-        self.change(numbers(range), |page, _| (FRAMES + offset + page) | flags(protection))
+    fn map(
+        &mut self,
+        range: Range<Address>,
+        offset: u64,
+        protection: Protection,
+    ) -> io::Result<()> {
+        self.change(numbers(range), |page, _| {
+            (FRAMES + offset + page) | flags(protection)
+        })
     }
 
     fn unmap(&mut self, range: Range<Address>) -> io::Result<()> {
@@ -132,7 +140,11 @@ impl Platform for PageTables {
     }
 
     fn protect(&mut self, range: Range<Address>, protection: Protection) -> io::Result<()> {
-        let kept = if self.bugs.no_write_protection { FRAME | WRITABLE } else { FRAME };
+        let kept = if self.bugs.no_write_protection {
+            FRAME | WRITABLE
+        } else {
+            FRAME
+        };
         self.change(numbers(range), |_, old| old & kept | flags(protection))
     }
 

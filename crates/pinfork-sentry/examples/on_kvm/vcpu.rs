@@ -44,7 +44,10 @@ impl Vcpu {
         memory.own().write(TSS + 4, &(FIXED + STACK).to_le_bytes());
         for vector in 0..SYSTEM_CALL {
             // An interrupt gate. The handlers' addresses have no bits from 16 to 31.
-            set(IDT + 16 * vector, 0x8e << 40 | KERNEL_CODE << 16 | (HANDLERS + vector));
+            set(
+                IDT + 16 * vector,
+                0x8e << 40 | KERNEL_CODE << 16 | (HANDLERS + vector),
+            );
             set(IDT + 16 * vector + 8, FIXED >> 32);
         }
         memory.own().write(HANDLERS, &[0xf4; 64]);
@@ -54,25 +57,58 @@ impl Vcpu {
         let fd = memory.create_vcpu()?;
         // KVM refuses long mode to a vCPU whose CPUID lacks it.
         fd.set_cpuid2(&kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?)?;
-        let msrs = [(MSR_STAR, KERNEL_CODE << 32), (MSR_LSTAR, FIXED + HANDLERS + SYSTEM_CALL)];
-        let msrs = msrs.map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
+        let msrs = [
+            (MSR_STAR, KERNEL_CODE << 32),
+            (MSR_LSTAR, FIXED + HANDLERS + SYSTEM_CALL),
+        ];
+        let msrs = msrs.map(|(index, data)| kvm_msr_entry {
+            index,
+            data,
+            ..Default::default()
+        });
         fd.set_msrs(&Msrs::from_entries(&msrs)?)?;
 
         let mut sregs = fd.get_sregs()?;
-        let user = kvm_segment { limit: u32::MAX, present: 1, dpl: 3, s: 1, g: 1, ..Default::default() };
-        sregs.cs = kvm_segment { selector: 0x33, type_: 11, l: 1, ..user };
-        sregs.ss = kvm_segment { selector: 0x2b, type_: 3, db: 1, ..user };
+        let user = kvm_segment {
+            limit: u32::MAX,
+            present: 1,
+            dpl: 3,
+            s: 1,
+            g: 1,
+            ..Default::default()
+        };
+        sregs.cs = kvm_segment {
+            selector: 0x33,
+            type_: 11,
+            l: 1,
+            ..user
+        };
+        sregs.ss = kvm_segment {
+            selector: 0x2b,
+            type_: 3,
+            db: 1,
+            ..user
+        };
         (sregs.ds, sregs.es) = (sregs.ss, sregs.ss);
         (sregs.tr.base, sregs.tr.limit, sregs.tr.type_) = (FIXED + TSS, 103, 11);
         (sregs.gdt.base, sregs.gdt.limit) = (FIXED + DESCRIPTORS, 15);
         (sregs.idt.base, sregs.idt.limit) = (FIXED + IDT, 511);
         // PG, WP, NE, ET and PE; PAE; NXE, LMA, LME and SCE.
         (sregs.cr0, sregs.cr4, sregs.efer) = (0x8001_0031, 0x20, 0xd01);
-        Ok(Self { fd, user_mode: sregs, memory: memory.clone() })
+        Ok(Self {
+            fd,
+            user_mode: sregs,
+            memory: memory.clone(),
+        })
     }
 
     /// Runs user code up to its next system call, and has the manager handle its faults.
-    pub(crate) fn run(&mut self, space: &AddressSpace, tables: &PageTables, regs: &mut kvm_regs) -> io::Result<()> {
+    pub(crate) fn run(
+        &mut self,
+        space: &AddressSpace,
+        tables: &PageTables,
+        regs: &mut kvm_regs,
+    ) -> io::Result<()> {
         let (mut last_fault, mut tries) = (0, 0);
         while tries < MAX_FAULTS {
             let handler = self.enter(tables, regs)?;
@@ -81,9 +117,16 @@ impl Vcpu {
                 return Ok(());
             }
             if handler != PAGE_FAULT {
-                return Err(io::Error::other(format!("the guest took exception {handler}")));
+                return Err(io::Error::other(format!(
+                    "the guest took exception {handler}"
+                )));
             }
-            let pushed = |index: u64| self.memory.own().word(STACK - 8 * index).load(Ordering::Relaxed);
+            let pushed = |index: u64| {
+                self.memory
+                    .own()
+                    .word(STACK - 8 * index)
+                    .load(Ordering::Relaxed)
+            };
             (regs.rsp, regs.rflags, regs.rip) = (pushed(2), pushed(3), pushed(5));
             let fault = match pushed(6) {
                 code if code & 1 << 4 != 0 => Fault::Execute,
@@ -95,18 +138,28 @@ impl Vcpu {
             tries = if address == last_fault { tries + 1 } else { 0 };
             last_fault = address;
         }
-        Err(io::Error::other(format!("the guest keeps faulting at {last_fault:#x}")))
+        Err(io::Error::other(format!(
+            "the guest keeps faulting at {last_fault:#x}"
+        )))
     }
 
     /// Returns the handler in which the vCPU halted.
     fn enter(&mut self, tables: &PageTables, regs: &mut kvm_regs) -> io::Result<u64> {
-        self.fd.set_sregs(&kvm_sregs { cr3: tables.root(), ..self.user_mode })?;
-        self.fd.set_regs(&kvm_regs { rflags: regs.rflags | 2, ..*regs })?;
+        self.fd.set_sregs(&kvm_sregs {
+            cr3: tables.root(),
+            ..self.user_mode
+        })?;
+        self.fd.set_regs(&kvm_regs {
+            rflags: regs.rflags | 2,
+            ..*regs
+        })?;
         loop {
             match self.fd.run() {
                 Ok(VcpuExit::Hlt) => break,
                 Err(error) if error.errno() == libc::EINTR => {}
-                Ok(exit) => return Err(io::Error::other(format!("the vCPU stopped with {exit:?}"))),
+                Ok(exit) => {
+                    return Err(io::Error::other(format!("the vCPU stopped with {exit:?}")));
+                }
                 Err(error) => return Err(error.into()),
             }
         }
@@ -130,7 +183,13 @@ impl<'a> Copier<'a> {
 
     fn copy(&self, space: &AddressSpace, to: u64, from: u64, len: usize) -> io::Result<()> {
         let (rip, rcx) = (FIXED + COPY_ROUTINE, len as u64);
-        let mut regs = kvm_regs { rip, rdi: to, rsi: from, rcx, ..Default::default() };
+        let mut regs = kvm_regs {
+            rip,
+            rdi: to,
+            rsi: from,
+            rcx,
+            ..Default::default()
+        };
         self.vcpu.borrow_mut().run(space, &self.tables, &mut regs)
     }
 }
@@ -141,7 +200,10 @@ impl Cpu for Copier<'_> {
     }
 
     fn load(&mut self, space: &AddressSpace, address: Address, bytes: &mut [u8]) -> io::Result<()> {
-        for (part, at) in bytes.chunks_mut(Self::MOST).zip((address.get()..).step_by(Self::MOST)) {
+        for (part, at) in bytes
+            .chunks_mut(Self::MOST)
+            .zip((address.get()..).step_by(Self::MOST))
+        {
             self.copy(space, FIXED + BUFFER.start, at, part.len())?;
             self.vcpu.borrow().memory.own().read(BUFFER.start, part);
         }
@@ -149,7 +211,10 @@ impl Cpu for Copier<'_> {
     }
 
     fn store(&mut self, space: &AddressSpace, address: Address, bytes: &[u8]) -> io::Result<()> {
-        for (part, at) in bytes.chunks(Self::MOST).zip((address.get()..).step_by(Self::MOST)) {
+        for (part, at) in bytes
+            .chunks(Self::MOST)
+            .zip((address.get()..).step_by(Self::MOST))
+        {
             self.vcpu.borrow().memory.own().write(BUFFER.start, part);
             self.copy(space, at, FIXED + BUFFER.start, part.len())?;
         }

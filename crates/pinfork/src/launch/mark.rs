@@ -60,7 +60,6 @@ pub(super) fn set() {
 }
 
 /// `None` unless `process` is a guest of `run`. It only reads `/proc`.
-#[allow(dead_code)]
 pub(crate) fn server_of(process: u32) -> Option<Server> {
     let ancestors = iter::successors(Some(process), |&process| parent(process));
     let eldest_guest = ancestors.take_while(|&process| is_marked(process)).last()?;

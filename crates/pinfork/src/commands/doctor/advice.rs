@@ -59,11 +59,15 @@ impl Findings {
 
     fn when_refuted(&self) -> Advice {
         if !self.hears.is_1() {
-            let upgrade = "Move to Linux 5.12 or later, or to a sandbox that copies pinned pages at fork.";
+            let upgrade =
+                "Move to Linux 5.12 or later, or to a sandbox that copies pinned pages at fork.";
             return advice(
                 "Fork moves a process off its pinned pages here, so an RDMA program that forks can \
                  lose data without any error.",
-                [upgrade.into(), self.workaround("Until then, if the job must fork,")],
+                [
+                    upgrade.into(),
+                    self.workaround("Until then, if the job must fork,"),
+                ],
             );
         }
         let report = "Do not fork after registering memory, and send `pinfork doctor -v` to whoever \
@@ -73,7 +77,10 @@ impl Findings {
         advice(
             "The kernel says COPY_ON_FORK=1, and the experiment refutes it. RDMA programs that fork \
              here can lose data without any error.",
-            [Some(report), self.run_obstacle.is_none().then_some(run)].into_iter().flatten().map(Into::into),
+            [Some(report), self.run_obstacle.is_none().then_some(run)]
+                .into_iter()
+                .flatten()
+                .map(Into::into),
         )
     }
 
@@ -102,7 +109,12 @@ impl Findings {
                  have its own libraries or sandbox.",
             ),
         };
-        advice(conclusion, self.about_old_verbs().into_iter().chain(hint.map(Into::into)))
+        advice(
+            conclusion,
+            self.about_old_verbs()
+                .into_iter()
+                .chain(hint.map(Into::into)),
+        )
     }
 
     fn when_not_hearing_1(&self) -> Advice {
@@ -110,7 +122,9 @@ impl Findings {
                              profile from `pinfork profile`";
         let verdict = self.host.verdict();
         let is_from_pinfork = matches!(self.hears, Answer::Says(false))
-            && self.server().map_or(self.is_supervised(), |server| server == Server::Answers(false));
+            && self.server().map_or(self.is_supervised(), |server| {
+                server == Server::Answers(false)
+            });
         let cure = if is_from_pinfork {
             "The 0 seems to come from an outer `pinfork run` or agent, which found no evidence where \
              it started. Its warning says why."
@@ -130,7 +144,8 @@ impl Findings {
         } else {
             format!("Start the job as `pinfork run -- COMMAND`. For a container, {AGENT}.")
         };
-        let can_run = verdict.evidence().is_some() && self.run_obstacle.is_none() && !is_from_pinfork;
+        let can_run =
+            verdict.evidence().is_some() && self.run_obstacle.is_none() && !is_from_pinfork;
         let second = match self.about_deaf_library() {
             Some((_, step)) => Some(step),
             None if can_run && self.is_in_container => {
@@ -154,15 +169,22 @@ impl Findings {
 
     /// The name of a library that no answer reaches, and what to do about it.
     fn about_deaf_library(&self) -> Option<(&'static str, String)> {
-        let (library, path, upgrade) = match (self.libraries.deaf_fabric(), self.libraries.deaf_verbs()) {
-            (Some(fabric), _) => (
-                "libfabric",
-                &fabric.path,
-                format!("libfabric to {FABRIC_ASKS_SINCE} or later, built on a current rdma-core"),
-            ),
-            (None, Some(verbs)) => ("libibverbs", &verbs.path, format!("rdma-core to {TRUSTS_SINCE} or later")),
-            (None, None) => return None,
-        };
+        let (library, path, upgrade) =
+            match (self.libraries.deaf_fabric(), self.libraries.deaf_verbs()) {
+                (Some(fabric), _) => (
+                    "libfabric",
+                    &fabric.path,
+                    format!(
+                        "libfabric to {FABRIC_ASKS_SINCE} or later, built on a current rdma-core"
+                    ),
+                ),
+                (None, Some(verbs)) => (
+                    "libibverbs",
+                    &verbs.path,
+                    format!("rdma-core to {TRUSTS_SINCE} or later"),
+                ),
+                (None, None) => return None,
+            };
         let why = format!("{} never asks the kernel", path.display());
         let step = match self.working_variable() {
             Some(name) => format!("Keep {name}, or upgrade {upgrade}: {why}."),
@@ -176,18 +198,33 @@ impl Findings {
 
     /// A libibverbs that hears the 1, and hides memory from children all the same.
     fn about_old_verbs(&self) -> Option<String> {
-        let verbs = self.libraries.verbs.iter().find(|verbs| verbs.drops_dontfork != Some(true))?;
+        let verbs = self
+            .libraries
+            .verbs
+            .iter()
+            .find(|verbs| verbs.drops_dontfork != Some(true))?;
         let variable = self.working_variable();
-        if variable.is_none() && !self.job.as_ref().is_some_and(|job| job.mappings.is_near_limit()) {
+        if variable.is_none()
+            && !self
+                .job
+                .as_ref()
+                .is_some_and(|job| job.mappings.is_near_limit())
+        {
             return None;
         }
-        let all_ask = self.libraries.verbs.iter().all(|verbs| verbs.asks == Some(true));
+        let all_ask = self
+            .libraries
+            .verbs
+            .iter()
+            .all(|verbs| verbs.asks == Some(true));
         let otherwise = match (variable, &self.job) {
             (Some(name), Some(_)) if all_ask => format!(
                 " Or unset {name}, which this process does not need, if no other that gets it has \
                  older libraries."
             ),
-            (Some(name), None) => format!(" `pinfork doctor --pid PID` tells whether a job needs {name}."),
+            (Some(name), None) => {
+                format!(" `pinfork doctor --pid PID` tells whether a job needs {name}.")
+            }
             _ => String::new(),
         };
         Some(format!(
@@ -200,11 +237,19 @@ impl Findings {
     fn about_limits(&self) -> impl Iterator<Item = String> {
         let steps = self.job.iter().flat_map(|job| {
             [
-                (job.mappings, "Raise vm.max_map_count: at that many mappings, mmap and registration fail."),
-                (job.memlock, "Raise the memlock limit (`ulimit -l`): at that limit, registration fails."),
+                (
+                    job.mappings,
+                    "Raise vm.max_map_count: at that many mappings, mmap and registration fail.",
+                ),
+                (
+                    job.memlock,
+                    "Raise the memlock limit (`ulimit -l`): at that limit, registration fails.",
+                ),
             ]
         });
-        steps.filter(|(usage, _)| usage.is_near_limit()).map(|(_, step)| step.to_owned())
+        steps
+            .filter(|(usage, _)| usage.is_near_limit())
+            .map(|(_, step)| step.to_owned())
     }
 
     /// How to hide registered memory from children, to follow `condition`.
@@ -228,7 +273,9 @@ impl Findings {
     /// A variable that is set, and that has these libraries use their workaround.
     fn working_variable(&self) -> Option<&'static str> {
         let fabric = &self.libraries.fabric;
-        let knows_efa = fabric.iter().all(|copy| copy.knows_efa_fork_safe || !copy.aborts_at_fork);
+        let knows_efa = fabric
+            .iter()
+            .all(|copy| copy.knows_efa_fork_safe || !copy.aborts_at_fork);
         let set = self.variables.iter().filter(|variable| variable.is_on());
         (set.map(|variable| variable.name))
             .find(|name| FORK_SAFE.contains(name) || *name == EFA_FORK_SAFE && knows_efa)

@@ -27,7 +27,9 @@ impl Answer {
     fn through(socket: io::Result<Netlink>) -> Self {
         match socket.map(|mut socket| socket.copy_on_fork()) {
             Ok(Ok(Some(answer))) => Self::Says(answer),
-            Ok(Ok(None)) => Self::Silent("its answer has no COPY_ON_FORK, as before Linux 5.13".into()),
+            Ok(Ok(None)) => {
+                Self::Silent("its answer has no COPY_ON_FORK, as before Linux 5.13".into())
+            }
             Ok(Err(error)) => Self::Silent(format!("NETLINK_RDMA does not answer: {error}")),
             Err(error) => Self::Silent(format!("no NETLINK_RDMA socket: {error}")),
         }
@@ -61,20 +63,28 @@ impl Findings {
         let heard = job.as_ref().map(|job| match job.server {
             Some(Server::Answers(answer)) => Some(Answer::Says(answer)),
             Some(Server::Dead) => Some(Answer::Silent("its pinfork server has died".into())),
-            Some(Server::Unknown) => Some(Answer::Silent("its pinfork server cannot be found".into())),
+            Some(Server::Unknown) => {
+                Some(Answer::Silent("its pinfork server cannot be found".into()))
+            }
             Some(Server::StepsAside) | None => job.netlink().map(Answer::through),
         });
         let (libraries, variables) = match &mut job {
-            Some(job) => (std::mem::take(&mut job.libraries), std::mem::take(&mut job.variables)),
+            Some(job) => (
+                std::mem::take(&mut job.libraries),
+                std::mem::take(&mut job.variables),
+            ),
             None => (search::libraries(), Variable::all(|name| env::var_os(name))),
         };
         Self {
-            kernel_release: rustix::system::uname().release().to_string_lossy().into_owned(),
+            kernel_release: rustix::system::uname()
+                .release()
+                .to_string_lossy()
+                .into_owned(),
             hears_is_inferred: matches!(heard, Some(None)),
             hears: heard.flatten().unwrap_or_else(|| answer.clone()),
             answer,
             run_obstacle: pinfork_seccomp::probe().err(),
-            host: host::confirm(sources),
+            host: host::confirm_thoroughly(sources),
             is_in_container: is_container(&job.as_ref().map_or(PathBuf::from("/"), Job::root)),
             job,
             libraries,
@@ -84,13 +94,19 @@ impl Findings {
 
     /// Whether this process has a seccomp listener, so that its answer may be another pinfork's.
     pub(super) fn is_supervised(&self) -> bool {
-        matches!(self.run_obstacle, Some(pinfork_seccomp::Error::ListenerInUse))
+        matches!(
+            self.run_obstacle,
+            Some(pinfork_seccomp::Error::ListenerInUse)
+        )
     }
 
     /// gVisor makes up its kernel's build date, and it is always the same.
     pub(super) fn is_in_gvisor(&self) -> bool {
         let uname = rustix::system::uname();
-        uname.version().to_string_lossy().ends_with("Sun Jan 10 15:06:54 PST 2016")
+        uname
+            .version()
+            .to_string_lossy()
+            .ends_with("Sun Jan 10 15:06:54 PST 2016")
     }
 
     pub(super) fn why_run_cannot_work(&self) -> Option<String> {
@@ -101,8 +117,14 @@ impl Findings {
 
 /// By the files that podman, Docker and Kubernetes put into one.
 fn is_container(root: &Path) -> bool {
-    let marks = ["run/.containerenv", ".dockerenv", "run/secrets/kubernetes.io"];
-    marks.iter().any(|mark| root.join(mark).symlink_metadata().is_ok())
+    let marks = [
+        "run/.containerenv",
+        ".dockerenv",
+        "run/secrets/kubernetes.io",
+    ];
+    marks
+        .iter()
+        .any(|mark| root.join(mark).symlink_metadata().is_ok())
 }
 
 /// One word for an outcome, and what there is to add.

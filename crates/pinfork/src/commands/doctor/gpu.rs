@@ -17,20 +17,28 @@ impl GpuFindings {
     pub(super) fn gather() -> Self {
         Gpu::open(0).map_or_else(Self::NoGpu, |gpu| Self::Examined {
             name: gpu.name().to_owned(),
-            kinds: (MemoryKind::ALL.iter()).map(|&kind| (kind, gpu.examine_fork(kind))).collect(),
+            kinds: (MemoryKind::ALL.iter())
+                .map(|&kind| (kind, gpu.examine_fork(kind)))
+                .collect(),
         })
     }
 
     pub(super) fn text(&self, page: &mut Page) {
         let (name, kinds) = match self {
-            Self::NoGpu(why) => return page.heading(format_args!("GPU memory was not tried: {why}")),
+            Self::NoGpu(why) => {
+                return page.heading(format_args!("GPU memory was not tried: {why}"));
+            }
             Self::Examined { name, kinds } => (name, kinds),
         };
-        page.heading(format_args!("GPU memory across fork, on {name} (no part of the verdict)"));
+        page.heading(format_args!(
+            "GPU memory across fork, on {name} (no part of the verdict)"
+        ));
         for (kind, found) in kinds {
             page.line("  ", format_args!("{kind}:"));
             match found {
-                Ok(found) => page.line("    ", format_args!("{} {}", outcome(found), advice(found))),
+                Ok(found) => {
+                    page.line("    ", format_args!("{} {}", outcome(found), advice(found)))
+                }
                 Err(why) => page.line("    ", format_args!("Not tried: {why}")),
             }
         }
@@ -76,6 +84,8 @@ fn advice(found: &AfterFork) -> &'static str {
             "A forked writer would save a mix of old and new: copy it to ordinary memory before \
              the fork, or leave it alone until the child is done."
         }
-        _ => "A child that uses it crashes or reads zeros: copy it to ordinary memory before the fork.",
+        _ => {
+            "A child that uses it crashes or reads zeros: copy it to ordinary memory before the fork."
+        }
     }
 }

@@ -76,7 +76,8 @@ impl Usage {
 impl Job {
     pub(super) fn examine(pid: i32) -> Result<Self> {
         let folder = folder(pid);
-        let read = |name: &str| fs::read(folder.join(name)).map_err(|error| unreadable(pid, &error));
+        let read =
+            |name: &str| fs::read(folder.join(name)).map_err(|error| unreadable(pid, &error));
         let text = |name| read(name).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         let (maps, status) = (read("maps")?, text("status")?);
         ensure!(
@@ -86,10 +87,14 @@ impl Job {
         let environment = read("environ")?;
         let lookup = |name: &str| {
             let mut entries = environment.split(|&byte| byte == 0);
-            let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+            let value =
+                entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
             value.map(|value| OsStr::from_bytes(value).to_owned())
         };
-        let lines = || maps.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+        let lines = || {
+            maps.split(|&byte| byte == b'\n')
+                .filter(|line| !line.is_empty())
+        };
         let most_mappings = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
         Ok(Self {
             pid,
@@ -104,7 +109,9 @@ impl Job {
                 used: number_after("VmPin:", &status).unwrap_or(0) * 1024,
                 limit: number_after("Max locked memory", &text("limits")?),
             },
-            server: (number_after("Seccomp:", &status) == Some(FILTERED)).then(|| Server::of(pid)).flatten(),
+            server: (number_after("Seccomp:", &status) == Some(FILTERED))
+                .then(|| Server::of(pid))
+                .flatten(),
         })
     }
 
@@ -149,7 +156,9 @@ fn number_after(label: &str, text: &str) -> Option<u64> {
 }
 
 fn mapped_libraries<'a>(folder: &Path, maps: impl Iterator<Item = &'a [u8]>) -> Libraries {
-    let files = maps.filter_map(MappedCode::parse).map(|code| ((code.path, code.inode), code));
+    let files = maps
+        .filter_map(MappedCode::parse)
+        .map(|code| ((code.path, code.inode), code));
     let mut libraries = Libraries::default();
     for code in files.collect::<BTreeMap<_, _>>().values() {
         libraries.add(code.path, code.source(folder).as_deref());
@@ -168,16 +177,23 @@ impl<'a> MappedCode<'a> {
     /// From `START-END PERMISSIONS OFFSET DEVICE INODE PATH`.
     fn parse(line: &'a [u8]) -> Option<Self> {
         let (fields, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
-        let fields = str::from_utf8(fields).ok()?.split_whitespace().collect::<Vec<_>>();
+        let fields = str::from_utf8(fields)
+            .ok()?
+            .split_whitespace()
+            .collect::<Vec<_>>();
         let [range, permissions, _, _, inode] = fields[..] else {
             return None;
         };
-        let (start, end) = range.split_once('-').filter(|_| permissions.contains('x'))?;
+        let (start, end) = range
+            .split_once('-')
+            .filter(|_| permissions.contains('x'))?;
         let address = |hex| u64::from_str_radix(hex, 16).ok();
         Some(Self {
             range: (address(start)?, address(end)?),
             inode: inode.parse().ok()?,
-            path: Path::new(OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path))),
+            path: Path::new(OsStr::from_bytes(
+                path.strip_suffix(b" (deleted)").unwrap_or(path),
+            )),
         })
     }
 
@@ -185,9 +201,15 @@ impl<'a> MappedCode<'a> {
     /// The path is from the job's root if it has its own mounts, and otherwise from ours.
     fn source(&self, folder: &Path) -> Option<PathBuf> {
         let (start, end) = self.range;
-        let exact = Some(folder.join(format!("map_files/{start:x}-{end:x}"))).filter(|file| file.exists());
+        let exact =
+            Some(folder.join(format!("map_files/{start:x}-{end:x}"))).filter(|file| file.exists());
         let in_its_root = folder.join("root").join(self.path.strip_prefix("/").ok()?);
-        let is_same = |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.ino() == self.inode);
-        exact.or_else(|| [in_its_root, self.path.to_owned()].into_iter().find(is_same))
+        let is_same =
+            |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.ino() == self.inode);
+        exact.or_else(|| {
+            [in_its_root, self.path.to_owned()]
+                .into_iter()
+                .find(is_same)
+        })
     }
 }

@@ -15,12 +15,16 @@ pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>) -> Value {
         Verdict::Unconfirmed(obstacle) => Some(obstacle.cause().to_owned()),
         _ => None,
     };
+    let sequence = match verdict {
+        Verdict::Refuted(refutation) => refutation.sequence(),
+        _ => &[],
+    };
     let passed_over = (provenance.passed_over().iter())
         .map(|source| json!({"name": source.source(), "reason": source.reason().to_string()}));
     let report = findings.host.report();
     let steps = report.steps().map(|(step, outcome)| {
         let (outcome, reason) = describe(outcome);
-        json!({"name": step.name(), "outcome": outcome, "reason": reason})
+        json!({"name": step.name(), "outcome": outcome, "reason": reason, "pin_source": findings.host.source_of(step)})
     });
     let (answer, silence) = split(&findings.answer);
     let variables = findings.variables.iter();
@@ -31,6 +35,7 @@ pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>) -> Value {
         "next_steps": advice.steps,
         "copy_on_fork": verdict.name(),
         "reason": reason,
+        "sequence": sequence,
         "pin_source": provenance.source(),
         "lost": provenance.lost().iter().map(|lost| lost.name()).collect::<Value>(),
         "passed_over": passed_over.collect::<Value>(),

@@ -60,10 +60,14 @@ impl Libraries {
         let text = file.and_then(text).unwrap_or_default();
         if symbols.verbs || version.is_some() {
             let by_name = |since| version.map(|version| version >= since);
-            let asks = symbols.verbs.then_some(symbols.defines_ask).or(by_name(ASKS_SINCE));
+            let asks = symbols
+                .verbs
+                .then_some(symbols.defines_ask)
+                .or(by_name(ASKS_SINCE));
             // The drivers' private interface has the number of the release that last changed it.
-            let is_new = (text.split("IBVERBS_PRIVATE_").skip(1))
-                .any(|rest| rest.split('\0').next().and_then(|n| n.parse().ok()) >= Some(TRUSTS_SINCE));
+            let is_new = (text.split("IBVERBS_PRIVATE_").skip(1)).any(|rest| {
+                rest.split('\0').next().and_then(|n| n.parse().ok()) >= Some(TRUSTS_SINCE)
+            });
             let by_content = is_new.then_some(true).or(asks.filter(|asks| !asks));
             self.verbs.push(Verbs {
                 path: path.to_owned(),
@@ -87,7 +91,9 @@ impl Libraries {
 
     /// A libfabric that aborts at a fork whatever the kernel says.
     pub(super) fn deaf_fabric(&self) -> Option<&Fabric> {
-        self.fabric.iter().find(|copy| copy.aborts_at_fork && !copy.asks)
+        self.fabric
+            .iter()
+            .find(|copy| copy.aborts_at_fork && !copy.asks)
     }
 
     pub(super) fn deaf_verbs(&self) -> Option<&Verbs> {
@@ -99,7 +105,11 @@ impl Libraries {
 fn open(path: &Path) -> Option<File> {
     fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    File::options().read(true).custom_flags(flags).open(path).ok()
+    File::options()
+        .read(true)
+        .custom_flags(flags)
+        .open(path)
+        .ok()
 }
 
 fn text(mut file: File) -> Option<String> {
@@ -128,7 +138,10 @@ impl Symbols {
             let sections = elf.section_headers();
             let table = sections.iter().find(|section| section.sh_type == kind);
             let names = table.and_then(|table| sections.get(table.sh_link as usize));
-            if [table, names].iter().any(|part| part.is_none_or(|part| part.sh_size > READ_LIMIT)) {
+            if [table, names]
+                .iter()
+                .any(|part| part.is_none_or(|part| part.sh_size > READ_LIMIT))
+            {
                 continue;
             }
             let (table, names) = match kind {
@@ -163,8 +176,12 @@ fn is_fabric_version(word: &str) -> bool {
     let starts_with_digit = |part: &str| part.starts_with(|c: char| c.is_ascii_digit());
     let mut parts = word.splitn(3, '.');
     matches!(parts.next(), Some("1" | "2"))
-        && parts.next().is_some_and(|minor| minor.parse::<u8>().is_ok())
-        && parts.next().is_some_and(|rest| starts_with_digit(rest) && rest.len() < 16)
+        && parts
+            .next()
+            .is_some_and(|minor| minor.parse::<u8>().is_ok())
+        && parts
+            .next()
+            .is_some_and(|rest| starts_with_digit(rest) && rest.len() < 16)
 }
 
 #[cfg(test)]
@@ -181,7 +198,11 @@ mod tests {
             ("libibverbs.so.12.1.60", None),
             ("libmlx5.so.1.24.44.0", None),
         ] {
-            assert_eq!(release_in_name(&Path::new("/lib").join(name)), release, "{name}");
+            assert_eq!(
+                release_in_name(&Path::new("/lib").join(name)),
+                release,
+                "{name}"
+            );
         }
     }
 }

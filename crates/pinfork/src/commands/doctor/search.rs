@@ -11,7 +11,9 @@ use super::libraries::Libraries;
 pub(super) fn libraries() -> Libraries {
     let preloaded = env::var_os("LD_PRELOAD").unwrap_or_default();
     let preloaded = preloaded.as_bytes().split(|byte| b": ".contains(byte));
-    let mut paths = preloaded.map(|path| PathBuf::from(OsStr::from_bytes(path))).collect::<Vec<_>>();
+    let mut paths = preloaded
+        .map(|path| PathBuf::from(OsStr::from_bytes(path)))
+        .collect::<Vec<_>>();
     let (wheels, folders) = (wheel_folders(), loader_folders());
     for name in ["libibverbs", "libfabric"] {
         paths.extend(wheels.iter().filter_map(|folder| copy_in(folder, name)));
@@ -39,7 +41,9 @@ fn copy_in(folder: &Path, name: &str) -> Option<PathBuf> {
 
 /// In the loader's order. conda's programs name their own `lib` first.
 fn loader_folders() -> Vec<PathBuf> {
-    let conda = listed("CONDA_PREFIX").into_iter().map(|prefix| prefix.join("lib"));
+    let conda = listed("CONDA_PREFIX")
+        .into_iter()
+        .map(|prefix| prefix.join("lib"));
     // Whatever its format, the cache holds each library's path as a C string.
     let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
     let cached = (cache.split(|&byte| byte == 0))
@@ -51,16 +55,28 @@ fn loader_folders() -> Vec<PathBuf> {
     let built_in = [&multiarch, "lib64", "lib"]
         .map(|folder| ["/", "/usr"].map(|root| Path::new(root).join(folder)));
     // Only musl's loader looks in the last.
-    let last = built_in.into_iter().flatten().chain(["/usr/local/lib".into()]);
-    (listed("LD_LIBRARY_PATH").into_iter().chain(conda).chain(cached).chain(last)).collect()
+    let last = built_in
+        .into_iter()
+        .flatten()
+        .chain(["/usr/local/lib".into()]);
+    (listed("LD_LIBRARY_PATH")
+        .into_iter()
+        .chain(conda)
+        .chain(cached)
+        .chain(last))
+    .collect()
 }
 
 /// The `NAME.libs` folders in which the active Python's wheels keep their own copies.
 fn wheel_folders() -> Vec<PathBuf> {
-    let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().flat_map(listed).next();
+    let active = ["VIRTUAL_ENV", "CONDA_PREFIX"]
+        .into_iter()
+        .flat_map(listed)
+        .next();
     let prefix = active.unwrap_or_else(|| "/usr/local".into());
     let pythons = entries(&prefix.join("lib"), |name| name.starts_with("python"));
-    let sites = (pythons.iter()).flat_map(|python| entries(python, |name| name.ends_with("-packages")));
+    let sites =
+        (pythons.iter()).flat_map(|python| entries(python, |name| name.ends_with("-packages")));
     (listed("PYTHONPATH").into_iter().chain(sites))
         .flat_map(|site| entries(&site, |name| name.ends_with(".libs")))
         .collect()

@@ -1,6 +1,6 @@
 //! The findings for a person: the conclusion and the next step, and on request the grounds.
 
-use pinfork_mm::Verdict;
+use pinfork_mm::{Gap, Verdict};
 
 use super::findings::{Answer, Findings, NOT_COVERED, describe};
 use super::gpu::GpuFindings;
@@ -12,14 +12,24 @@ pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>, is_verbose:
     let (mut page, advice) = (Page::default(), findings.advice());
     page.line("", advice.conclusion);
     page.numbered(&advice.steps);
-    let more = if is_verbose { "" } else { " -v gives the grounds." };
+    let more = if is_verbose {
+        ""
+    } else {
+        " -v gives the grounds."
+    };
     let verdict = findings.host.verdict();
-    page.heading(format_args!("Copy-on-fork: {} by the experiment.{more}", verdict.name()));
+    page.heading(format_args!(
+        "Copy-on-fork: {} by the experiment.{more}",
+        verdict.name()
+    ));
     match verdict {
         Verdict::Refuted(refutation) => page.line("  Seen: ", refutation),
         Verdict::Unconfirmed(obstacle) if is_verbose => {
             page.line("  Cause: ", obstacle.cause());
-            page.line("  ", format_args!("To get a verdict, {}.", obstacle.advice()));
+            page.line(
+                "  ",
+                format_args!("To get a verdict, {}.", obstacle.advice()),
+            );
         }
         _ => {}
     }
@@ -31,6 +41,7 @@ pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>, is_verbose:
         machine(&mut page, findings);
         sources(&mut page, findings);
         steps(&mut page, findings);
+        gaps(&mut page, findings);
         page.heading("What no verdict covers");
         page.line("  ", NOT_COVERED);
     }
@@ -52,15 +63,24 @@ fn process(page: &mut Page, findings: &Findings, job: &Job) {
     let origin = match job.server {
         Some(Server::Answers(_)) => ", from pinfork",
         Some(Server::StepsAside) => ", from the kernel, to which the agent left it",
-        None if findings.hears_is_inferred => ", judging by this namespace: only root can enter its own",
+        None if findings.hears_is_inferred => {
+            ", judging by this namespace: only root can enter its own"
+        }
         Some(Server::Dead | Server::Unknown) | None => "",
     };
     page.row("its answer", answer(&findings.hears) + origin);
     let (mappings, memlock) = (job.mappings, job.memlock);
-    let most = mappings.limit.map_or("an unknown maximum".into(), |most| most.to_string());
-    let limit = memlock.limit.map_or("unlimited".into(), |limit| format!("{} KiB", limit / 1024));
+    let most = mappings
+        .limit
+        .map_or("an unknown maximum".into(), |most| most.to_string());
+    let limit = memlock
+        .limit
+        .map_or("unlimited".into(), |limit| format!("{} KiB", limit / 1024));
     page.row("mappings", format_args!("{} of {most}", mappings.used));
-    page.row("memlock", format_args!("{limit}, with {} KiB pinned", memlock.used / 1024));
+    page.row(
+        "memlock",
+        format_args!("{limit}, with {} KiB pinned", memlock.used / 1024),
+    );
 }
 
 fn machine(page: &mut Page, findings: &Findings) {
@@ -79,7 +99,10 @@ fn machine(page: &mut Page, findings: &Findings) {
 fn libraries_and_variables(page: &mut Page, findings: &Findings, is_verbose: bool) {
     let Libraries { verbs, fabric } = &findings.libraries;
     let word = |does: Option<bool>| does.map_or("unknown", |does| if does { "yes" } else { "no" });
-    let mut library = |name, path: &std::path::Path, version: Option<String>, facts: [(&str, Option<bool>); 2]| {
+    let mut library = |name,
+                       path: &std::path::Path,
+                       version: Option<String>,
+                       facts: [(&str, Option<bool>); 2]| {
         let version = version.map_or(String::new(), |version| format!(" ({version})"));
         page.row(name, format_args!("{}{version}", path.display()));
         for (what, does) in facts.into_iter().filter(|_| is_verbose) {
@@ -87,23 +110,65 @@ fn libraries_and_variables(page: &mut Page, findings: &Findings, is_verbose: boo
         }
     };
     for copy in verbs {
-        let facts = [("asks the kernel", copy.asks), ("drops MADV_DONTFORK on hearing 1", copy.drops_dontfork)];
-        library("libibverbs", &copy.path, copy.version.map(|v| format!("rdma-core {v}")), facts);
+        let facts = [
+            ("asks the kernel", copy.asks),
+            ("drops MADV_DONTFORK on hearing 1", copy.drops_dontfork),
+        ];
+        library(
+            "libibverbs",
+            &copy.path,
+            copy.version.map(|v| format!("rdma-core {v}")),
+            facts,
+        );
     }
     for copy in fabric {
-        let facts = [("asks the kernel", Some(copy.asks)), ("can abort at a fork", Some(copy.aborts_at_fork))];
+        let facts = [
+            ("asks the kernel", Some(copy.asks)),
+            ("can abort at a fork", Some(copy.aborts_at_fork)),
+        ];
         library("libfabric", &copy.path, copy.version.clone(), facts);
     }
     if verbs.is_empty() {
-        let why = if findings.job.is_some() { "none is mapped" } else { "not found on the library path" };
+        let why = if findings.job.is_some() {
+            "none is mapped"
+        } else {
+            "not found on the library path"
+        };
         page.row("libibverbs", why);
     }
     if findings.variables.is_empty() && is_verbose {
         page.row("variables", "none that bears on fork is set");
     }
     for variable in &findings.variables {
-        let meaning = if is_verbose { format!(" ({})", variable.meaning) } else { String::new() };
-        page.row("variable", format_args!("{}={}{meaning}", variable.name, variable.value));
+        let meaning = if is_verbose {
+            format!(" ({})", variable.meaning)
+        } else {
+            String::new()
+        };
+        page.row(
+            "variable",
+            format_args!("{}={}{meaning}", variable.name, variable.value),
+        );
+    }
+}
+
+fn gaps(page: &mut Page, findings: &Findings) {
+    let report = findings.host.report();
+    // A skipped step has given its reason already.
+    let is_listed = |gap: &Gap| report.steps().any(|(step, _)| gap.step() == Some(step));
+    for (word, gaps) in [
+        ("left out", report.left_out()),
+        ("assumed", report.assumed()),
+    ] {
+        for gap in gaps.iter().filter(|gap| !is_listed(gap)) {
+            page.line(&format!("  {word:9}"), gap);
+        }
+    }
+    if let Verdict::Refuted(refutation) = report.verdict()
+        && !refutation.sequence().is_empty()
+    {
+        page.heading("The shortest sequence that shows it");
+        page.numbered(refutation.sequence());
     }
 }
 
@@ -116,7 +181,11 @@ fn sources(page: &mut Page, findings: &Findings) {
             format_args!("passed over: {}", source.reason()),
         );
     }
-    let lost = provenance.lost().iter().map(ToString::to_string).collect::<Vec<_>>();
+    let lost = provenance
+        .lost()
+        .iter()
+        .map(ToString::to_string)
+        .collect::<Vec<_>>();
     match provenance.source() {
         Some(source) if lost.is_empty() => page.row(source, "used"),
         Some(source) => page.row(
@@ -135,7 +204,14 @@ fn steps(page: &mut Page, findings: &Findings) {
     };
     for (step, outcome) in findings.host.report().steps() {
         let (word, reason) = describe(outcome);
-        page.line(&format!("  {word:9}"), step);
+        let source = findings.host.source_of(step);
+        match source.filter(|&source| Some(source) != findings.host.provenance().source()) {
+            Some(source) => page.line(
+                &format!("  {word:9}"),
+                format_args!("{step} (with {source})"),
+            ),
+            None => page.line(&format!("  {word:9}"), step),
+        }
         // One obstacle often blocks every step.
         if let Some(why) = &reason
             && (word != "blocked" || reason != said)
@@ -145,4 +221,3 @@ fn steps(page: &mut Page, findings: &Findings) {
         }
     }
 }
-

@@ -14,11 +14,26 @@ const KNOWN: &[(&str, &str)] = &[
     (FORK_SAFE[0], HIDES),
     (FORK_SAFE[1], HIDES),
     (EFA_FORK_SAFE, HIDES),
-    (HUGE_PAGES[0], "lets that workaround handle huge pages, slowly"),
-    (HUGE_PAGES[1], "decides whether EFA uses huge pages, which rule that workaround out"),
-    ("FI_FORK_UNSAFE", "tells libfabric that the program never forks"),
-    ("UCX_IB_FORK_INIT", "decides whether UCX turns that workaround on"),
-    ("OMPI_MCA_mpi_warn_on_fork", "decides whether Open MPI warns at a fork"),
+    (
+        HUGE_PAGES[0],
+        "lets that workaround handle huge pages, slowly",
+    ),
+    (
+        HUGE_PAGES[1],
+        "decides whether EFA uses huge pages, which rule that workaround out",
+    ),
+    (
+        "FI_FORK_UNSAFE",
+        "tells libfabric that the program never forks",
+    ),
+    (
+        "UCX_IB_FORK_INIT",
+        "decides whether UCX turns that workaround on",
+    ),
+    (
+        "OMPI_MCA_mpi_warn_on_fork",
+        "decides whether Open MPI warns at a fork",
+    ),
 ];
 
 /// A variable that is set.
@@ -33,7 +48,11 @@ impl Variable {
     pub(super) fn all(lookup: impl Fn(&str) -> Option<OsString>) -> Vec<Self> {
         let set = |&(name, meaning): &(&'static str, &'static str)| {
             let value = lookup(name)?.to_string_lossy().into_owned();
-            Some(Self { name, meaning, value })
+            Some(Self {
+                name,
+                meaning,
+                value,
+            })
         };
         KNOWN.iter().filter_map(set).collect()
     }

@@ -2,7 +2,9 @@
 
 use std::os::unix::fs::symlink;
 
-use pinfork_testkit::{Need, cuda_toolkit, require, run, scratch, stand_in_for_cuda, stand_in_for_gdrcopy};
+use pinfork_testkit::{
+    Need, cuda_toolkit, require, run, scratch, stand_in_for_cuda, stand_in_for_gdrcopy,
+};
 use serde_json::{Value, json};
 
 use super::{diagnose, flowed};
@@ -23,13 +25,23 @@ fn each_kind_of_memory_gets_its_finding_and_no_verdict_changes() {
     let mut found = diagnose(&mut doctor(), &["--gpu"]);
     let gpu = found["gpu"].take();
     let memory = gpu["memory"].as_array().unwrap().iter();
-    let rows = memory.map(|kind| json!([kind["kind"], kind["parent_and_gpu_agree"], kind["child"]]));
-    let expected = json!([["registered", false, "snapshot"], ["allocated", true, "shared"], ["gdrcopy", true, "none"]]);
+    let rows =
+        memory.map(|kind| json!([kind["kind"], kind["parent_and_gpu_agree"], kind["child"]]));
+    let expected = json!([
+        ["registered", false, "snapshot"],
+        ["allocated", true, "shared"],
+        ["gdrcopy", true, "none"]
+    ]);
     assert_eq!(rows.collect::<Value>(), expected);
     assert_eq!(found, diagnose(&mut doctor(), &[]));
 
     let text = flowed(&run(doctor().args(["doctor", "--gpu"])));
-    for part in ["NO LONGER AGREE", "start workers with spawn", "a mix of old and new", "crashes"] {
+    for part in [
+        "NO LONGER AGREE",
+        "start workers with spawn",
+        "a mix of old and new",
+        "crashes",
+    ] {
         assert!(text.contains(part), "{part:?} is not in\n{text}");
     }
 }
@@ -40,7 +52,13 @@ fn the_real_stub_is_no_gpu() {
     let folder = scratch();
     let stub = cuda_toolkit().join("lib/stubs/libcuda.so");
     symlink(stub, folder.path().join("libcuda.so.1")).unwrap();
-    let found = diagnose(pinfork(&[]).env("LD_LIBRARY_PATH", folder.path()), &["--gpu"]);
+    let found = diagnose(
+        pinfork(&[]).env("LD_LIBRARY_PATH", folder.path()),
+        &["--gpu"],
+    );
     let reason = "no GPU: cuInit: this libcuda is the stub for linking, not a driver";
-    assert_eq!(found["gpu"], json!({"name": null, "reason": reason, "memory": []}));
+    assert_eq!(
+        found["gpu"],
+        json!({"name": null, "reason": reason, "memory": []})
+    );
 }

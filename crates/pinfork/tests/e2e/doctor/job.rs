@@ -8,8 +8,8 @@ use std::process::{Child, Command, Stdio};
 use pinfork_testkit::{Need, compile, conda, require, run, scratch, vm};
 use serde_json::{Value, json};
 
-use super::libraries::{DEBIAN, libfabric_that_never_asks};
 use super::diagnose;
+use super::libraries::{DEBIAN, libfabric_that_never_asks};
 use crate::{PINFORK, pinfork};
 
 /// A running `idle_job`, which must still be well when this is dropped.
@@ -24,9 +24,15 @@ fn build(folder: &Path, flags: &[&str]) -> PathBuf {
 
 impl Job {
     fn start(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut pid = String::new();
-        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut pid).unwrap();
+        BufReader::new(child.stdout.as_mut().unwrap())
+            .read_line(&mut pid)
+            .unwrap();
         pid.pop().expect("the job starts");
         Self { child, pid }
     }
@@ -51,12 +57,17 @@ fn libraries_are_known_whatever_their_names_and_wherever_they_are() {
     // They exist only in the job's own mounts, and one is deleted once it is loaded.
     let script = "mount -t tmpfs own /mnt && cp \"$1\" /mnt/a && cp \"$2\" '/mnt/b c' && exec \"$0\" /mnt/a '/mnt/b c'";
     let mut command = Command::new("unshare");
-    command.args(["-mnpf", "sh", "-c", script]).arg(build(folder.path(), &[]));
-    command.arg(conda().join("lib/libibverbs.so.1")).arg(format!("{DEBIAN}/libfabric.so.1"));
+    command
+        .args(["-mnpf", "sh", "-c", script])
+        .arg(build(folder.path(), &[]));
+    command
+        .arg(conda().join("lib/libibverbs.so.1"))
+        .arg(format!("{DEBIAN}/libfabric.so.1"));
     let job = Job::start(&mut command);
     fs::remove_file(format!("/proc/{}/root/mnt/a", job.pid)).unwrap();
     let found = job.diagnose();
-    let verbs = json!({"path": "/mnt/a", "version": null, "asks_kernel": true, "drops_dontfork": true});
+    let verbs =
+        json!({"path": "/mnt/a", "version": null, "asks_kernel": true, "drops_dontfork": true});
     assert_eq!(found["libibverbs"], json!([verbs]));
     let fabric = json!({"path": "/mnt/b c", "version": "1.17.0", "asks_kernel": true, "aborts_at_fork": true});
     assert_eq!(found["libfabric"], json!([fabric]));
@@ -65,9 +76,18 @@ fn libraries_are_known_whatever_their_names_and_wherever_they_are() {
 
 #[test]
 fn a_user_examines_a_rootless_container_with_a_static_libibverbs() {
-    require!(Need::Root, Need::UserNamespaces, Need::Package("libibverbs-dev"));
+    require!(
+        Need::Root,
+        Need::UserNamespaces,
+        Need::Package("libibverbs-dev")
+    );
     let folder = scratch();
-    let flags = ["-Wl,-u,ibv_cmd_reg_mr,-u,ibv_fork_init", "-l:libibverbs.a", "-lnl-route-3", "-lnl-3"];
+    let flags = [
+        "-Wl,-u,ibv_cmd_reg_mr,-u,ibv_fork_init",
+        "-l:libibverbs.a",
+        "-lnl-route-3",
+        "-lnl-3",
+    ];
     let program = build(folder.path(), &flags);
     let doctor = folder.path().join("pinfork");
     fs::copy(PINFORK, &doctor).unwrap();
@@ -83,7 +103,10 @@ fn a_user_examines_a_rootless_container_with_a_static_libibverbs() {
     assert_eq!(found["job"]["hears"]["inferred"], true);
 
     let ran = run(as_nobody().arg(&doctor).args(["doctor", "--pid", "1"]));
-    assert!(ran.status == 1 && ran.stderr.contains("Run this as its user"), "{ran:#?}");
+    assert!(
+        ran.status == 1 && ran.stderr.contains("Run this as its user"),
+        "{ran:#?}"
+    );
 }
 
 #[test]
@@ -92,14 +115,20 @@ fn limits_and_fork_variables_are_shown_and_no_other_variable() {
     let most = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
     let most = most.trim().parse::<u64>().unwrap();
     let mut command = Command::new("prlimit");
-    command.arg("--memlock=65536").arg(build(folder.path(), &[]));
+    command
+        .arg("--memlock=65536")
+        .arg(build(folder.path(), &[]));
     command.env("MAPPINGS", (most / 10 * 9).to_string());
     let job = Job::start(command.envs([("IBV_FORK_SAFE", "1"), ("IBV_FORK_SAFE_KEY", "s3cret")]));
     let found = job.diagnose();
     assert_eq!(found["environment"], json!({"IBV_FORK_SAFE": "1"}));
     assert_eq!(found["job"]["memlock"], json!({"used": 0, "limit": 65536}));
     assert_eq!(found["job"]["mappings"]["limit"], most);
-    assert!(found["next_steps"].to_string().contains("Raise vm.max_map_count"));
+    assert!(
+        found["next_steps"]
+            .to_string()
+            .contains("Raise vm.max_map_count")
+    );
     let text = run(&mut pinfork(&["doctor", "-vvv", "--pid", &job.pid]));
     assert!(text.stdout.contains("64 KiB") && !format!("{text:?}{found}").contains("s3cret"));
 }
@@ -112,15 +141,35 @@ fn a_job_is_advised_on_its_own_libraries() {
     let deaf = libfabric_that_never_asks(folder.path());
     // The renamed call is nowhere, so it needs a stand-in in order to load.
     let spoon = folder.path().join("spoon.so");
-    fs::write(folder.path().join("spoon.map"), "IBVERBS_1.13 { global: *; };").unwrap();
-    fs::write(folder.path().join("spoon.c"), "int ibv_is_spoon_available_(void) { return 0; }").unwrap();
-    let cc = ["-shared", "-o", "spoon.so", "spoon.c", "-Wl,--version-script=spoon.map"];
+    fs::write(
+        folder.path().join("spoon.map"),
+        "IBVERBS_1.13 { global: *; };",
+    )
+    .unwrap();
+    fs::write(
+        folder.path().join("spoon.c"),
+        "int ibv_is_spoon_available_(void) { return 0; }",
+    )
+    .unwrap();
+    let cc = [
+        "-shared",
+        "-o",
+        "spoon.so",
+        "spoon.c",
+        "-Wl,--version-script=spoon.map",
+    ];
     run(Command::new("cc").args(cc).current_dir(folder.path())).success();
-    for (library, step) in [(deaf, "Keep RDMAV_FORK_SAFE"), ("libfabric.so.1".into(), "unset RDMAV_FORK_SAFE")] {
+    for (library, step) in [
+        (deaf, "Keep RDMAV_FORK_SAFE"),
+        ("libfabric.so.1".into(), "unset RDMAV_FORK_SAFE"),
+    ] {
         let mut command = pinfork(&["run", "--always-serve", "--"]);
         command.arg(&program).arg(library).env("LD_PRELOAD", &spoon);
         let found = Job::start(command.env("RDMAV_FORK_SAFE", "1")).diagnose();
-        assert!(found["next_steps"][0].to_string().contains(step), "{found:#}");
+        assert!(
+            found["next_steps"][0].to_string().contains(step),
+            "{found:#}"
+        );
     }
 }
 
@@ -130,16 +179,30 @@ fn a_dead_server_is_the_headline() {
     let program = build(folder.path(), &[]);
     let zero = Job::start(pinfork(&["run", "--pin-sources=vmsplice", "--"]).arg(&program));
     assert_eq!(zero.diagnose()["job"]["hears"]["answer"], 0);
-    let job = Job::start(pinfork(&["run", "--always-serve", "--"]).arg(&program).arg("libm.so.6"));
+    let job = Job::start(
+        pinfork(&["run", "--always-serve", "--"])
+            .arg(&program)
+            .arg("libm.so.6"),
+    );
     let found = job.diagnose();
-    assert_eq!((&found["job"]["server"], &found["job"]["hears"]["answer"]), (&json!("serving"), &json!(1)));
-    assert_eq!(found["conclusion"], "This job hears 1, and nothing needs doing.");
+    assert_eq!(
+        (&found["job"]["server"], &found["job"]["hears"]["answer"]),
+        (&json!("serving"), &json!(1))
+    );
+    assert_eq!(
+        found["conclusion"],
+        "This job hears 1, and nothing needs doing."
+    );
 
     let is_its_server = |process: &PathBuf| {
         let read = |name| fs::read_to_string(process.join(name)).unwrap_or_default();
-        read("comm") == "pinfork-serve\n" && read("cmdline").contains(&format!("{}\0libm", program.display()))
+        read("comm") == "pinfork-serve\n"
+            && read("cmdline").contains(&format!("{}\0libm", program.display()))
     };
-    let mut processes = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    let mut processes = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .map(|entry| entry.path());
     let server = processes.find(is_its_server).unwrap();
     let kill = "kill -9 \"${0##*/}\"; while [ -e \"$0/exe\" ]; do sleep 0.01; done";
     run(Command::new("sh").args(["-c", kill]).arg(server)).success();
@@ -158,14 +221,23 @@ fn linux_is_asked_in_the_jobs_own_namespace() {
     vm.args(["-n", "1", "setsid", "-w", "sh", "-c", script, PINFORK]);
     let ran = run(vm.arg(build(folder.path(), &[])));
     let found = serde_json::from_str::<Value>(&ran.stdout).unwrap_or_else(|_| panic!("{ran:#?}"));
-    assert_eq!(found["job"]["hears"], json!({"answer": 1, "reason": null, "inferred": false}));
-    assert_eq!((&found["job"]["server"], &found["next_steps"]), (&Value::Null, &json!([])));
+    assert_eq!(
+        found["job"]["hears"],
+        json!({"answer": 1, "reason": null, "inferred": false})
+    );
+    assert_eq!(
+        (&found["job"]["server"], &found["next_steps"]),
+        (&Value::Null, &json!([]))
+    );
 }
 
 #[test]
 fn a_process_that_is_not_there_is_an_error_with_a_way_out() {
     let ran = run(&mut pinfork(&["doctor", "--pid", "2147483647"]));
     assert_eq!((ran.status, &*ran.stdout), (1, ""));
-    assert!(ran.stderr.contains("there is no process 2147483647 here"), "{ran:#?}");
+    assert!(
+        ran.stderr.contains("there is no process 2147483647 here"),
+        "{ran:#?}"
+    );
     assert_eq!(run(&mut pinfork(&["doctor", "--pid", "0"])).status, 2);
 }

@@ -89,7 +89,10 @@ fn copies_in_wheels_and_environments_come_first() {
     ] {
         let found = diagnose(pinfork(&[]).env(variable, value), &[]);
         assert_eq!(found["rdma_core"]["path"], json!(expected), "{variable}");
-        assert!(found["rdma_core"]["version"].as_u64() >= Some(48), "{variable}");
+        assert!(
+            found["rdma_core"]["version"].as_u64() >= Some(48),
+            "{variable}"
+        );
     }
 }
 
@@ -97,7 +100,10 @@ fn copies_in_wheels_and_environments_come_first() {
 fn an_image_needs_no_loader_cache() {
     require!(Need::Package("libibverbs1"), Need::UserNamespaces);
     let script = "mount --bind /dev/null /etc/ld.so.cache && exec \"$0\" \"$@\"";
-    let found = diagnose(Command::new("unshare").args(["-rm", "sh", "-c", script, PINFORK]), &[]);
+    let found = diagnose(
+        Command::new("unshare").args(["-rm", "sh", "-c", script, PINFORK]),
+        &[],
+    );
     assert_eq!(found["rdma_core"]["version"], 44);
 }
 
@@ -108,7 +114,12 @@ fn real_builds_of_libfabric_are_recognised() {
     let fields = ["version", "asks_kernel", "aborts_at_fork"].map(|field| &found[field]);
     assert_eq!(json!(fields), json!(["1.17.0", true, true]));
     let found = diagnose(pinfork(&[]).env("CONDA_PREFIX", conda()), &[]);
-    assert!(found["libfabric"][0]["version"].as_str().unwrap().starts_with("2."));
+    assert!(
+        found["libfabric"][0]["version"]
+            .as_str()
+            .unwrap()
+            .starts_with("2.")
+    );
 }
 
 #[test]
@@ -117,16 +128,39 @@ fn the_variable_that_keeps_a_job_alive_is_kept() {
     let folder = scratch();
     libfabric_that_never_asks(folder.path());
     for (variable, value, step) in [
-        ("RDMAV_FORK_SAFE", "1", "Keep RDMAV_FORK_SAFE, or upgrade libfabric"),
-        ("IBV_FORK_SAFE", "0", "Keep IBV_FORK_SAFE, or upgrade libfabric"),
-        ("FI_EFA_FORK_SAFE", "On", "Keep FI_EFA_FORK_SAFE, or upgrade libfabric"),
+        (
+            "RDMAV_FORK_SAFE",
+            "1",
+            "Keep RDMAV_FORK_SAFE, or upgrade libfabric",
+        ),
+        (
+            "IBV_FORK_SAFE",
+            "0",
+            "Keep IBV_FORK_SAFE, or upgrade libfabric",
+        ),
+        (
+            "FI_EFA_FORK_SAFE",
+            "On",
+            "Keep FI_EFA_FORK_SAFE, or upgrade libfabric",
+        ),
         ("FI_EFA_FORK_SAFE", "0", "set RDMAV_FORK_SAFE=1"),
     ] {
         let mut doctor = hearing_1();
-        let found = diagnose(doctor.env("LD_LIBRARY_PATH", folder.path()).env(variable, value), &[]);
-        assert_eq!(found["conclusion"], "Programs that ask hear 1, but this libfabric never asks.");
+        let found = diagnose(
+            doctor
+                .env("LD_LIBRARY_PATH", folder.path())
+                .env(variable, value),
+            &[],
+        );
+        assert_eq!(
+            found["conclusion"],
+            "Programs that ask hear 1, but this libfabric never asks."
+        );
         let steps = found["next_steps"].to_string();
-        assert!(steps.contains(step) && !steps.to_lowercase().contains("unset"), "{steps}");
+        assert!(
+            steps.contains(step) && !steps.to_lowercase().contains("unset"),
+            "{steps}"
+        );
     }
 }
 
@@ -136,7 +170,10 @@ fn the_workaround_is_not_offered_where_it_would_abort_the_job() {
     for variable in ["FI_EFA_USE_HUGE_PAGE", "RDMAV_HUGEPAGES_SAFE"] {
         let mut doctor = deny.command(&["netlink-rdma", "listener"], PINFORK);
         let steps = diagnose(doctor.env(variable, "1"), &[])["next_steps"].to_string();
-        assert!(steps.contains("spawn") && !steps.contains("set RDMAV"), "{steps}");
+        assert!(
+            steps.contains("spawn") && !steps.contains("set RDMAV"),
+            "{steps}"
+        );
     }
 }
 
@@ -145,14 +182,21 @@ fn the_workaround_is_not_offered_where_it_would_abort_the_job() {
 fn libfabric_1_11_survives_on_the_advice_and_only_on_it() {
     let old = unpack("bullseye", &["libfabric1"]).join(&DEBIAN[1..]);
     let folder = scratch();
-    let job = compile("clients/fabric_fork.c", folder.path().join("job"), &["-lfabric"]);
+    let job = compile(
+        "clients/fabric_fork.c",
+        folder.path().join("job"),
+        &["-lfabric"],
+    );
     for (variable, survives, step) in [
         ("RDMAV_FORK_SAFE", true, "Keep RDMAV_FORK_SAFE"),
         ("FI_EFA_FORK_SAFE", false, "set RDMAV_FORK_SAFE=1"),
     ] {
         let under_run = |program: &Path| {
             let mut command = pinfork(&["run", "--always-serve", "--"]);
-            command.arg(program).env("LD_LIBRARY_PATH", &old).env(variable, "1");
+            command
+                .arg(program)
+                .env("LD_LIBRARY_PATH", &old)
+                .env(variable, "1");
             command
         };
         assert_eq!(run(&mut under_run(&job)).status == 0, survives);

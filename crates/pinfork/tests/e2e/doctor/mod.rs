@@ -44,11 +44,13 @@ fn a_silent_kernel_gets_run_as_its_cure() {
         return;
     }
     let deny = Deny::build();
-    let ran = run(deny.command(&["netlink-rdma"], PINFORK).args(["doctor", "-v"]));
+    let ran = run(deny
+        .command(&["netlink-rdma"], PINFORK)
+        .args(["doctor", "-v"]));
     let text = flowed(&ran);
     for part in [
         "Registered memory is safe across fork here, but programs are not told so",
-"Copy-on-fork: confirmed",
+        "Copy-on-fork: confirmed",
         "1. Start the job as `pinfork run -- COMMAND`.",
         "its own answer none, which libraries take as 0",
         "pinfork run can work here",
@@ -65,7 +67,7 @@ fn a_silent_kernel_gets_run_as_its_cure() {
     assert_eq!(found["kernel"]["answer"], Value::Null);
     assert_eq!(
         found["steps"][1],
-        json!({"name": "parent-writes", "outcome": "passed", "reason": null})
+        json!({"name": "parent-writes", "outcome": "passed", "reason": null, "pin_source": "io_uring_buffers2"})
     );
 }
 
@@ -148,7 +150,11 @@ fn a_container_that_hears_1_and_cannot_pin_needs_nothing() {
     inner.args(["doctor", "--pin-sources", "io_uring"]);
     let mut outer = pinfork(&["run", "--always-serve", "--"]);
     let ran = run(outer.arg(inner.get_program()).args(inner.get_args()));
-    assert!(ran.stdout.starts_with("Programs hear 1, and nothing needs doing.\n"), "{ran:#?}");
+    assert!(
+        ran.stdout
+            .starts_with("Programs hear 1, and nothing needs doing.\n"),
+        "{ran:#?}"
+    );
     assert!(!ran.stdout.contains("io_uring"), "{ran:#?}");
     assert_eq!(ran.status, 1);
 }
@@ -160,9 +166,15 @@ fn a_container_on_a_silent_kernel_is_sent_to_the_agent() {
     let script = "mount -t tmpfs run /run && touch /run/.containerenv && exec \"$@\"";
     for denied in [&["netlink-rdma"][..], &["netlink-rdma", "io_uring"]] {
         let mut container = deny.command(denied, "unshare");
-        let found = diagnose(container.args(["-rm", "sh", "-c", script, "sh", PINFORK]), &[]);
+        let found = diagnose(
+            container.args(["-rm", "sh", "-c", script, "sh", PINFORK]),
+            &[],
+        );
         let step = found["next_steps"][0].as_str().unwrap();
-        assert!(step.contains("`pinfork agent`") && !step.contains("io_uring"), "{step}");
+        assert!(
+            step.contains("`pinfork agent`") && !step.contains("io_uring"),
+            "{step}"
+        );
     }
 }
 
@@ -171,16 +183,27 @@ fn a_container_on_a_silent_kernel_is_sent_to_the_agent() {
 fn gvisor_is_told_to_answer_by_itself() {
     require!(Need::Root);
     let mut runsc = Command::new(unpack("trixie", &["runsc"]).join("usr/bin/runsc"));
-    let found = diagnose(runsc.args(["--network=none", "--ignore-cgroups", "do", PINFORK]), &[]);
+    let found = diagnose(
+        runsc.args(["--network=none", "--ignore-cgroups", "do", PINFORK]),
+        &[],
+    );
     let steps = found["next_steps"].to_string();
-    assert!(steps.contains("`--rdmaproxy`") && !steps.contains("io_uring"), "{steps}");
+    assert!(
+        steps.contains("`--rdmaproxy`") && !steps.contains("io_uring"),
+        "{steps}"
+    );
     assert_eq!(found["kernel"]["release"], "4.4.0");
 }
 
 #[test]
 fn the_short_report_is_about_ten_lines() {
     let deny = Deny::build();
-    for denied in [&[][..], &["netlink-rdma"], &["netlink-rdma", "io_uring"], &["listener"]] {
+    for denied in [
+        &[][..],
+        &["netlink-rdma"],
+        &["netlink-rdma", "io_uring"],
+        &["listener"],
+    ] {
         let text = run(deny.command(denied, PINFORK).arg("doctor")).stdout;
         assert!((4..=12).contains(&text.lines().count()), "{text}");
     }
