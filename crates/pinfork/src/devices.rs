@@ -10,10 +10,6 @@ use anyhow::{Context, Result, bail};
 pub(crate) use pinfork_devices::Devices;
 use pinfork_provider::Inventory;
 
-pub(crate) mod netlink {
-    pub(crate) use pinfork_devices::Netlink;
-}
-
 const CANNOT_LIST: &str =
     "cannot list the host's RDMA devices (--devices none or a file does without them)";
 

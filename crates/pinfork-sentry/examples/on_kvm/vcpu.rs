@@ -20,9 +20,9 @@ const TSS: u64 = DESCRIPTORS + 0x80;
 const IDT: u64 = DESCRIPTORS + 0x100;
 const STACK: u64 = DESCRIPTORS + PAGE_SIZE;
 
-/// Places in the page of handlers. An exception's is its vector.
 const PAGE_FAULT: u64 = 14;
-const SYSTEM_CALL: u64 = 32;
+/// Where `syscall` jumps. Nothing is mapped there, so it arrives as one more page fault.
+const SYSTEM_CALL: u64 = FIXED + BUFFER.end;
 
 const KERNEL_CODE: u64 = 8;
 const MSR_STAR: u32 = 0xc000_0081;
@@ -41,26 +41,24 @@ impl Vcpu {
     pub(crate) fn new(kvm: &Kvm, memory: &Arc<PhysicalMemory>) -> Result<Self> {
         let set = |at, value| memory.own().word(at).store(value, Ordering::Relaxed);
         set(DESCRIPTORS + KERNEL_CODE, 0x0020_9b00_0000_0000);
-        memory.own().write(TSS + 4, &(FIXED + STACK).to_le_bytes());
-        for vector in 0..SYSTEM_CALL {
-            // An interrupt gate. The handlers' addresses have no bits from 16 to 31.
+        memory.own().write(TSS + 36, &(FIXED + STACK).to_le_bytes());
+        for vector in 0..32 {
+            // An interrupt gate onto the TSS's first stack, to the `hlt` at the vector's offset.
+            // The handlers' addresses have no bits from 16 to 31.
             set(
                 IDT + 16 * vector,
-                0x8e << 40 | KERNEL_CODE << 16 | (HANDLERS + vector),
+                0x8e01 << 32 | KERNEL_CODE << 16 | (HANDLERS + vector),
             );
             set(IDT + 16 * vector + 8, FIXED >> 32);
         }
-        memory.own().write(HANDLERS, &[0xf4; 64]);
+        memory.own().write(HANDLERS, &[0xf4; 32]);
         // rep movsb; syscall
         memory.own().write(COPY_ROUTINE, &[0xf3, 0xa4, 0x0f, 0x05]);
 
         let fd = memory.create_vcpu()?;
         // KVM refuses long mode to a vCPU whose CPUID lacks it.
         fd.set_cpuid2(&kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?)?;
-        let msrs = [
-            (MSR_STAR, KERNEL_CODE << 32),
-            (MSR_LSTAR, FIXED + HANDLERS + SYSTEM_CALL),
-        ];
+        let msrs = [(MSR_STAR, KERNEL_CODE << 32), (MSR_LSTAR, SYSTEM_CALL)];
         let msrs = msrs.map(|(index, data)| kvm_msr_entry {
             index,
             data,
@@ -111,14 +109,10 @@ impl Vcpu {
     ) -> io::Result<()> {
         let (mut last_fault, mut tries) = (0, 0);
         while tries < MAX_FAULTS {
-            let handler = self.enter(tables, regs)?;
-            if handler == SYSTEM_CALL {
-                (regs.rip, regs.rflags) = (regs.rcx, regs.r11);
-                return Ok(());
-            }
-            if handler != PAGE_FAULT {
+            let vector = self.enter(tables, regs)?;
+            if vector != PAGE_FAULT {
                 return Err(io::Error::other(format!(
-                    "the guest took exception {handler}"
+                    "the guest took exception {vector}"
                 )));
             }
             let pushed = |index: u64| {
@@ -128,6 +122,10 @@ impl Vcpu {
                     .load(Ordering::Relaxed)
             };
             (regs.rsp, regs.rflags, regs.rip) = (pushed(2), pushed(3), pushed(5));
+            if regs.rip == SYSTEM_CALL {
+                (regs.rip, regs.rflags) = (regs.rcx, regs.r11);
+                return Ok(());
+            }
             let fault = match pushed(6) {
                 code if code & 1 << 4 != 0 => Fault::Execute,
                 code if code & 1 << 1 != 0 => Fault::Write,
@@ -143,7 +141,7 @@ impl Vcpu {
         )))
     }
 
-    /// Returns the handler in which the vCPU halted.
+    /// Returns the vector of the exception at which the vCPU halted.
     fn enter(&mut self, tables: &PageTables, regs: &mut kvm_regs) -> io::Result<u64> {
         self.fd.set_sregs(&kvm_sregs {
             cr3: tables.root(),

@@ -125,6 +125,8 @@ impl Findings {
             && self.server().map_or(self.is_supervised(), |server| {
                 server == Server::Answers(false)
             });
+        let can_run =
+            verdict.evidence().is_some() && self.run_obstacle.is_none() && !is_from_pinfork;
         let cure = if is_from_pinfork {
             "The 0 seems to come from an outer `pinfork run` or agent, which found no evidence where \
              it started. Its warning says why."
@@ -133,24 +135,22 @@ impl Findings {
             "This is gVisor, which answers by itself when runsc has `--rdmaproxy` and the container \
              has an RDMA device. pinfork cannot answer inside it."
                 .into()
-        } else if self.is_in_container || self.run_obstacle.is_some() {
-            format!("Have the host load the ib_core module, or {AGENT}.")
-        } else if let Verdict::Unconfirmed(obstacle) = verdict {
+        } else if can_run {
+            format!("Start the job as `pinfork run -- COMMAND`. For a container, {AGENT}.")
+        } else if let Verdict::Unconfirmed(obstacle) = verdict
+            && !self.is_in_container
+            && self.run_obstacle.is_none()
+        {
             format!(
                 "Load the ib_core module, so that Linux answers. For `pinfork run` to answer 1, {}. \
                  For a container, {AGENT}.",
                 obstacle.advice()
             )
         } else {
-            format!("Start the job as `pinfork run -- COMMAND`. For a container, {AGENT}.")
+            format!("Have the host load the ib_core module, or {AGENT}.")
         };
-        let can_run =
-            verdict.evidence().is_some() && self.run_obstacle.is_none() && !is_from_pinfork;
         let second = match self.about_deaf_library() {
             Some((_, step)) => Some(step),
-            None if can_run && self.is_in_container => {
-                Some("Or start the job as `pinfork run -- COMMAND`, if its profile allows.".into())
-            }
             None if can_run => None,
             None => Some(self.workaround("Until then, if the job aborts at a fork,")),
         };

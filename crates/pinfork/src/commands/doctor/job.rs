@@ -46,7 +46,7 @@ pub(super) enum Server {
 impl Server {
     fn of(pid: i32) -> Option<Self> {
         let of_run = mark::server_of(pid.cast_unsigned()).map(|server| match server {
-            mark::Server::Alive(_) => Self::Answers(true),
+            mark::Server::Alive { says_one } => Self::Answers(says_one),
             mark::Server::Dead => Self::Dead,
             mark::Server::Unknown => Self::Unknown,
         });
