@@ -243,7 +243,7 @@ impl Experiment {
         let Failure::Refuted(refutation, ops) = failure else {
             return failure;
         };
-        let budget = if self.brief { 2_000 } else { 400_000 };
+        let budget = if self.brief { 4_000 } else { 250_000 };
         shrink::shrink(subject, Script { ops, ..*script }, *refutation, budget)
     }
 }

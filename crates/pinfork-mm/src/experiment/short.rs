@@ -81,7 +81,7 @@ pub(super) fn script(step: Step) -> Vec<Op> {
         }
         Step::ReplacedPages => {
             w.ops.push(Op::Replace(middle.clone()));
-            w.both_write(all);
+            w.cpu_writes(all);
             w.fork(FIRST);
         }
         Step::Protect => {

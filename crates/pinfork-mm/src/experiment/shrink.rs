@@ -16,12 +16,12 @@ struct Shrinker<'a, S: Subject + ?Sized> {
     /// The shortest so far that is refuted.
     script: Script,
     refutation: Refutation,
-    /// How many more operations may be carried out.
+    /// What more may be carried out, in the units of [`cost`].
     budget: usize,
 }
 
 /// Gives `refutation` its sequence: a part of `script` that still shows a wrong byte, and from
-/// which, unless `budget` operations did not suffice, no one or two can be left out.
+/// which, unless `budget` did not suffice, no one or two can be left out.
 pub(super) fn shrink<S: Subject + ?Sized>(
     subject: &mut S,
     script: Script,
@@ -86,7 +86,9 @@ impl<S: Subject + ?Sized> Shrinker<'_, S> {
         if self.budget == 0 {
             return false;
         }
-        self.budget = self.budget.saturating_sub(ops.len() + 1);
+        self.budget = self
+            .budget
+            .saturating_sub(1 + ops.iter().map(cost).sum::<usize>());
         let shorter = Script { ops, ..self.script };
         let Err(Failure::Refuted(refutation, done)) = run_alone(self.subject, &shorter) else {
             return false;
@@ -97,5 +99,14 @@ impl<S: Subject + ?Sized> Shrinker<'_, S> {
             self.refutation = *refutation;
         }
         true
+    }
+}
+
+/// About how many calls to the subject `op` takes.
+fn cost(op: &Op) -> usize {
+    match op {
+        Op::Store(pages) | Op::Load(pages) => pages.range.len(),
+        Op::Fork { .. } => 8,
+        _ => 1,
     }
 }

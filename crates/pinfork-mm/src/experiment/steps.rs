@@ -51,14 +51,14 @@ pub enum Step {
     PrivateFile,
     /// A fork has no memory for the copy. Catches one that shares the page instead of failing.
     ForkWithoutMemory,
+    /// A seeded sequence of all the operations, across children and grandchildren.
+    Walk,
     /// Up to 1,030 pins on one page, on scattered pages and in many mappings.
     ManyPins,
     /// Pins of up to 17 MiB, across page tables.
     LargePins,
     /// Up to 260 children, at once and in turn, and 18 generations.
     ManyForks,
-    /// A seeded sequence of all the operations, across children and grandchildren.
-    Walk,
 }
 
 impl Step {
@@ -84,10 +84,10 @@ impl Step {
         Self::SharedFile,
         Self::PrivateFile,
         Self::ForkWithoutMemory,
+        Self::Walk,
         Self::ManyPins,
         Self::LargePins,
         Self::ManyForks,
-        Self::Walk,
     ];
 
     /// A name that never changes, such as `parent-writes`.

@@ -7,6 +7,7 @@ use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
 use core::mem;
+use core::ops::RangeBounds;
 
 use super::area::{self, end_of};
 use super::failure::{Call, Failure, StepResult, failed, implemented};
@@ -64,7 +65,7 @@ impl<S: Subject + ?Sized> Trial<S> {
                 access,
                 partial,
             } => self.pin(*pin, pages, *access, *partial, family),
-            Op::Unpin(pin) => self.unpin(|number, _| number == *pin, family.subject),
+            Op::Unpin(pin) => self.unpin(*pin..=*pin, None, family.subject),
             Op::DeviceStore(pin) => self.device_store(*pin, family.subject),
             Op::DeviceLoad(pin) => self.device_load(*pin, family.subject),
             Op::Fork { parent, spare, .. } => return self.fork(op, *parent, *spare, family),
@@ -97,7 +98,7 @@ impl<S: Subject + ?Sized> Trial<S> {
 
     /// Releases every pin.
     pub(super) fn release(&mut self, family: &mut Family<'_, S>) -> StepResult<S> {
-        self.unpin(|_, _| true, family.subject)
+        self.unpin(.., None, family.subject)
     }
 
     fn map(&mut self, area: &Pages, layout: Layout, family: &mut Family<'_, S>) -> StepResult<S> {
@@ -130,7 +131,7 @@ impl<S: Subject + ?Sized> Trial<S> {
         let Some(&key) = self.keys.get(&process) else {
             return Ok(());
         };
-        self.unpin(|_, owner| owner == process, family.subject)?;
+        self.unpin(.., Some(process), family.subject)?;
         self.forget(process);
         family.exit(key)
     }
@@ -171,10 +172,16 @@ impl<S: Subject + ?Sized> Trial<S> {
         Ok(())
     }
 
-    /// Releases the pins that are `chosen` by number and process, even after one has failed.
-    fn unpin(&mut self, chosen: impl Fn(usize, usize) -> bool, subject: &mut S) -> StepResult<S> {
+    /// Releases the pins among `numbers`, of one process or of all, even after one has failed.
+    fn unpin(
+        &mut self,
+        numbers: impl RangeBounds<usize>,
+        of: Option<usize>,
+        subject: &mut S,
+    ) -> StepResult<S> {
+        let is_chosen = |_: &_, held: &mut Held<_>| of.is_none_or(|p| p == held.process);
         let mut result = Ok(());
-        for (_, held) in (self.pins).extract_if(.., |&number, held| chosen(number, held.process)) {
+        for (_, held) in self.pins.extract_if(numbers, is_chosen) {
             result = result.and(subject.unpin(held.pin).map_err(failed(Call::Unpin)));
         }
         result

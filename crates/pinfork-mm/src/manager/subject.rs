@@ -59,6 +59,14 @@ impl<C> Running<C> {
     }
 }
 
+fn map_huge(space: &AddressSpace, len: u64) -> Result<Address, Error> {
+    let (room, protection) = (len + HUGE_PAGE_SIZE, Protection::READ_WRITE);
+    let room = space.map(Placement::Anywhere, room, protection, Mapping::Private)?;
+    let start = Address::new(room.get().next_multiple_of(HUGE_PAGE_SIZE));
+    space.advise(start, len, Advice::HugePage)?;
+    Ok(start)
+}
+
 impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
     type Space = Running<C>;
     type Pin = Pin;
@@ -72,10 +80,9 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
         match backing {
             Backing::Base => PAGE_SIZE.try_into().ok(),
             Backing::TransparentHuge => {
-                // Options::addresses may leave no room for one.
+                // The manager's options may leave no guest room for one.
                 let space = self.manager.address_space(()).ok()?;
-                let (len, none) = (2 * HUGE_PAGE_SIZE, Protection::NONE);
-                (space.map(Placement::Anywhere, len, none, Mapping::Private)).ok()?;
+                map_huge(&space, HUGE_PAGE_SIZE).ok()?;
                 HUGE_PAGE_SIZE.try_into().ok()
             }
             Backing::Hugetlb => None,
@@ -89,14 +96,11 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
     }
 
     fn map(&mut self, process: &mut Running<C>, len: usize, backing: Backing) -> io::Result<u64> {
-        let len = len as u64;
-        if backing == Backing::Base {
-            return Ok((process.map(Placement::Anywhere, len, Mapping::Private)?).get());
-        }
-        let room = process.map(Placement::Anywhere, len + HUGE_PAGE_SIZE, Mapping::Private)?;
-        let start = room.get().next_multiple_of(HUGE_PAGE_SIZE);
-        (process.space).advise(Address::new(start), len, Advice::HugePage)?;
-        Ok(start)
+        let address = match backing {
+            Backing::Base => process.map(Placement::Anywhere, len as u64, Mapping::Private)?,
+            _ => map_huge(&process.space, len as u64)?,
+        };
+        Ok(address.get())
     }
 
     fn read(&mut self, process: &mut Running<C>, address: u64, bytes: &mut [u8]) -> io::Result<()> {

@@ -45,7 +45,7 @@ pub trait Sandbox {
 
     /// Puts `request` on the guest's standard input, and fills `reply` from its standard output.
     ///
-    /// All of the guest's processes share those two. If one of them dies of a signal no reply will
+    /// All of the guest's processes share those two, which must block. If one of them dies of a signal no reply will
     /// come, so fail then, or after a time. Nothing more is asked after a failure, and what is left
     /// of the guest is yours to kill.
     fn exchange(&mut self, request: &[u8], reply: &mut [u8]) -> Result<(), Self::Error>;

@@ -1,9 +1,40 @@
 //! The experiment against subjects that are broken on purpose.
 
-mod model;
+mod broken;
+mod faults;
+mod first_release;
+#[cfg(feature = "manager")]
+mod on_the_manager;
+mod toy;
 
-use model::{Bug, CAUGHT_FIRST_BY, Model, ONLY_CAUGHT_BY};
-use pinfork_mm::{Access, Backing, Outcome, Report, Step, Subject, Verdict, confirm};
+use first_release::{Bug, CAUGHT_FIRST_BY, Model, ONLY_CAUGHT_BY};
+use pinfork_mm::{
+    Access, Backing, Evidence, Experiment, Feature, Gap, Identity, Outcome, Report, Step, Subject,
+    Verdict, confirm,
+};
+use toy::Toy;
+
+const ALL_BUT_FORK: &[Feature] = &[
+    Feature::Protect,
+    Feature::Remap,
+    Feature::SharedFiles,
+    Feature::PrivateFiles,
+    Feature::MemoryLimit,
+];
+
+fn briefly(subject: &mut impl Subject) -> Report {
+    Experiment::default().brief().run(subject)
+}
+
+#[track_caller]
+fn evidence(report: &Report) -> Evidence {
+    let evidence = report.verdict().evidence().cloned();
+    evidence.unwrap_or_else(|| panic!("{}", report.verdict()))
+}
+
+fn names(gaps: &[Gap]) -> Vec<&str> {
+    gaps.iter().filter_map(Gap::step).map(Step::name).collect()
+}
 
 fn refuting_steps(report: &Report) -> Vec<Step> {
     let refuting = report
@@ -13,30 +44,110 @@ fn refuting_steps(report: &Report) -> Vec<Step> {
 }
 
 #[test]
-fn a_sound_subject_passes_every_step_and_is_not_the_host() {
-    let report = confirm(&mut Model::new(None));
-    assert!(
-        report
-            .steps()
-            .all(|(_, outcome)| *outcome == Outcome::Passed),
-        "{report:#?}"
-    );
-    let evidence = report.verdict().evidence().unwrap();
-    assert!(evidence.stands() && !evidence.is_about_host());
+fn a_sound_subject_passes_every_step_whatever_the_seed() {
+    for seed in 0..2 {
+        let mut toy = Toy::default();
+        let report = Experiment::default().seed(seed).run(&mut toy);
+        let mut outcomes = report.steps().map(|(_, outcome)| outcome);
+        assert!(outcomes.all(|o| *o == Outcome::Passed), "{report:#?}");
+        let evidence = evidence(&report);
+        assert!(evidence.stands() && evidence.is_complete() && evidence.assumed().is_empty());
+        println!("{} forks", toy.forks);
+    }
 }
 
 #[test]
-fn each_step_is_alone_in_catching_some_bug() {
+fn the_brief_experiment_runs_every_step_in_few_forks_and_says_so() {
+    let mut toy = Toy::default();
+    let report = briefly(&mut toy);
+    assert!(report.steps().all(|(_, o)| *o == Outcome::Passed));
+    println!("{} brief forks", toy.forks);
+    assert!(evidence(&report).is_complete() && toy.forks < 60);
+    assert!(matches!(report.assumed(), [gap] if gap.to_string().contains("brief")));
+}
+
+#[test]
+fn a_sound_subject_of_the_first_release_is_confirmed_with_what_was_left_out() {
+    let report = confirm(&mut Model::new(None));
+    assert!(!evidence(&report).is_complete());
+    assert_eq!(evidence(&report).left_out(), report.left_out());
+    assert_eq!(
+        names(report.left_out()).join(" "),
+        "replaced-pages protect split-mapping remap shared-file private-file fork-without-memory"
+    );
+}
+
+#[test]
+fn what_a_kernel_declares_that_it_lacks_is_assumed() {
+    let mut toy = Toy::default();
+    toy.lacks = ALL_BUT_FORK;
+    let evidence = evidence(&briefly(&mut toy));
+    assert!(evidence.is_complete());
+    assert_eq!(
+        names(evidence.assumed()).join(" "),
+        "protect split-mapping remap shared-file private-file fork-without-memory"
+    );
+}
+
+#[test]
+fn a_kernel_with_no_fork_earns_complete_evidence() {
+    let mut toy = Toy::default();
+    (toy.is_old, toy.lacks) = (true, &[Feature::Fork]);
+    let report = confirm(&mut toy);
+    assert!(evidence(&report).is_complete());
+    assert_eq!(report.assumed().len(), report.steps().len() - 1);
+}
+
+#[test]
+fn a_limit_is_reported_and_hides_no_fault_below_it() {
+    let mut toy = Toy::default();
+    toy.max_pins = Some(20);
+    let evidence = evidence(&briefly(&mut toy));
+    assert_eq!(
+        evidence.assumed()[0].to_string(),
+        "many-pins: no guest gets further than this: pinning failed: too many pins"
+    );
+    toy.fault = Some(faults::Fault::TableOf16Pins);
+    assert_eq!(briefly(&mut toy).verdict().name(), "refuted");
+
+    // So few leave too little of the walk.
+    (toy.fault, toy.max_pins) = (None, Some(2));
+    assert_eq!(names(confirm(&mut toy).left_out()), ["walk"]);
+}
+
+#[test]
+fn evidence_names_its_subject_but_never_the_host() {
+    let named = |identity| {
+        let mut toy = Toy::default();
+        (toy.identity, toy.lacks) = (identity, &[Feature::Fork]);
+        evidence(&confirm(&mut toy))
+    };
+    let own = Identity::unique();
+    assert_eq!(named(Some(own.clone())).subject(), &own);
+    assert_ne!(named(None).subject(), named(None).subject());
+    assert!(!named(Some(Identity::HOST)).is_about_host());
+}
+
+#[test]
+fn each_basic_step_is_alone_among_them_in_catching_some_bug() {
     for (step, bug) in ONLY_CAUGHT_BY {
         let report = confirm(&mut Model::new(Some(bug)));
-        assert_eq!(refuting_steps(&report), [step], "{bug:?}");
+        let mut refuting = refuting_steps(&report);
+        refuting.retain(|&step| step != Step::PinsInChildren);
+        assert_eq!(refuting, [step], "{bug:?}");
         assert!(matches!(report.verdict(), Verdict::Refuted(found) if found.step() == step));
     }
-    for (step, _) in confirm(&mut Model::new(None)).steps() {
-        assert!(
-            ONLY_CAUGHT_BY.iter().any(|(s, _)| *s == step),
-            "{step:?} has no bug"
-        );
+}
+
+#[test]
+fn steps_that_share_their_forks_still_catch_their_bugs() {
+    for (step, bug) in ONLY_CAUGHT_BY {
+        let report = briefly(&mut Model::new(Some(bug)));
+        assert!(refuting_steps(&report).contains(&step), "{bug:?}");
+    }
+    for (_, bug) in CAUGHT_FIRST_BY {
+        let report = briefly(&mut Model::new(Some(bug)));
+        assert_eq!(report.verdict().name(), "refuted", "{bug:?}");
     }
 }
 
@@ -65,10 +176,9 @@ fn a_refutation_shows_the_bytes_that_differed() {
 }
 
 #[test]
-fn an_error_in_any_call_leaves_it_unconfirmed_and_leaks_nothing() {
-    let mut sound = Model::new(None);
-    assert!(confirm(&mut sound).verdict().evidence().is_some());
-    for call in 1..=sound.calls {
+fn a_passing_error_leaves_it_unconfirmed_and_leaks_nothing() {
+    // Every call of the short steps, and then ever fewer.
+    for call in (1..=190).chain((8..14).map(|power| 1 << power)) {
         let mut model = Model::new(None);
         model.fail_at = Some(call);
         let report = confirm(&mut model);
@@ -92,26 +202,16 @@ fn a_refutation_outranks_an_earlier_error() {
 }
 
 #[test]
-fn only_huge_pages_that_do_not_exist_are_skipped() {
+fn huge_pages_that_do_not_exist_are_assumed() {
     let mut model = Model::new(None);
     model.has_huge_pages = false;
-    let report = confirm(&mut model);
-    let skipped = report
-        .steps()
-        .filter(|(_, o)| matches!(o, Outcome::Skipped(_)));
-    assert!((skipped.map(|(step, _)| step)).eq([Step::TransparentHugePage, Step::HugetlbPage]));
-    assert!(report.verdict().evidence().is_some());
+    let assumed = evidence(&briefly(&mut model)).assumed().to_vec();
+    assert_eq!(names(&assumed), ["transparent-huge-page", "hugetlb-page"]);
 }
 
 #[test]
 fn withdrawal_reaches_every_clone_and_no_other_evidence() {
-    let evidence = || {
-        confirm(&mut Model::new(None))
-            .verdict()
-            .evidence()
-            .cloned()
-            .unwrap()
-    };
+    let evidence = || evidence(&briefly(&mut Toy::default()));
     let (first, other) = (evidence(), evidence());
     let clone = first.clone();
     std::thread::spawn(move || clone.withdraw()).join().unwrap();

@@ -5,9 +5,10 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use pinfork_mm::host::{
-    self, DevicePin, HostReport, PinError, PinErrorKind, PinSource, PinSources, Property, Span,
+    self, DevicePin, HostPin, HostReport, PinError, PinErrorKind, PinSource, PinSources, Property,
+    Span,
 };
-use pinfork_mm::{Access, Step, Verdict};
+use pinfork_mm::{Access, Outcome, Step, Verdict};
 
 use crate::has_io_uring;
 
@@ -65,6 +66,42 @@ impl DevicePin for Snapshot {
         self.0[offset..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
+}
+
+/// A real pin, which another source has taken from a chain of its own.
+struct Borrowed(HostPin);
+
+impl DevicePin for Borrowed {
+    fn read(&mut self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
+        self.0.read(offset, bytes)
+    }
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        self.0.write(offset, bytes)
+    }
+}
+
+#[test]
+fn a_step_that_the_first_source_cannot_try_goes_to_the_next_that_can() {
+    if !has_io_uring() {
+        return;
+    }
+    let read_only = |sources: &PinSources| {
+        let found = host::confirm(sources);
+        assert!(found.verdict().evidence().is_some(), "{found:#?}");
+        assert_eq!(found.source_of(Step::NoFork), Some("io_uring_buffers2"));
+        let mut steps = found.report().steps();
+        let passed = steps.any(|step| step == (Step::ReadOnlyPin, &Outcome::Passed));
+        passed.then(|| found.source_of(Step::ReadOnlyPin).unwrap().to_owned())
+    };
+    let useless = (PinSources::default().only(["io_uring"]).unwrap())
+        .with(Custom("absent", |_| Err(PinError::unavailable("gone"))))
+        .with(Custom("follower", |span| Ok(Box::new(Follower(span)))));
+    assert_eq!(read_only(&useless), None);
+    let real = Custom("real", |span| {
+        let pin = PinSources::default().pin(span, Access::ReadWrite)?;
+        Ok(Box::new(Borrowed(pin)))
+    });
+    assert_eq!(read_only(&useless.with(real)).as_deref(), Some("real"));
 }
 
 fn confirm_with(source: Custom) -> HostReport {

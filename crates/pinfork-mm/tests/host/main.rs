@@ -2,6 +2,7 @@
 
 mod chain;
 mod embedder;
+mod kernels;
 mod sys;
 
 use std::process::Command;
@@ -60,6 +61,30 @@ fn both_io_uring_calls_confirm_this_kernel() {
                 _ => assert_eq!(*outcome, Outcome::Passed, "{step:?}"),
             }
         }
+    }
+}
+
+#[test]
+fn the_long_steps_are_assumed_at_start_up_and_run_by_the_thorough_experiment() {
+    if !has_io_uring() {
+        return;
+    }
+    let is_assumed = |found: &HostReport, step| {
+        let mut assumed = found.verdict().evidence().unwrap().assumed().iter();
+        assumed.any(|gap| gap.step() == Some(step))
+    };
+    let (short, sources) = (confirm("io_uring"), PinSources::default());
+    let thorough = host::confirm_thoroughly(&sources);
+    for step in [Step::Walk, Step::ManyForks] {
+        assert!(is_assumed(&short, step) && !is_assumed(&thorough, step));
+        let mut steps = thorough.report().steps();
+        assert!(
+            steps.any(|s| s == (step, &Outcome::Passed)),
+            "{thorough:#?}"
+        );
+    }
+    for found in [short, thorough] {
+        assert!(is_assumed(&found, Step::PinsInChildren) && found.report().left_out().is_empty());
     }
 }
 

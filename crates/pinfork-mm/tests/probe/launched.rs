@@ -1,4 +1,4 @@
-//! The probe guest as a process with a socket for its standard input and output.
+//! The probe guest as a process with sockets for its standard input and output.
 
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
@@ -14,7 +14,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 pub(crate) struct Launched {
     pub(crate) process: Child,
-    socket: UnixStream,
+    input: UnixStream,
+    output: UnixStream,
     _folder: TempDir,
 }
 
@@ -26,27 +27,31 @@ impl Launched {
         std::fs::write(&image, probe::program()).unwrap();
         // A fork by another test may have inherited the open file, which cannot be run meanwhile.
         run(Command::new("install").args([&image, &program])).success();
-        let (socket, theirs) = UnixStream::pair().unwrap();
-        (socket.set_read_timeout(Some(Duration::from_secs(120)))).unwrap();
-        let (theirs, mut command) = (OwnedFd::from(theirs), command(&program));
-        command.stdin(theirs.try_clone().unwrap()).stdout(theirs);
+        // gVisor makes one of the two nonblocking if they are the same socket.
+        let [(input, stdin), (output, stdout)] = [(); 2].map(|()| UnixStream::pair().unwrap());
+        (output.set_read_timeout(Some(Duration::from_secs(120)))).unwrap();
+        let mut command = command(&program);
+        command
+            .stdin(OwnedFd::from(stdin))
+            .stdout(OwnedFd::from(stdout));
         Self {
             process: command.process_group(0).spawn().unwrap(),
-            socket,
+            input,
+            output,
             _folder: folder,
         }
     }
 
     pub(crate) fn exchange(&mut self, request: &[u8], reply: &mut [u8]) -> io::Result<()> {
-        self.socket.write_all(request)?;
-        self.socket.read_exact(reply)
+        self.input.write_all(request)?;
+        self.output.read_exact(reply)
     }
 }
 
 impl Drop for Launched {
     fn drop(&mut self) {
-        // The socket closes once every process of the guest has gone.
-        if io::copy(&mut self.socket, &mut io::sink()).is_err() {
+        // Its output closes once every process of the guest has gone.
+        if io::copy(&mut self.output, &mut io::sink()).is_err() {
             let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);
         }
         self.process.wait().unwrap();

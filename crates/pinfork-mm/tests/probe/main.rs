@@ -2,6 +2,7 @@
 
 mod gvisor;
 mod launched;
+mod sys;
 
 use std::fs::File;
 use std::io;
@@ -67,7 +68,8 @@ impl Sandbox for ByAddress {
 fn a_device_that_follows_addresses_is_caught_only_when_pages_are_replaced_or_moved() {
     let report = confirm(&mut Probe::new(ByAddress::launch()).unwrap());
     assert!(matches!(report.verdict(), Verdict::Refuted(r) if r.step() == Step::ReplacedPages));
-    let failed = (report.steps()).filter(|(_, o)| !matches!(o, Outcome::Passed | Outcome::Skipped(_)));
+    let failed =
+        (report.steps()).filter(|(_, o)| !matches!(o, Outcome::Passed | Outcome::Skipped(_)));
     let failed: Vec<_> = failed.map(|(step, _)| step).collect();
     assert_eq!(failed, [Step::ReplacedPages, Step::Remap], "{report:#?}");
 }
@@ -116,12 +118,18 @@ fn a_kernel_earns_its_1_by_lacking_fork_only_if_the_guest_cannot_fork() {
         report.verdict().clone()
     };
     let forks = verdict(Launched::new(|program| Command::new(program)));
-    assert!(forks.to_string().contains("though it lacks fork"), "{forks}");
+    assert!(
+        forks.to_string().contains("though it lacks fork"),
+        "{forks}"
+    );
     let cannot = verdict(Launched::new(|program| {
         let mut strace = Command::new("strace");
         strace.args(["-o/dev/null", "-eclone", "-einject=clone:error=ENOSYS"]);
         strace.arg(program);
         strace
     }));
-    assert!(cannot.evidence().is_some_and(|e| e.is_complete()), "{cannot}");
+    assert!(
+        cannot.evidence().is_some_and(|e| e.is_complete()),
+        "{cannot}"
+    );
 }

@@ -1,4 +1,4 @@
-//! A toy memory manager, page by page, with one bug switched on at a time.
+//! A toy memory manager with only the first release's methods, and a bug for each basic step.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -103,10 +103,10 @@ pub(crate) struct Model {
     pub(crate) has_huge_pages: bool,
     /// The number of the one call that fails.
     pub(crate) fail_at: Option<usize>,
-    pub(crate) calls: usize,
+    calls: usize,
     pub(crate) live_pins: usize,
     /// Since the last new space.
-    pub(crate) forks: usize,
+    forks: usize,
     frames: Vec<Frame>,
     spaces: BTreeMap<usize, Space>,
 }
