@@ -60,6 +60,10 @@ fn main() {
     for source in ["io_uring_buffers2", "io_uring_buffers", "verbs"] {
         row(source, source, RUNS, baseline, Some(TARGET));
     }
+    let thorough = median(11, || {
+        drop(host::confirm_thoroughly(&PinSources::default()))
+    });
+    println!("{:<44} {thorough:>9.2?}", "host::confirm_thoroughly");
     let resident = std::hint::black_box(vec![1_u8; 1 << 30]);
     row(
         "io_uring_buffers2, 1 GiB resident",

@@ -20,7 +20,7 @@
 //!     println!("{step}: {outcome:?}");
 //! }
 //! match found.verdict() {
-//!     Verdict::Confirmed(evidence) => assert!(evidence.stands() && evidence.is_about_host()),
+//!     Verdict::Confirmed(evidence) => println!("complete: {}", evidence.is_complete()),
 //!     // Refuted, with the bytes that differed, or unconfirmed, with what to do about it.
 //!     verdict => eprintln!("copy-on-fork is {verdict}"),
 //! }

@@ -30,18 +30,18 @@ impl<E> Failure<E> {
     /// more than the basic ones do.
     pub(crate) fn may_be_a_limit(&self, step: Step) -> bool {
         match self {
-            Self::Error(Call::NewSpace | Call::Map | Call::Pin | Call::Fork, _) => !step.is_basic(),
-            Self::Error(Call::ParentStore | Call::ChildStore | Call::Change, _) => step.is_long(),
+            Self::Error(Call::NewSpace | Call::Map | Call::Change | Call::Pin | Call::Fork, _) => {
+                !step.is_basic()
+            }
+            Self::Error(Call::ParentStore | Call::ChildStore, _) => step.is_long(),
             _ => false,
         }
     }
 
-    /// Whether it takes a change of protection to show the wrong byte, and no fork.
+    /// Whether a wrong byte showed before any fork.
     #[cfg(feature = "host")]
-    pub(crate) fn is_refuted_by_protect_alone(&self) -> bool {
-        matches!(self, Self::Refuted(_, ops)
-            if ops.iter().any(|op| matches!(op, Op::Protect(..)))
-                && !ops.iter().any(|op| matches!(op, Op::Fork { .. })))
+    pub(crate) fn is_refuted_without_fork(&self) -> bool {
+        matches!(self, Self::Refuted(_, ops) if !ops.iter().any(|op| matches!(op, Op::Fork { .. })))
     }
 
     /// A refutation by the script of [`Step::Protect`], with or without its fork.

@@ -25,13 +25,14 @@ use alloc::string::ToString;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use crate::{Backing, Feature, Gap, Identity, Obstacle, Report, Step, Subject};
+use crate::{Backing, Feature, Gap, Identity, Obstacle, Refutation, Report, Step, Subject};
 use failure::{Call, Failure, StepResult};
 use family::{Script, page_size, run_alone, run_together};
+use op::Op;
 use report::{Finding, Findings};
 
-/// The largest huge page that the walk asks for.
-const MAX_WALKED_HUGE_PAGE: usize = 2 << 20;
+/// The largest huge page that the long steps ask for.
+const MAX_HUGE_PAGE: usize = 2 << 20;
 
 /// Runs every [`Step`] on `subject`, as [`Experiment::default`] does.
 ///
@@ -41,7 +42,7 @@ pub fn confirm<S: Subject + ?Sized>(subject: &mut S) -> Report {
     Experiment::default().run(subject)
 }
 
-/// How to run the experiment. By default it makes about 2,500 forks, always the same.
+/// How to run the experiment. By default it makes about 1,800 forks, always the same.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Experiment {
@@ -116,7 +117,7 @@ impl Experiment {
             true => self.try_together(subject, &steps),
             false => Vec::new(),
         };
-        let mut findings = Findings::of(Step::ALL, |step| {
+        let mut findings = Findings::of(self, subject, Step::ALL, |subject, step| {
             if !steps.contains(&step) {
                 return Finding::Assumed("the subject has no such pages".into());
             }
@@ -134,7 +135,7 @@ impl Experiment {
     }
 
     fn findings_without_fork<S: Subject + ?Sized>(&self, subject: &mut S) -> Findings {
-        Findings::of(Step::ALL, |step| match step {
+        Findings::of(self, subject, Step::ALL, |subject, step| match step {
             Step::NoFork => {
                 let result = self.try_step(subject, step);
                 self.find(subject, step, result)
@@ -159,14 +160,14 @@ impl Experiment {
     ) -> Finding {
         match tried {
             Ok(()) => Finding::Passed,
-            Err(Failure::Refuted(refutation, _)) => Finding::Refuted(*refutation),
+            Err(Failure::Refuted(refutation, ops)) => Finding::Refuted(refutation, ops),
             Err(Failure::Missing(_, Some(feature))) if subject.lacks(feature) => {
                 Finding::Assumed("the subject declares that no guest can do this".into())
             }
             Err(missing @ Failure::Missing(..)) => Finding::LeftOut(missing.to_string()),
             // A limit is met again, and a passing error is not.
             Err(failure) if failure.may_be_a_limit(step) => match self.try_step(subject, step) {
-                Err(Failure::Refuted(refutation, _)) => Finding::Refuted(*refutation),
+                Err(Failure::Refuted(refutation, ops)) => Finding::Refuted(refutation, ops),
                 Err(again) if again.may_be_a_limit(step) && step.seeks_limits() => {
                     Finding::Assumed(format!("no guest gets further than this: {failure}"))
                 }
@@ -188,7 +189,7 @@ impl Experiment {
             match run_alone(subject, &script) {
                 Ok(()) => {}
                 Err(failure) if failure.may_be_a_limit(step) => result = result.and(Err(failure)),
-                Err(failure) => return Err(self.shrink(subject, &script, failure)),
+                Err(failure) => return Err(failure),
             }
         }
         result
@@ -206,45 +207,55 @@ impl Experiment {
             .flatten()
             .collect();
         let results = run_together(subject, &scripts).unwrap_or_default();
-        let mut finished = Vec::new();
-        for (script, result) in scripts.iter().zip(results) {
-            if !matches!(result, Err(Failure::Error(..))) {
-                let result = result.map_err(|failure| self.shrink(subject, script, failure));
-                finished.push((script.step, result));
-            }
-        }
-        finished
+        let steps = scripts.iter().map(|script| script.step);
+        let is_finished =
+            |(_, result): &(_, StepResult<S>)| !matches!(result, Err(Failure::Error(..)));
+        steps.zip(results).filter(is_finished).collect()
     }
 
     fn scripts<S: Subject + ?Sized>(&self, subject: &S, step: Step) -> StepResult<S, Vec<Script>> {
+        let huge = || {
+            let mut kinds = vec![Backing::TransparentHuge, Backing::Hugetlb];
+            kinds.retain(|&kind| page_size(subject, kind).is_ok_and(|size| size <= MAX_HUGE_PAGE));
+            kinds
+        };
         let scripts = match step {
+            Step::Walk => walk::rounds(self, &huge()),
             Step::ManyPins => thresholds::many_pins(self),
-            Step::LargePins => thresholds::large_pins(self, page_size(subject, Backing::Base)?),
-            Step::ManyForks => thresholds::many_forks(self),
-            Step::Walk => {
-                let mut huge = vec![Backing::TransparentHuge, Backing::Hugetlb];
-                huge.retain(|&kind| {
-                    page_size(subject, kind).is_ok_and(|s| s <= MAX_WALKED_HUGE_PAGE)
-                });
-                walk::rounds(self, &huge)
+            Step::LargePins => {
+                thresholds::large_pins(self, page_size(subject, Backing::Base)?, &huge())
             }
+            Step::ManyForks => thresholds::many_forks(self),
             _ => vec![short::script(step)],
         };
-        let whole = self.brief || !step.is_long();
-        Ok((scripts.into_iter().map(|ops| Script { step, ops, whole })).collect())
+        Ok((scripts.into_iter().map(|ops| self.script(step, ops))).collect())
     }
 
+    fn script(&self, step: Step, ops: Vec<Op>) -> Script {
+        let whole = self.brief || !step.is_long();
+        Script { step, ops, whole }
+    }
+
+    /// Gives `refutation` its sequence. Only the verdict's is worth the work of cutting it down.
     fn shrink<S: Subject + ?Sized>(
         &self,
         subject: &mut S,
-        script: &Script,
-        failure: Failure<S::Error>,
-    ) -> Failure<S::Error> {
-        let Failure::Refuted(refutation, ops) = failure else {
-            return failure;
+        refutation: Refutation,
+        ops: Vec<Op>,
+        is_the_verdict: bool,
+    ) -> Refutation {
+        let budget = match (is_the_verdict, self.brief, refutation.step.is_long()) {
+            (false, ..) => 0,
+            (true, true, false) => 100,
+            (true, true, true) => 20_000,
+            (true, false, _) => 250_000,
         };
-        let budget = if self.brief { 4_000 } else { 250_000 };
-        shrink::shrink(subject, Script { ops, ..*script }, *refutation, budget)
+        shrink::shrink(
+            subject,
+            self.script(refutation.step, ops),
+            refutation,
+            budget,
+        )
     }
 }
 

@@ -74,6 +74,12 @@ impl Pages {
         Self { range, ..*self }
     }
 
+    pub(super) fn halves(&self) -> [Self; 2] {
+        let Range { start, end } = self.range;
+        let middle = start.midpoint(end);
+        [self.part(start..middle), self.part(middle..end)]
+    }
+
     pub(super) fn of(&self, process: usize) -> Self {
         Self {
             process,

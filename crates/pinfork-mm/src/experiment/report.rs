@@ -1,5 +1,6 @@
 //! What an experiment found.
 
+use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -7,7 +8,8 @@ use core::fmt;
 
 use super::evidence::Gaps;
 use super::failure::Call;
-use crate::{Evidence, Gap, Identity, Step};
+use super::op::Op;
+use crate::{Evidence, Experiment, Gap, Identity, Step, Subject};
 
 /// How many operations of a sequence a refutation displays.
 const OPERATIONS_SHOWN: usize = 16;
@@ -15,7 +17,8 @@ const OPERATIONS_SHOWN: usize = 16;
 /// An [`Outcome`], with what a skip means for the evidence.
 pub(crate) enum Finding {
     Passed,
-    Refuted(Refutation),
+    /// With the operations that were carried out.
+    Refuted(Box<Refutation>, Vec<Op>),
     Blocked(Obstacle),
     LeftOut(String),
     Assumed(String),
@@ -30,7 +33,12 @@ pub(crate) struct Findings {
 
 impl Findings {
     /// Has `find` try each of `steps`, but no long one once the verdict is settled.
-    pub(crate) fn of(steps: &[Step], mut find: impl FnMut(Step) -> Finding) -> Self {
+    pub(crate) fn of<S: Subject + ?Sized>(
+        experiment: &Experiment,
+        subject: &mut S,
+        steps: &[Step],
+        mut find: impl FnMut(&mut S, Step) -> Finding,
+    ) -> Self {
         let mut findings = Self::default();
         for &step in steps {
             let mut outcomes = findings.steps.iter().map(|(_, outcome)| outcome);
@@ -42,11 +50,15 @@ impl Findings {
             };
             let finding = match is_settled && step.is_long() {
                 true => Finding::LeftOut("an earlier step has ruled out a confirmation".into()),
-                false => find(step),
+                false => find(subject, step),
             };
             let outcome = match finding {
                 Finding::Passed => Outcome::Passed,
-                Finding::Refuted(refutation) => Outcome::Refuted(refutation),
+                Finding::Refuted(refutation, ops) => {
+                    let mut earlier = findings.steps.iter();
+                    let is_first = !earlier.any(|(_, o)| matches!(o, Outcome::Refuted(_)));
+                    Outcome::Refuted(experiment.shrink(subject, *refutation, ops, is_first))
+                }
                 Finding::Blocked(obstacle) => Outcome::Blocked(obstacle),
                 Finding::LeftOut(why) => skip(&mut findings.gaps.left_out, why),
                 Finding::Assumed(why) => skip(&mut findings.gaps.assumed, why),
@@ -213,8 +225,9 @@ impl Refutation {
         &self.found
     }
 
-    /// The shortest sequence of operations that was found to show a wrong byte, as lines for a
-    /// person. The last is the load that saw it.
+    /// Operations that show a wrong byte, as lines for a person. The last is the load that saw it.
+    ///
+    /// In a [`Verdict`], they are cut down to the shortest sequence that could be found.
     pub fn sequence(&self) -> &[String] {
         &self.sequence
     }

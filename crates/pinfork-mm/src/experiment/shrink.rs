@@ -10,6 +10,8 @@ use crate::{Refutation, Subject};
 
 /// Pairs of operations are left out of scripts of up to this length.
 const PAIRS_UP_TO: usize = 24;
+/// A load or store of no more pages than this stays as it is.
+const NARROW: usize = 8;
 
 struct Shrinker<'a, S: Subject + ?Sized> {
     subject: &'a mut S,
@@ -27,21 +29,47 @@ pub(super) fn shrink<S: Subject + ?Sized>(
     script: Script,
     refutation: Refutation,
     budget: usize,
-) -> Failure<S::Error> {
+) -> Refutation {
     let mut shrinker = Shrinker {
         subject,
         script,
         refutation,
         budget,
     };
+    if shrinker.script.step.seeks_limits() {
+        shrinker.narrow_transfers();
+    }
     while shrinker.leave_out_runs() | shrinker.merge_processes() || shrinker.leave_out_a_pair() {}
-    let (ops, mut refutation) = (shrinker.script.ops, shrinker.refutation);
-    refutation.sequence = ops.iter().map(Op::to_string).collect();
-    Failure::Refuted(refutation.into(), ops)
+    Refutation {
+        sequence: shrinker.script.ops.iter().map(Op::to_string).collect(),
+        ..shrinker.refutation
+    }
 }
 
-/// Each method says whether it made the script shorter.
 impl<S: Subject + ?Sized> Shrinker<'_, S> {
+    /// Halves each long load and store for as long as either half will do. That makes every later
+    /// attempt cheaper.
+    fn narrow_transfers(&mut self) {
+        let mut index = 0;
+        while let Some(op) = self.script.ops.get(index).cloned() {
+            let halves = match op {
+                Op::Store(pages) if pages.range.len() > NARROW => pages.halves().map(Op::Store),
+                Op::Load(pages) if pages.range.len() > NARROW => pages.halves().map(Op::Load),
+                _ => {
+                    index += 1;
+                    continue;
+                }
+            };
+            let is_narrower = halves.into_iter().any(|half| {
+                let mut ops = self.script.ops.clone();
+                ops[index] = half;
+                self.attempt(ops)
+            });
+            index += usize::from(!is_narrower);
+        }
+    }
+
+    /// This and the methods below say whether they made the script shorter.
     fn leave_out_runs(&mut self) -> bool {
         let before = self.script.ops.len();
         let mut run = before;
@@ -102,10 +130,10 @@ impl<S: Subject + ?Sized> Shrinker<'_, S> {
     }
 }
 
-/// About how many calls to the subject `op` takes.
+/// About how much work `op` is. Most long loads and stores reach only some of their pages.
 fn cost(op: &Op) -> usize {
     match op {
-        Op::Store(pages) | Op::Load(pages) => pages.range.len(),
+        Op::Store(pages) | Op::Load(pages) => pages.range.len().min(32),
         Op::Fork { .. } => 8,
         _ => 1,
     }

@@ -1,11 +1,12 @@
 //! Scripts whose counts and sizes pass the limits that implementations tend to have.
 
+use alloc::vec;
 use alloc::vec::Vec;
 
 use super::op::{FIRST, Layout, Op, Pages};
 use super::writer::Writer;
 use super::{Experiment, Reach};
-use crate::Access;
+use crate::{Access, Backing};
 
 /// Past a counter of 8 bits.
 const OVER_256: usize = 260;
@@ -67,15 +68,27 @@ pub(super) fn many_pins(experiment: &Experiment) -> Vec<Vec<Op>> {
     [on_one_page, on_every_other_page, in_many_mappings].into()
 }
 
-pub(super) fn large_pins(experiment: &Experiment, page_size: usize) -> Vec<Vec<Op>> {
-    // Over 4 MiB and two page tables; then over 16 MiB or, with tiny pages, a counter of 16 bits.
-    let sizes = [1100, ((17 << 20) / page_size).min(66_000)];
-    let sizes = &sizes[..if experiment.brief { 1 } else { 2 }];
+pub(super) fn large_pins(
+    experiment: &Experiment,
+    page_size: usize,
+    huge: &[Backing],
+) -> Vec<Vec<Op>> {
+    // Over 4 MiB and two page tables, on each kind of page; then over 16 MiB or, with tiny pages,
+    // a counter of 16 bits.
+    let mut areas = vec![(1100, Layout::Plain)];
+    areas.extend(
+        huge.iter()
+            .map(|&kind| (1100, Layout::AcrossHugePages(kind))),
+    );
+    areas.push((((17 << 20) / page_size).min(66_000), Layout::Large));
+    if experiment.brief {
+        areas = vec![(1100, Layout::Large)];
+    }
     let mut scripts = Vec::new();
-    for &count in sizes {
+    for (count, layout) in areas {
         let large = |write: &dyn Fn(&mut Writer, &Pages)| {
             script(|w| {
-                let area = w.map(FIRST, count, Layout::Large);
+                let area = w.map(FIRST, count, layout);
                 w.store(&area);
                 write(w, &area);
                 w.both_write(&area);
@@ -85,8 +98,8 @@ pub(super) fn large_pins(experiment: &Experiment, page_size: usize) -> Vec<Vec<O
             w.pin(&area.part(1..count));
             w.fork(FIRST);
         }));
-        if experiment.brief {
-            break;
+        if experiment.brief || layout != Layout::Large {
+            continue;
         }
         for access in [Access::ReadWrite, Access::ReadOnly] {
             scripts.push(large(&|w, area| {

@@ -83,7 +83,7 @@ impl Walk<'_> {
             0 if !self.experiment.brief => Layout::Large,
             1 | 2 => Layout::AcrossTables,
             3..=5 if is_free => Layout::Pair,
-            6 if is_free && !self.huge.is_empty() => {
+            6 | 12 if is_free && !self.huge.is_empty() => {
                 Layout::AcrossHugePages(self.huge[self.below(self.huge.len())])
             }
             // The first area is one that every subject has.

@@ -125,16 +125,17 @@ fn run_steps(
 ) -> Findings {
     // Together the steps wait for no locked memory, as one that finds none is run again alone.
     let mut together = steps.to_vec();
-    together.retain(|&step| first.can_pin_for(step));
+    together.retain(|&step| can_pin_for(&first.control, step));
     let patience = std::mem::take(&mut first.host.patience);
     let mut shared = Experiment::ON_THE_HOST.try_together(&mut first.host, &together);
     first.host.patience = patience;
 
     let mut later: Vec<_> = later.iter().map(|one| (one, OnceCell::new())).collect();
-    Findings::of(steps, |step| {
+    let Pinner { mut host, control } = first;
+    Findings::of(&Experiment::ON_THE_HOST, &mut host, steps, |host, step| {
         let tried = match shared.iter().position(|(other, _)| *other == step) {
             Some(index) => kernel.interpret(step, shared.swap_remove(index).1),
-            None => first.attempt(step, kernel),
+            None => attempt(host, &control, step, kernel),
         };
         tried.unwrap_or_else(|untried| {
             for (source, pinner) in later.iter_mut().filter(|_| untried.is_about_the_source) {
@@ -142,8 +143,8 @@ fn run_steps(
                 pinner.get_or_init(|| open().ok());
                 // A later source that fails leaves the verdict as it would be without that source.
                 if let Some(Some(pinner)) = pinner.get_mut()
-                    && let Ok(found @ (Finding::Passed | Finding::Refuted(_))) =
-                        pinner.attempt(step, kernel)
+                    && let Ok(found @ (Finding::Passed | Finding::Refuted(..))) =
+                        attempt(&mut pinner.host, &pinner.control, step, kernel)
                 {
                     handed_on.extend(source.names().map(|name| (step, name.to_owned())));
                     return found;
@@ -187,22 +188,27 @@ impl Pinner {
         let host = Host { sources, patience };
         Ok(Self { host, control })
     }
+}
 
-    fn can_pin_for(&self, step: Step) -> bool {
-        let lost = self.control.provenance().lost();
-        step.access() != Access::ReadOnly || !lost.contains(&Property::ReadOnly)
-    }
+/// Whether the source of `control` has the pins that `step` takes.
+fn can_pin_for(control: &HostPin, step: Step) -> bool {
+    step.access() != Access::ReadOnly || !control.provenance().lost().contains(&Property::ReadOnly)
+}
 
-    fn attempt(&mut self, step: Step, kernel: &Kernel) -> Result<Finding, Untried> {
-        if !self.can_pin_for(step) {
-            return Err(Untried::by_the_source(
-                "this pin source cannot pin read-only",
-            ));
-        }
-        // The long steps come last, and ask for more than many a limit will ever allow.
-        if step.is_long() {
-            self.host.patience = Patience::default();
-        }
-        kernel.interpret(step, Experiment::ON_THE_HOST.try_step(&mut self.host, step))
+fn attempt(
+    host: &mut Host,
+    control: &HostPin,
+    step: Step,
+    kernel: &Kernel,
+) -> Result<Finding, Untried> {
+    if !can_pin_for(control, step) {
+        return Err(Untried::by_the_source(
+            "this pin source cannot pin read-only",
+        ));
     }
+    // The long steps come last, and ask for more than many a limit will ever allow.
+    if step.is_long() {
+        host.patience = Patience::default();
+    }
+    kernel.interpret(step, Experiment::ON_THE_HOST.try_step(host, step))
 }

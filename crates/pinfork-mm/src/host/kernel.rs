@@ -1,5 +1,6 @@
 //! What a step's failure means on the host, and what the kernel's version vouches for.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::PinErrorKind;
@@ -34,12 +35,20 @@ impl Untried {
 pub(super) struct Kernel {
     /// What `uname -r` prints.
     release: String,
+    /// It has shown the fault of [`LOSES_PINS_WITHOUT_FORK`].
+    loses_protected_pins: Cell<bool>,
 }
 
 impl Kernel {
     pub(super) fn running() -> Self {
-        let release = rustix::system::uname().release().to_string_lossy().into();
-        Self { release }
+        Self::of(&rustix::system::uname().release().to_string_lossy())
+    }
+
+    fn of(release: &str) -> Self {
+        Self {
+            release: release.to_owned(),
+            loses_protected_pins: Cell::new(false),
+        }
     }
 
     fn version(&self) -> Version {
@@ -57,19 +66,21 @@ impl Kernel {
         step: Step,
         result: Result<(), Failure<Error>>,
     ) -> Result<Finding, Untried> {
+        if step == Step::Protect && LOSES_PINS_WITHOUT_FORK.contains(&self.version()) {
+            let is_lost = result.as_ref().is_err_and(Failure::is_refuted_without_fork);
+            self.loses_protected_pins.set(is_lost);
+        }
+        let protects = matches!(step, Step::Protect | Step::SplitMapping | Step::Walk);
         let failure = match result {
             Ok(()) => return Ok(Finding::Passed),
             // Such a kernel says 1 itself, and a 0 would not save the page, since no fork loses it.
-            Err(failure)
-                if failure.is_refuted_by_protect_alone()
-                    && LOSES_PINS_WITHOUT_FORK.contains(&self.version()) =>
-            {
+            Err(failure @ Failure::Refuted(..)) if protects && self.loses_protected_pins.get() => {
                 return Ok(Finding::LeftOut(format!(
                     "Linux before 5.19 loses a pin on pages that are made read-only, fork or no \
                      fork: {failure}"
                 )));
             }
-            Err(Failure::Refuted(refutation, _)) => return Ok(Finding::Refuted(*refutation)),
+            Err(Failure::Refuted(refutation, ops)) => return Ok(Finding::Refuted(refutation, ops)),
             Err(failure) => failure,
         };
         let advice = match &failure {
@@ -116,12 +127,7 @@ impl Kernel {
 /// Whether a step stopped only because the host could not spare what it needs.
 fn shortage(step: Step, failure: &Failure<Error>, call: Call, error: &Error) -> Option<String> {
     let why = match (step.backing(), call, error.raw_os_error()) {
-        (Backing::Base, Call::Map | Call::Change | Call::Pin | Call::Fork, _)
-            if !step.is_basic() =>
-        {
-            return Some(failure.to_string());
-        }
-        (Backing::Base, ..) => return None,
+        (Backing::Base, ..) => return failure.may_be_a_limit(step).then(|| failure.to_string()),
         (_, Call::Map, _) => "no such page could be had",
         (_, Call::Pin, Some(libc::ENOMEM)) => "the memlock limit has no room for one",
         // libibverbs' workaround cannot advise on part of a hugetlb page.
@@ -175,8 +181,7 @@ mod tests {
 
     fn failed(step: Step, call: Call, release: &str) -> Finding {
         let error = Rc::new(io::Error::from_raw_os_error(libc::ENOMEM).into());
-        let release = release.to_owned();
-        let kernel = Kernel { release };
+        let kernel = Kernel::of(release);
         let tried = kernel.interpret(step, Err(Failure::Error(call, error)));
         tried.unwrap_or_else(|untried| kernel.excuse(step, &untried.why))
     }
@@ -222,14 +227,21 @@ mod tests {
 
     #[test]
     fn only_linux_5_12_to_5_18_is_forgiven_a_pin_that_protect_alone_loses() {
-        let is_refuted = |release: &str, failure| {
-            let release = release.to_owned();
-            let found = Kernel { release }.interpret(Step::Protect, Err(failure));
-            matches!(found, Ok(Finding::Refuted(_)))
+        let refuted = |release, needs_a_fork| {
+            let kernel = Kernel::of(release);
+            [
+                (Step::Protect, needs_a_fork),
+                (Step::Walk, true),
+                (Step::Remap, true),
+            ]
+            .map(|(step, forks)| {
+                let found = kernel.interpret(step, Err(Failure::of_protect(forks)));
+                matches!(found, Ok(Finding::Refuted(..)))
+            })
         };
-        for (release, refuted) in [("5.10.0", true), ("5.15.0", false), ("5.19.0", true)] {
-            assert_eq!(is_refuted(release, Failure::of_protect(false)), refuted);
-            assert!(is_refuted(release, Failure::of_protect(true)));
+        assert_eq!(refuted("5.15.0", false), [false, false, true]);
+        for (release, needs_a_fork) in [("5.10.0", false), ("5.15.0", true), ("5.19.0", false)] {
+            assert_eq!(refuted(release, needs_a_fork), [true; 3], "{release}");
         }
     }
 }

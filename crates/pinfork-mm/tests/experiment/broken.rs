@@ -13,21 +13,16 @@ fn broken(fault: Fault) -> Toy {
 }
 
 fn refutation(fault: Fault) -> Option<Refutation> {
-    let seed = std::env::var("SEED").map_or(0, |s| s.parse().unwrap());
-    let t = std::time::Instant::now();
-    let mut toy = broken(fault);
-    match Experiment::default().seed(seed).run(&mut toy).verdict() {
-        Verdict::Refuted(refutation) => {
-            println!(
-                "{fault:?} {:?} {} ops {:?}",
-                refutation.step(),
-                refutation.sequence().len(),
-                t.elapsed()
-            );
-            Some(refutation.clone())
-        }
+    match confirm(&mut broken(fault)).verdict() {
+        Verdict::Refuted(refutation) => Some(refutation.clone()),
         _ => None,
     }
+}
+
+#[test]
+fn a_long_round_over_a_large_area_is_cut_down_too() {
+    let found = refutation(Fault::CopiesAtMost2MiB).unwrap();
+    assert!(found.sequence().len() <= 6, "{found}");
 }
 
 fn assert_all_refuted(faults: &[Fault]) {
@@ -118,6 +113,13 @@ fn a_refutation_by_the_walk_is_cut_down_to_what_matters_and_is_reproducible() {
     let other = Experiment::default().seed(1);
     let other = other.run(&mut broken(Fault::UnpinMatchesTheStart));
     assert!(matches!(other.verdict(), Verdict::Refuted(other) if *other != found));
+}
+
+#[test]
+fn a_thousand_pins_are_cut_down_to_the_one_too_many() {
+    let found = refutation(Fault::TableOf16Pins).unwrap();
+    let pins = found.sequence().iter().filter(|op| op.contains(" pins "));
+    assert_eq!((pins.count(), found.sequence().len()), (17, 21));
 }
 
 #[test]

@@ -46,13 +46,11 @@ fn refuting_steps(report: &Report) -> Vec<Step> {
 #[test]
 fn a_sound_subject_passes_every_step_whatever_the_seed() {
     for seed in 0..2 {
-        let mut toy = Toy::default();
-        let report = Experiment::default().seed(seed).run(&mut toy);
+        let report = Experiment::default().seed(seed).run(&mut Toy::default());
         let mut outcomes = report.steps().map(|(_, outcome)| outcome);
         assert!(outcomes.all(|o| *o == Outcome::Passed), "{report:#?}");
         let evidence = evidence(&report);
         assert!(evidence.stands() && evidence.is_complete() && evidence.assumed().is_empty());
-        println!("{} forks", toy.forks);
     }
 }
 
@@ -61,7 +59,6 @@ fn the_brief_experiment_runs_every_step_in_few_forks_and_says_so() {
     let mut toy = Toy::default();
     let report = briefly(&mut toy);
     assert!(report.steps().all(|(_, o)| *o == Outcome::Passed));
-    println!("{} brief forks", toy.forks);
     assert!(evidence(&report).is_complete() && toy.forks < 60);
     assert!(matches!(report.assumed(), [gap] if gap.to_string().contains("brief")));
 }

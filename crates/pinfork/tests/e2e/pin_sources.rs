@@ -221,10 +221,12 @@ fn a_real_device_gives_evidence_and_ucx_heeds_the_answer() {
     assert_eq!(not_passed("verbs"), [] as [Value; 0]);
     assert_eq!(doctor("verbs")["kernel"]["answer"], 1);
     assert_eq!(gist(&doctor("rootless, 64 KiB")), by_verbs);
+    // Alone, io_uring cannot pin read-only. With the whole chain, those steps go to verbs.
     assert_eq!(
         not_passed("io_uring"),
         ["read-only-pin", "read-only-pin-after-fork"]
     );
+    assert_eq!(not_passed("both"), [] as [Value; 0]);
     // The children could read the pages, so the workaround had been undone.
     assert_eq!(gist(&doctor("RDMAV_FORK_SAFE")), by_verbs);
     assert_eq!(not_passed("RDMAV_FORK_SAFE"), ["hugetlb-page"]);

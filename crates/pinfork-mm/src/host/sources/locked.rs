@@ -1,6 +1,7 @@
 //! Locked memory: resident, but free to be migrated or copied on write. It is no pin.
 
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Access;
 use crate::host::{DevicePin, PinError, PinSource, Property, Span};
@@ -27,11 +28,17 @@ struct Locked(Span);
 
 impl DevicePin for Locked {
     fn read(&mut self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
-        self.0.load(offset, bytes)
+        for (from, to) in self.0.atomic(offset, bytes.len())?.iter().zip(bytes) {
+            *to = from.load(Relaxed);
+        }
+        Ok(())
     }
 
     fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        self.0.store(offset, bytes)
+        for (to, from) in self.0.atomic(offset, bytes.len())?.iter().zip(bytes) {
+            to.store(*from, Relaxed);
+        }
+        Ok(())
     }
 }
 

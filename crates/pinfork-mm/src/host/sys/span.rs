@@ -1,9 +1,10 @@
-//! Bytes that a device may write at any time, and so never lie behind a Rust reference.
+//! Bytes that a device may write at any time, and so never lie behind a plain Rust reference.
 
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::{fmt, io};
+use std::sync::atomic::AtomicU8;
+use std::{fmt, io, slice};
 
 use rustix::mm::{mlock, munlock};
 
@@ -12,7 +13,7 @@ use rustix::mm::{mlock, munlock};
 /// # Safety
 ///
 /// `memory` always returns the same bytes. They stay mapped, readable and writable until `self` is
-/// dropped, and no Rust reference covers them.
+/// dropped, and no Rust reference but an atomic one covers them.
 pub unsafe trait Mapped: Send + Sync + 'static {
     /// Its bytes.
     fn memory(&self) -> NonNull<[u8]>;
@@ -69,7 +70,14 @@ impl Span {
         }
     }
 
-    /// Loads with the CPU.
+    /// The `len` bytes at `offset`, for a CPU that may race with a guest's.
+    pub(in crate::host) fn atomic(&self, offset: usize, len: usize) -> io::Result<&[AtomicU8]> {
+        self.check(offset, len)?;
+        // SAFETY: the bytes are in bounds and writable, and others may change atomic ones.
+        Ok(unsafe { slice::from_raw_parts(self.as_ptr().wrapping_add(offset).cast(), len) })
+    }
+
+    /// Loads with the CPU, from the experiment's own memory, which nothing else is writing.
     pub(in crate::host) fn load(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
         self.check(offset, bytes.len())?;
         let from = self.as_ptr().wrapping_add(offset);
@@ -78,7 +86,7 @@ impl Span {
         Ok(())
     }
 
-    /// Stores with the CPU.
+    /// Stores with the CPU, likewise.
     pub(in crate::host) fn store(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
         self.check(offset, bytes.len())?;
         let to = self.as_ptr().wrapping_add(offset);
