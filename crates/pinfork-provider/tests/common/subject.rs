@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::cell::RefCell;
 use core::convert::Infallible;
 
-use pinfork_mm::{Access, Backing, Evidence, Subject};
+use pinfork_mm::{Access, Backing, Evidence, Experiment, Subject};
 
 struct CopiesEverything;
 
@@ -80,6 +80,6 @@ impl Subject for CopiesEverything {
 
 /// Runs the experiment on that manager.
 pub(crate) fn evidence() -> Evidence {
-    let report = pinfork_mm::confirm(&mut CopiesEverything);
+    let report = Experiment::default().brief().run(&mut CopiesEverything);
     report.verdict().evidence().expect("a confirmation").clone()
 }

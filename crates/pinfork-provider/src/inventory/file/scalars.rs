@@ -43,7 +43,7 @@ impl Visitor<'_> for ExpectScalar {
         reason = "it is checked to be whole and small"
     )]
     fn visit_f64<E: Error>(self, value: f64) -> Result<Scalar, E> {
-        if (0.0..=f64::from(u32::MAX)).contains(&value) && value.fract() == 0.0 {
+        if f64::from(value as u32) == value {
             return Ok(Scalar::Number(value as u64));
         }
         Err(E::invalid_value(serde::de::Unexpected::Float(value), &self))

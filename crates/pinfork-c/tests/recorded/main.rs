@@ -1,0 +1,62 @@
+//! Replays what Linux answered through the C functions, also under valgrind.
+
+#[path = "../../../pinfork-provider/tests/common/arena.rs"]
+mod arena;
+#[path = "../../../pinfork-provider/tests/recorded/process.rs"]
+mod process;
+#[path = "../../../pinfork-provider/tests/recorded/raw.rs"]
+mod raw;
+#[path = "../../../pinfork-provider/tests/recorded/replay.rs"]
+mod replay;
+#[path = "../../../pinfork-provider/tests/recorded/step.rs"]
+mod step;
+mod sys;
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+use pinfork_testkit::{Need, compile, require, run, scratch};
+
+fn assert_passes(cases: &Path) {
+    require!(Need::Program("cc"));
+    let (source, folder) = (
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c/toy.c"),
+        scratch(),
+    );
+    let include = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/include");
+    let toy = compile(
+        source,
+        folder.path().join("toy.so"),
+        &["-shared", "-fPIC", include],
+    );
+    let provider = sys::Library::confirmed(&replay::devices(cases), &toy);
+    let (summary, all_passed) = replay::replay(cases, &provider);
+    assert!(all_passed, "{}: {summary}", cases.display());
+}
+
+#[test]
+fn every_case_gets_the_answer_that_linux_gave() {
+    assert_passes(&replay::main_cases());
+}
+
+#[test]
+fn so_does_every_random_case_with_other_devices() {
+    replay::random_cases()
+        .iter()
+        .for_each(|cases| assert_passes(cases));
+}
+
+#[test]
+fn valgrind_finds_no_leak_in_them() {
+    require!(Need::Program("valgrind"));
+    let mut valgrind = Command::new("valgrind");
+    valgrind.args([
+        "-q",
+        "--leak-check=full",
+        "--errors-for-leak-kinds=definite,indirect",
+    ]);
+    valgrind.args(["--error-exitcode=9"]);
+    let printed = run(valgrind.arg(env::current_exe().unwrap()).arg("every_case")).success();
+    assert!(printed.contains("1 passed"), "{printed}");
+}
