@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use crate::file::MAX_DESCRIPTORS;
 use crate::kernel::Kernel;
+use crate::loader::STACK_LEN;
 use crate::stub::GUEST_ADDRESSES;
-use crate::task::{CallError, CallResult, NOT_SERVED, Task, int};
+use crate::task::{CallError, CallResult, INVALID, NOT_SERVED, Task, int};
 use crate::tracee::Registers;
 
 const ARCH_SET_FS: u64 = 0x1002;
@@ -41,6 +43,7 @@ impl Kernel {
             libc::SYS_rt_sigprocmask => task.write_words_if_asked(c, [0]),
             libc::SYS_getpid | libc::SYS_gettid | libc::SYS_set_tid_address => Ok(task.pid.into()),
             libc::SYS_getppid => Ok(self.processes.parent_of(task.pid).into()),
+            libc::SYS_prlimit64 if c == 0 => task.write_words_if_asked(d, [self.limit(int(b))?; 2]),
             libc::SYS_arch_prctl if a == ARCH_SET_FS => task.set_thread_pointer(b),
 
             libc::SYS_open => self.open(task, here, a, int(b)),
@@ -57,6 +60,7 @@ impl Kernel {
             libc::SYS_dup3 => task.descriptors.duplicate(fd, int(b), Some(int(c))),
             libc::SYS_fcntl => task.descriptors.fcntl(fd, int(b), c),
             libc::SYS_ioctl => task.ioctl(fd, int(b).cast_unsigned(), c),
+            libc::SYS_lseek => task.descriptors.get(fd)?.file.seek(b, int(c)),
             libc::SYS_read => task.read_file(fd, &[[b, c]], 0),
             libc::SYS_readv => task.read_file(fd, &task.read_vectors(b, c)?, 0),
             libc::SYS_write => task.write_file(fd, &[[b, c]], 0),
@@ -84,6 +88,17 @@ impl Kernel {
                 .and(Err(CallError::Errno(libc::ENOTSOCK))),
             _ => Err(NOT_SERVED),
         }
+    }
+
+    /// An `RLIMIT_*`, which a guest cannot change.
+    fn limit(&self, resource: i32) -> CallResult {
+        Ok(match resource.cast_unsigned() {
+            libc::RLIMIT_STACK => STACK_LEN,
+            libc::RLIMIT_NOFILE => MAX_DESCRIPTORS as u64,
+            libc::RLIMIT_MEMLOCK if let Some(host) = &self.host_devices => host.memlock_limit,
+            ..=libc::RLIMIT_RTTIME => libc::RLIM_INFINITY,
+            _ => return Err(INVALID),
+        })
     }
 }
 

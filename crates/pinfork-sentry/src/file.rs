@@ -38,6 +38,10 @@ pub(crate) trait File: Any {
         Err(INVALID)
     }
 
+    fn seek(&self, _offset: u64, _whence: i32) -> CallResult {
+        Err(CallError::Errno(libc::ESPIPE))
+    }
+
     fn ioctl(&self, _task: &Task, _request: u32, _argument: u64) -> CallResult {
         Err(CallError::Errno(libc::ENOTTY))
     }

@@ -2,13 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use rustix::event::PollFlags;
 
-use crate::file::{Descriptors, File, host_events};
+use crate::file::{Descriptors, File, Status, host_events, status};
 use crate::task::{CallError, CallResult, INVALID, NOT_READY, Task, int};
 
 /// As on Linux.
@@ -50,6 +50,14 @@ impl File for Standard {
         // A pipe that is ready has room for this much, and maybe no more.
         let fitting = &bytes[..bytes.len().min(libc::PIPE_BUF)];
         Ok(rustix::io::write(&self.0, fitting)?)
+    }
+
+    /// glibc flushes each line to what has a pseudo-terminal's major number.
+    fn status(&self) -> CallResult<Status> {
+        Ok(match self.0.is_terminal() {
+            true => status(libc::S_IFCHR, libc::makedev(136, 0), 0),
+            false => status(libc::S_IFIFO, 0, 0),
+        })
     }
 
     fn host(&self) -> Option<BorrowedFd<'_>> {

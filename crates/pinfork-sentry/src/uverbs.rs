@@ -7,7 +7,7 @@ use pinfork_mm::manager::{Address, Manager};
 use pinfork_provider::{CharDevice, Device, Errno, Provider};
 use pinfork_uverbs::{DeviceFile, EventFile, Process, Proxy};
 use rustix::event::PollFlags;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::file::{self, Descriptors, File, Status};
 use crate::memory::MapRequest;
@@ -17,20 +17,16 @@ pub(crate) const FOLDER: &[u8] = b"/dev/infiniband/";
 
 pub(crate) struct HostDevices {
     pub(crate) devices: Devices,
+    /// The sentry's own, to which the host charges every guest's registrations.
+    pub(crate) memlock_limit: u64,
     proxy: Proxy,
 }
 
 impl HostDevices {
     pub(crate) fn new(devices: Devices) -> Self {
-        // The host's driver charges every guest's registrations to the sentry.
-        let maximum = getrlimit(Resource::Memlock).maximum;
-        let _ = setrlimit(
-            Resource::Memlock,
-            Rlimit {
-                current: maximum,
-                maximum,
-            },
-        );
+        let mut memlock = getrlimit(Resource::Memlock);
+        memlock.current = memlock.maximum;
+        let _ = setrlimit(Resource::Memlock, memlock);
 
         let proxy = Proxy::new();
         for device in devices.inventory().devices() {
@@ -41,7 +37,7 @@ impl HostDevices {
                 );
             }
         }
-        Self { devices, proxy }
+        Self { devices, memlock_limit: memlock.current.unwrap_or(libc::RLIM_INFINITY), proxy }
     }
 
     /// Becomes readable when the host's devices change.

@@ -11,7 +11,7 @@
 
 #include "loopback.h"
 
-enum { SIZE = 1 << 20, RW = PROT_READ | PROT_WRITE, MAX_QUEUES = 8 };
+enum { SIZE = 64 << 10, RW = PROT_READ | PROT_WRITE, MAX_QUEUES = 8 };
 
 static struct { char *start; size_t length; } queues[MAX_QUEUES];
 static int queue_count;
@@ -50,19 +50,19 @@ static void set_up(void) {
 static pid_t start_stream(int exits) {
     int started[2];
     MUST(!pipe(started));
-    pid_t child = fork();
+    pid_t parent = getpid(), child = fork();
     if (child != 0) {
         MUST(!close(started[1]) && !read(started[0], started, 1));
         return child;
     }
     set_up();
     start_copy(&loop, from, to);
-    for (;;) {
+    do {
         start_copy(&loop, from, to);
         finish_copy(&loop);
-        if (exits) _exit(0);
         close(started[1]);
-    }
+    } while (!exits && getppid() == parent);
+    _exit(0);
 }
 
 /* The queues must work after all that can happen to a mapping, and in a child. */

@@ -38,6 +38,16 @@ impl File for HostFile {
         Ok(bytes.len())
     }
 
+    fn seek(&self, offset: u64, whence: i32) -> CallResult {
+        let position = match whence {
+            libc::SEEK_SET => SeekFrom::Start(offset),
+            libc::SEEK_CUR => SeekFrom::Current(offset.cast_signed()),
+            libc::SEEK_END => SeekFrom::End(offset.cast_signed()),
+            _ => return Err(INVALID),
+        };
+        Ok(rustix::fs::seek(&self.0, position)?)
+    }
+
     /// Maps a copy, in the manager's frames, of that part of the file.
     fn map(&self, manager: &Manager, task: &Task, request: MapRequest) -> CallResult<Address> {
         let stat = rustix::fs::fstat(&self.0)?;
@@ -238,18 +248,6 @@ pub(super) fn getdents(task: &Task, fd: i32, [address, room]: Vector) -> CallRes
         Ok(())
     })?;
     task.write(address, &records).and(Ok(records.len() as u64))
-}
-
-pub(super) fn lseek(task: &Task, fd: i32, offset: u64, whence: i32) -> CallResult {
-    let position = match whence {
-        libc::SEEK_SET => SeekFrom::Start(offset),
-        libc::SEEK_CUR => SeekFrom::Current(offset.cast_signed()),
-        libc::SEEK_END => SeekFrom::End(offset.cast_signed()),
-        _ => return Err(INVALID),
-    };
-    with_host_file(task, fd, libc::ESPIPE, |file| {
-        rustix::fs::seek(file, position)
-    })
 }
 
 pub(super) fn pread(task: &Task, fd: i32, [address, room]: Vector, offset: u64) -> CallResult {

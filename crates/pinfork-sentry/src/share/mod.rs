@@ -62,7 +62,6 @@ impl Share {
             libc::SYS_readlinkat => files::readlink(task, &self.program, fd, b, [c, d]),
             libc::SYS_getcwd => files::getcwd(task, [a, b]),
             libc::SYS_getdents64 => files::getdents(task, fd, [b, c]),
-            libc::SYS_lseek => files::lseek(task, fd, b, int(c)),
             libc::SYS_pread64 => files::pread(task, fd, [b, c], d),
             libc::SYS_creat
             | libc::SYS_mkdir
@@ -82,7 +81,6 @@ impl Share {
             libc::SYS_getuid | libc::SYS_geteuid => Ok(rustix::process::geteuid().as_raw().into()),
             libc::SYS_getgid | libc::SYS_getegid => Ok(rustix::process::getegid().as_raw().into()),
             libc::SYS_getrandom => system::getrandom(task, [a, b]),
-            libc::SYS_prlimit64 if c == 0 => system::getrlimit(task, int(b), d),
             libc::SYS_sched_getaffinity => system::sched_getaffinity(task, b, c),
             libc::SYS_sysinfo => system::sysinfo(task, a),
             libc::SYS_uname => system::uname(task, a),

@@ -1,13 +1,10 @@
-//! Clocks, random bytes, limits, and what the machine is.
+//! Clocks, random bytes, and what the machine is.
 
 use std::time::Duration;
 
-use rustix::process::Resource;
 use rustix::rand::GetRandomFlags;
 use rustix::time::{ClockId, Timespec};
 
-use crate::file::MAX_DESCRIPTORS;
-use crate::loader::STACK_LEN;
 use crate::task::{CallResult, INVALID, Task, capped};
 use crate::transfer::Vector;
 
@@ -62,21 +59,6 @@ pub(super) fn getrandom(task: &Task, [address, room]: Vector) -> CallResult {
     let mut buffer = vec![0; capped(room)];
     let len = rustix::rand::getrandom(&mut buffer[..], GetRandomFlags::empty())?;
     task.write(address, &buffer[..len]).and(Ok(len as u64))
-}
-
-pub(super) fn getrlimit(task: &Task, resource: i32, address: u64) -> CallResult {
-    let limit = match resource.cast_unsigned() {
-        libc::RLIMIT_STACK => STACK_LEN,
-        libc::RLIMIT_NOFILE => MAX_DESCRIPTORS as u64,
-        // The host's driver charges the guests' registrations to the sentry.
-        libc::RLIMIT_MEMLOCK => {
-            let host = rustix::process::getrlimit(Resource::Memlock);
-            host.current.unwrap_or(libc::RLIM_INFINITY)
-        }
-        ..=libc::RLIMIT_RTTIME => libc::RLIM_INFINITY,
-        _ => return Err(INVALID),
-    };
-    task.write_words_if_asked(address, [limit; 2])
 }
 
 /// One CPU, since one process runs at a time.

@@ -12,6 +12,8 @@ use serde_json::Value;
 use crate::{CORRECT, SENTRY, STALE};
 
 const RDMA_CORE_TESTS: &str = "/usr/share/doc/rdma-core/tests";
+/// The bytes in the two regions of `lifetimes.c`.
+const REGISTERED: u64 = 128 << 10;
 const STATIC_LIBIBVERBS: [&str; 8] = [
     "-static",
     "-DRDMA_STATIC_PROVIDERS=rxe",
@@ -40,11 +42,9 @@ macro_rules! require_soft_roce {
 static RESULTS: LazyLock<BTreeMap<String, Ran>> = LazyLock::new(|| {
     let folder = scratch();
     let at = |name: &str| folder.path().join(name);
-    compile(
-        "clients/sentry/transfer.c",
-        at("transfer"),
-        &STATIC_LIBIBVERBS,
-    );
+    for name in ["transfer", "verbs_tour"] {
+        compile(&format!("clients/sentry/{name}.c"), at(name), &STATIC_LIBIBVERBS);
+    }
     let wrapped = [&STATIC_LIBIBVERBS[..], &["-Wl,--wrap=mmap"]].concat();
     compile("clients/sentry/lifetimes.c", at("lifetimes"), &wrapped);
     // Without their debugging information, they load several times faster there.
@@ -137,6 +137,15 @@ fn ibv_devinfo_prints_what_it_prints_natively() {
 }
 
 #[test]
+fn the_verbs_that_no_stock_program_uses_give_what_they_give_natively() {
+    require_soft_roce!();
+    let native = case("tour-native").success();
+    assert!(native.ends_with("done\n"), "{native}");
+    assert_eq!(case("tour").success(), native);
+    assert_eq!(case("tour-write").success(), native);
+}
+
+#[test]
 fn a_hidden_device_is_neither_listed_nor_opened() {
     require_soft_roce!();
     assert_eq!(
@@ -216,7 +225,7 @@ fn a_guest_that_exits_or_is_killed_mid_transfer_leaves_nothing() {
     require_soft_roce!();
     let ran = case("lifetimes");
     assert!(resources(&ran, "running").contains("mr 2 ctx 1"), "{ran:?}");
-    assert_eq!(pinned(&ran, "running"), 2 << 20);
+    assert_eq!(pinned(&ran, "running"), REGISTERED);
     for checkpoint in ["killed", "exited"] {
         assert_eq!(
             resources(&ran, checkpoint),
@@ -242,7 +251,7 @@ fn a_queue_still_mapped_after_close_keeps_its_pins() {
     require_soft_roce!();
     let ran = case("lifetimes");
     assert!(resources(&ran, "closed").contains("mr 2 ctx 1"), "{ran:?}");
-    assert_eq!(pinned(&ran, "closed"), 2 << 20);
+    assert_eq!(pinned(&ran, "closed"), REGISTERED);
     assert_eq!(resources(&ran, "unmapped"), resources(&ran, "before"));
     assert_eq!(pinned(&ran, "unmapped"), 0);
 }
