@@ -34,6 +34,7 @@ pub(crate) struct Kernel {
     /// With `--share-host`.
     pub(crate) share: Option<Share>,
     pub(crate) verbose: bool,
+    pub(crate) has_run_experiment: bool,
     pub(crate) processes: Processes,
     /// Every task but the one whose turn it is, in the order of their turns.
     pub(crate) tasks: VecDeque<Task>,
@@ -52,6 +53,7 @@ impl Kernel {
             host_devices: None,
             share: None,
             verbose: false,
+            has_run_experiment: false,
             processes: Processes::new(),
             tasks: VecDeque::new(),
             idle_turns: 0,

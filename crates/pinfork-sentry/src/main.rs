@@ -102,20 +102,17 @@ fn start(arguments: &Arguments) -> Result<Kernel> {
     }
     let manager = Manager::new(options)?;
     provider.tie_to(manager.identity())?;
-    let report = evidence::experiment(&manager)?;
-    if let Some(evidence) = report.verdict().evidence() {
-        provider.set_evidence(evidence.clone())?;
-    }
-    let is_on = provider.copy_on_fork()?.is_on();
-    if arguments.verbose || !is_on {
-        let (answer, verdict) = (u8::from(is_on), report.verdict());
-        eprintln!("pinfork-sentry: answering COPY_ON_FORK={answer}; {verdict}");
-    }
+    provider.require_complete_evidence()?;
 
     let mut kernel = Kernel::new(manager, provider);
     kernel.verbose = arguments.verbose;
     kernel.host_devices =
         (arguments.devices == Path::new("host")).then(|| HostDevices::new(devices));
+    // Most programs never ask, so the experiment waits for the first that does, unless its verdict
+    // is to be shown.
+    if arguments.verbose || arguments.plain_cow {
+        kernel.earn_evidence();
+    }
     Ok(kernel)
 }
 

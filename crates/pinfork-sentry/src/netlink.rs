@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::time::Instant;
 
+use pinfork_nldev::{Command, Messages};
 use pinfork_provider::Socket;
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use rustix::event::PollFlags;
@@ -45,7 +46,11 @@ impl Kernel {
         };
         let open = task.descriptors.get(fd).ok()?;
         let Netlink(socket) = open.as_a()?;
-        let refresh = |request: &[u8]| {
+        let prepare = |request: &[u8]| {
+            let mut commands = Messages::new(request).map(|message| message.header().command());
+            if commands.any(|command| command == Some(Command::SYS_GET)) {
+                self.earn_evidence();
+            }
             if let Some(host) = &mut self.host_devices {
                 host.devices.refresh(&self.provider, request);
             }
@@ -53,7 +58,7 @@ impl Kernel {
         // There is nobody to wake, since the scheduler tries every blocked call again.
         let outcome = socket
             .borrow_mut()
-            .call_with(&mut call, task.pid, &task.space, refresh);
+            .call_with(&mut call, task.pid, &task.space, prepare);
         Some(match outcome {
             Outcome::Done { result, .. } => result.map_err(CallError::from),
             Outcome::Wait { timeout, .. } => {

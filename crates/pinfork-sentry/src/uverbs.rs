@@ -37,7 +37,11 @@ impl HostDevices {
                 );
             }
         }
-        Self { devices, memlock_limit: memlock.current.unwrap_or(libc::RLIM_INFINITY), proxy }
+        Self {
+            devices,
+            memlock_limit: memlock.current.unwrap_or(libc::RLIM_INFINITY),
+            proxy,
+        }
     }
 
     /// Becomes readable when the host's devices change.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -43,7 +43,11 @@ static RESULTS: LazyLock<BTreeMap<String, Ran>> = LazyLock::new(|| {
     let folder = scratch();
     let at = |name: &str| folder.path().join(name);
     for name in ["transfer", "verbs_tour"] {
-        compile(&format!("clients/sentry/{name}.c"), at(name), &STATIC_LIBIBVERBS);
+        compile(
+            &format!("clients/sentry/{name}.c"),
+            at(name),
+            &STATIC_LIBIBVERBS,
+        );
     }
     let wrapped = [&STATIC_LIBIBVERBS[..], &["-Wl,--wrap=mmap"]].concat();
     compile("clients/sentry/lifetimes.c", at("lifetimes"), &wrapped);
@@ -68,10 +72,7 @@ static RESULTS: LazyLock<BTreeMap<String, Ran>> = LazyLock::new(|| {
     let mut vm = vm();
     vm.current_dir(&folder)
         .args(["-t", "1800", "-w", "results"]);
-    let groups = std::env::var("PINFORK_SENTRY_GROUPS").unwrap_or_default();
-    vm.arg("bash")
-        .arg(fixture("clients/sentry/in-vm"))
-        .args(groups.split_whitespace());
+    vm.arg("bash").arg(fixture("clients/sentry/in-vm"));
     print!("{}", run(&mut vm).success());
 
     let paths = fs::read_dir(at("results"))
@@ -96,7 +97,7 @@ fn case(name: &str) -> Ran {
 }
 
 /// Cargo builds it for the tests of the whole workspace.
-fn pinfork() -> std::path::PathBuf {
+fn pinfork() -> PathBuf {
     Path::new(SENTRY).with_file_name("pinfork")
 }
 
@@ -113,8 +114,9 @@ fn the_demo_shows_a_transfer_correct_and_then_stale() {
 #[test]
 fn so_does_an_unprivileged_sentry_with_200_host_mappings() {
     require_soft_roce!();
-    assert_eq!(case("constrained").stderr, "");
-    assert_eq!(case("constrained").success(), CORRECT);
+    let ran = case("constrained");
+    assert!(ran.stderr.contains("COPY_ON_FORK=1; confirmed"), "{ran:?}");
+    assert_eq!(ran.success(), CORRECT);
     let ran = case("constrained-plain-cow");
     assert_eq!((ran.status, ran.stdout.as_str()), (1, STALE), "{ran:?}");
 }
