@@ -117,7 +117,7 @@ impl Stub {
         stub.call(libc::SYS_prctl, [libc::PR_SET_NO_NEW_PRIVS as u64, 1])?;
         let set_filter = libc::SECCOMP_SET_MODE_FILTER.into();
         stub.call(libc::SYS_seccomp, [set_filter, 0, FILTER])?;
-        Ok(stub.with_timer()?)
+        Ok(stub)
     }
 
     /// Forks the stub on the host, which is the only way to a second mapping of a driver's queue.
@@ -127,16 +127,15 @@ impl Stub {
         let flags = (libc::CLONE_PARENT | libc::CLONE_PTRACE | libc::SIGCHLD) as u64;
         let pid = self.call(libc::SYS_clone, [flags])?;
         let tracee = Arc::new(Tracee::adopt(pid.try_into().map_err(io::Error::other)?)?);
-        Self {
+        let child = Self {
             tracee,
             ..self.clone()
+        };
+        // Until its first fork, a process has nobody to take turns with.
+        for stub in [self, &child] {
+            stub.call(libc::SYS_setitimer, [libc::ITIMER_PROF as u64, TIMER])?;
         }
-        .with_timer()
-    }
-
-    fn with_timer(self) -> io::Result<Self> {
-        self.call(libc::SYS_setitimer, [libc::ITIMER_PROF as u64, TIMER])?;
-        Ok(self)
+        Ok(child)
     }
 
     /// Has the stub make a system call on the host.
