@@ -1,8 +1,10 @@
 //! A registration through the proxy, beside Linux's pin of the same memory.
 //!
-//! Both of the proxy's times are one whole REG_MR ioctl, with the mock driver's part in it. Alone,
-//! the guest's memory is an array and its pin does nothing. On the manager, they are the manager's.
-//! A real driver goes on to pin the memory, as Linux does here.
+//! Both of the proxy's times are one REG_MR ioctl, less the mock driver's part. Alone, the guest's
+//! memory is an array and its pin does nothing. On the manager, they are the manager's.
+//!
+//! A real driver goes on to pin the memory at its host address. Where the manager had to map frames
+//! side by side, that first pin also fills page tables. So the baseline is a second one.
 
 #[path = "../../tests/mock/mod.rs"]
 mod mock;
@@ -23,6 +25,7 @@ use mock::{RXE, u32_at};
 
 fn time_registration(
     client: &mut Client<'_, impl PinMemory>,
+    card: &Card,
     start: u64,
     len: u64,
 ) -> Result<Duration, Errno> {
@@ -30,7 +33,7 @@ fn time_registration(
     client.lay_out((0, 0), &attributes);
     let started = Instant::now();
     client.ioctl()?;
-    let elapsed = started.elapsed();
+    let elapsed = started.elapsed() - card.state().last.took;
     client.deregister(u32_at(&client.load(client.output, 4)?, 0))?;
     Ok(elapsed)
 }
@@ -49,21 +52,28 @@ fn main() -> Result<(), Box<dyn Error>> {
     let array = Memory::unwatched();
     let mut alone = Client::open(&proxy, &card, RXE, &array, BASE);
 
-    println!("| KiB | Proxy alone, µs | On the manager, µs | Linux's pin, µs |");
+    println!("| KiB | Proxy alone, µs | On the manager, µs | Linux's pin, µs | Its first, µs |");
     for len in (12..=30).step_by(2).map(|bits| 1u64 << bits) {
         let buffer = map(len)?;
         let pin = || space.pin(buffer, len, Access::ReadWrite);
         // This touches the memory, so that nobody is timed allocating it.
         drop(pin()?);
-        let mut times = [const { Vec::new() }; 3];
+        let mut times = [const { Vec::new() }; 4];
         for _ in 0..((1 << 30) / len).clamp(15, 5000) {
-            times[0].push(time_registration(&mut alone, BASE, len)?);
-            times[1].push(time_registration(&mut on_manager, buffer.get(), len)?);
-            times[2].push(ring.time_pin(&pin()?)?);
+            times[0].push(time_registration(&mut alone, &card, BASE, len)?);
+            times[1].push(time_registration(
+                &mut on_manager,
+                &card,
+                buffer.get(),
+                len,
+            )?);
+            let pin = pin()?;
+            times[3].push(ring.time_pin(&pin)?);
+            times[2].push(ring.time_pin(&pin)?);
         }
-        let [alone, on_manager, linux] = times.map(median_microseconds);
+        let [alone, on_manager, linux, first] = times.map(median_microseconds);
         println!(
-            "| {} | {alone:.2} | {on_manager:.2} | {linux:.2} |",
+            "| {} | {alone:.2} | {on_manager:.2} | {linux:.2} | {first:.2} |",
             len >> 10
         );
         space.unmap(buffer, len)?;

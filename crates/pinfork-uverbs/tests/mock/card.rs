@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use pinfork_provider::{CharDevice, Errno};
 
@@ -47,6 +48,7 @@ pub(crate) struct Seen {
     pub(crate) driver_in: Vec<u8>,
     /// Indices into the card's event files.
     pub(crate) event_files: Vec<usize>,
+    pub(crate) took: Duration,
 }
 
 #[derive(Default)]
@@ -189,9 +191,12 @@ pub(crate) struct CardFile {
 
 impl CardFile {
     pub(super) fn serve(&self, request: &mut [u8]) -> Result<(), Errno> {
+        let started = Instant::now();
         let state = &mut *self.card.state();
         state.requests += 1;
-        linux::ioctl(state, self, request)
+        let result = linux::ioctl(state, self, request);
+        state.last.took = started.elapsed();
+        result
     }
 }
 
