@@ -149,11 +149,11 @@ impl Symbols {
                 _ => elf.symbol_table().ok()??,
             };
             for symbol in table.iter().filter(|symbol| !symbol.is_undefined()) {
-                // A library that only wraps or stands in for libibverbs has none of its inner calls.
+                // A library that only wraps or stands in for libibverbs has no use for this one.
                 match names.get(symbol.st_name as usize).unwrap_or_default() {
-                    "ibv_cmd_reg_mr" => found.verbs = true,
+                    "ibv_get_sysfs_path" => found.verbs = true,
                     ASK => found.defines_ask = true,
-                    "fi_param_define" => found.fabric = true,
+                    "fi_param_define" | "fi_param_define_" => found.fabric = true,
                     "fi_prov_ini" => found.fabric_provider = true,
                     _ => {}
                 }

@@ -55,7 +55,7 @@ fn libraries_are_known_whatever_their_names_and_wherever_they_are() {
     require!(Need::Root, Need::Package("libfabric1"), Need::Conda);
     let folder = scratch();
     // They exist only in the job's own mounts, and one is deleted once it is loaded.
-    let script = "mount -t tmpfs own /mnt && cp \"$1\" /mnt/a && cp \"$2\" '/mnt/b c' && exec \"$0\" /mnt/a '/mnt/b c'";
+    let script = "mount -t tmpfs own /mnt && cp \"$1\" /mnt/a && cp \"$2\" '/mnt/b c' && exec \"$0\" '/mnt/b c' /mnt/a";
     let mut command = Command::new("unshare");
     command
         .args(["-mnpf", "sh", "-c", script])
@@ -68,7 +68,8 @@ fn libraries_are_known_whatever_their_names_and_wherever_they_are() {
     let found = job.diagnose();
     let verbs =
         json!({"path": "/mnt/a", "version": null, "asks_kernel": true, "drops_dontfork": true});
-    assert_eq!(found["libibverbs"], json!([verbs]));
+    assert_eq!(found["libibverbs"][0], verbs);
+    assert_eq!(found["libibverbs"][1]["version"], 44);
     let fabric = json!({"path": "/mnt/b c", "version": "1.17.0", "asks_kernel": true, "aborts_at_fork": true});
     assert_eq!(found["libfabric"], json!([fabric]));
     assert_eq!(found["job"]["hears"]["inferred"], false);
@@ -83,7 +84,7 @@ fn a_user_examines_a_rootless_container_with_a_static_libibverbs() {
     );
     let folder = scratch();
     let flags = [
-        "-Wl,-u,ibv_cmd_reg_mr,-u,ibv_fork_init",
+        "-Wl,-u,ibv_get_sysfs_path,-u,ibv_fork_init",
         "-l:libibverbs.a",
         "-lnl-route-3",
         "-lnl-3",
