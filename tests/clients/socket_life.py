@@ -67,6 +67,13 @@ link.close()
 copy.send(SYS_GET)
 print("dup", copy.getsockname() == port, copy.recvfrom(4096)[1], fcntl.fcntl(copy, fcntl.F_GETFD))
 
+# A process that ends without a close gives up its port.
+for _ in range(2):
+    if libc.fork() == 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        os._exit(libc.bind(rdma().detach(), struct.pack("=HHII", socket.AF_NETLINK, 0, 77, 0), 12) != 0)
+    print("port", os.wait()[1])
+
 # Together, these processes leave behind more sockets than may be open at once.
 for _ in range(5):
     if libc.fork() == 0:

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::sys::prctl;
 use rustix::process::{Resource, getrlimit};
 
-use crate::trap::{Condition, IN_WINDOW, TRAPS, Trap, WRITE};
+use crate::trap::{Condition, IN_WINDOW, TRAPS, Trap, WRITE, is, trap};
 use crate::window::Window;
 use crate::{Error, procfs, sys};
 
@@ -19,6 +19,16 @@ use crate::{Error, procfs, sys};
 pub(crate) const NATIVE_ARCH: u32 = 0xc000_003e;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 pub(crate) const NATIVE_ARCH: u32 = 0xc000_00b7;
+
+/// Calls in the window that our own filter lets through. libnl makes both for each query, and they
+/// would be a fifth of its cost. The supervisor reads the sizes off the pair when it needs them.
+const EXCEPTIONS: [Trap; 2] = [
+    trap("setsockopt", libc::SYS_setsockopt, SEND_BUFFER),
+    trap("setsockopt", libc::SYS_setsockopt, RECEIVE_BUFFER),
+];
+const SOCKET_LEVEL: Condition = is(1, libc::SOL_SOCKET);
+const SEND_BUFFER: &[Condition] = &[IN_WINDOW[0], SOCKET_LEVEL, is(2, libc::SO_SNDBUF)];
+const RECEIVE_BUFFER: &[Condition] = &[IN_WINDOW[0], SOCKET_LEVEL, is(2, libc::SO_RCVBUF)];
 
 /// Puts the calling thread, and all that it starts from now on, under pinfork's filter.
 ///
@@ -101,9 +111,12 @@ fn compile(window: Window) -> Vec<sock_filter> {
         load(offset_of!(seccomp_data, nr)),
     ];
     for rows in traps.chunk_by(|a, b| a.number == b.number) {
-        let mut block: Vec<_> = rows
-            .iter()
-            .flat_map(|row| compile_row(row, window))
+        let exceptions = EXCEPTIONS.iter().filter(|row| row.number == rows[0].number);
+        let exceptions = exceptions.map(|row| compile_row(row, window, libc::SECCOMP_RET_ALLOW));
+        let notify = |row| compile_row(row, window, libc::SECCOMP_RET_USER_NOTIF);
+        let mut block: Vec<_> = exceptions
+            .chain(rows.iter().map(notify))
+            .flatten()
             .collect();
         block.push(allow);
         program.push(branch(narrow(rows[0].number), 0, block.len()));
@@ -113,8 +126,8 @@ fn compile(window: Window) -> Vec<sock_filter> {
     program
 }
 
-/// Notifies if every condition holds, and otherwise falls off its end.
-fn compile_row(trap: &Trap, window: Window) -> Vec<sock_filter> {
+/// Returns `action` if every condition holds, and otherwise falls off its end.
+fn compile_row(trap: &Trap, window: Window, action: u32) -> Vec<sock_filter> {
     let mut code = Vec::new();
     for (done, condition) in trap.when.iter().enumerate() {
         let left = trap.when.len() - done - 1;
@@ -125,7 +138,7 @@ fn compile_row(trap: &Trap, window: Window) -> Vec<sock_filter> {
             branch(value(condition, window), 0, 3 * left + 1),
         ]);
     }
-    code.push(statement(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF));
+    code.push(statement(BPF_RET | BPF_K, action));
     code
 }
 
@@ -189,6 +202,9 @@ mod tests {
     fn argument() -> impl Strategy<Value = u64> {
         let low = proptest::sample::select(&[
             0,
+            1,
+            7,
+            8,
             3,
             16,
             20,
@@ -221,7 +237,10 @@ mod tests {
             args in proptest::array::uniform6(argument()),
         ) {
             let rows = TRAPS.iter().chain([&WRITE]);
-            let trapped = native && rows.filter(|t| t.number == number).any(|t| {
+            let [fd, level, name, ..] = args.map(|argument| argument & 0xffff_ffff);
+            let sizes_a_buffer = number == libc::SYS_setsockopt
+                && matches!((fd, level, name), (4064..4096, 1, 7 | 8));
+            let trapped = native && !sizes_a_buffer && rows.filter(|t| t.number == number).any(|t| {
                 t.when.iter().all(|c| {
                     let argument = args[usize::from(c.argument)];
                     match t.when == IN_WINDOW {

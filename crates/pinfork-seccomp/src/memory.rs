@@ -15,6 +15,9 @@ use crate::call::Call;
 /// No architecture has a smaller page.
 const PAGE: usize = 4096;
 
+/// Enough for a `msghdr` and the three things that it points to.
+const MAX_PAGES: usize = 4;
+
 /// The most that is kept of one call's reads, and of its writes. Only `sendmmsg` and `recvmmsg` can
 /// move more bytes, and `process_vm_writev` takes no more pieces.
 const MAX_BYTES: usize = 1 << 20;
@@ -95,9 +98,8 @@ impl Accesses {
 /// Its writes reach the guest through [`into_accesses`](Self::into_accesses).
 pub(crate) struct Memory<'a> {
     call: &'a Call,
-    /// The address and a copy of the page that was read last. A `msghdr` and what it points to are
-    /// usually neighbours on the stack.
-    page: RefCell<Option<(usize, Vec<u8>)>>,
+    /// The address and a copy of each page that was read, newest first.
+    pages: RefCell<Vec<(usize, Vec<u8>)>>,
     accesses: RefCell<Accesses>,
 }
 
@@ -105,7 +107,7 @@ impl<'a> Memory<'a> {
     pub(crate) fn of(call: &'a Call) -> Self {
         Self {
             call,
-            page: RefCell::default(),
+            pages: RefCell::default(),
             accesses: RefCell::default(),
         }
     }
@@ -125,16 +127,18 @@ impl<'a> Memory<'a> {
         if offset + bytes.len() > PAGE {
             return self.fetch(base, bytes);
         }
-        let mut page = self.page.borrow_mut();
-        let copy = match &*page {
-            Some((held, copy)) if *held == start => copy,
-            _ => {
+        let mut pages = self.pages.borrow_mut();
+        let index = match pages.iter().position(|(held, _)| *held == start) {
+            Some(index) => index,
+            None => {
                 let mut copy = vec![0; PAGE];
                 self.fetch(start, &mut copy)?;
-                &page.insert((start, copy)).1
+                pages.truncate(MAX_PAGES - 1);
+                pages.insert(0, (start, copy));
+                0
             }
         };
-        bytes.copy_from_slice(&copy[offset..offset + bytes.len()]);
+        bytes.copy_from_slice(&pages[index].1[offset..offset + bytes.len()]);
         Ok(())
     }
 

@@ -18,11 +18,13 @@ const READ: OFlag = OFlag::O_RDONLY.union(OFlag::O_CLOEXEC);
 #[derive(Debug)]
 pub(crate) struct Procfs {
     root: OwnedFd,
-    /// The descriptor folder of the thread that last got a descriptor. Walking to it is a good part
+    /// The descriptor folder of the thread that last used one. Walking to it is a good part
     /// of a trap's cost.
     recent_folder: Option<(Pid, OwnedFd)>,
     /// The process that was looked up last. That takes longer than a whole trap.
     recent_process: Option<Process>,
+    /// Of the process whose file was copied last.
+    recent_pidfd: Option<(Pid, OwnedFd)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +54,7 @@ impl Procfs {
             root,
             recent_folder: None,
             recent_process: None,
+            recent_pidfd: None,
         })
     }
 
@@ -101,9 +104,15 @@ impl Procfs {
 
     /// A copy of what `thread` has open as `fd`.
     pub(crate) fn copy_file(&mut self, thread: Pid, fd: RawFd) -> nix::Result<OwnedFd> {
-        let process = rustix::process::Pid::from_raw(self.process(thread).id.as_raw());
-        pidfd_open(process.ok_or(Errno::ESRCH)?, PidfdFlags::empty())
-            .and_then(|process| pidfd_getfd(process, fd, PidfdGetfdFlags::empty()))
+        let copy = |process: &OwnedFd| pidfd_getfd(process, fd, PidfdGetfdFlags::empty());
+        let recent = (self.recent_pidfd.as_ref()).filter(|(recent, _)| *recent == thread);
+        if let Some(Ok(file)) = recent.map(|(_, process)| copy(process)) {
+            return Ok(file);
+        }
+        let id = self.process(thread).id;
+        let process = rustix::process::Pid::from_raw(id.as_raw()).ok_or(Errno::ESRCH)?;
+        pidfd_open(process, PidfdFlags::empty())
+            .and_then(|process| copy(&self.recent_pidfd.insert((id, process)).1))
             .map_err(|errno| Errno::from_raw(errno.raw_os_error()))
     }
 

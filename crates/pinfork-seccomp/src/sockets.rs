@@ -76,7 +76,7 @@ impl Sockets {
                 ..MONITOR_EVENTS => self.paired.catch_up(responder, event),
                 MONITOR_EVENTS => {
                     responder.events.clear();
-                    self.paired.deliver_events();
+                    self.paired.deliver_events(responder);
                     self.virtuals.deliver_events(responder);
                 }
                 key => {
@@ -99,6 +99,9 @@ impl Sockets {
     }
 
     pub(crate) fn serve(&mut self, call: Call) {
+        if call.number() == libc::SYS_bind {
+            self.virtuals.before_bind(&self.responder.procfs);
+        }
         let opening = call.decode().filter(|call| call.descriptor().is_none());
         if !call.is_native() || (opening.is_some() && self.steps_aside) {
             call.finish(Ok(Ending::Continue));

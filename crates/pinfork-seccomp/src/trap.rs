@@ -35,7 +35,7 @@ pub(crate) struct Trap {
     pub(crate) when: &'static [Condition],
 }
 
-const fn is(argument: u8, value: libc::c_int) -> Condition {
+pub(crate) const fn is(argument: u8, value: libc::c_int) -> Condition {
     Condition {
         argument,
         mask: u32::MAX,
@@ -51,7 +51,7 @@ const fn is_virtual(argument: u8) -> Condition {
     }
 }
 
-const fn trap(name: &'static str, number: libc::c_long, when: &'static [Condition]) -> Trap {
+pub(crate) const fn trap(name: &'static str, number: libc::c_long, when: &'static [Condition]) -> Trap {
     Trap { name, number, when }
 }
 

@@ -16,6 +16,7 @@ use nix::sys::socket::{MsgFlags, recv};
 use nix::unistd::Pid;
 use pinfork_provider::Socket;
 
+use super::buffers::GuestEnd;
 use super::pair::{self, Charges, QUIETLY};
 use crate::call::errno;
 use crate::responder::Responder;
@@ -49,8 +50,7 @@ impl Default for Scratch {
 #[derive(Debug)]
 pub(super) struct Channel {
     pub(super) served: Served,
-    /// The last thread known to use it, which an untrapped send is put down to.
-    pub(super) user: Pid,
+    pub(super) guest: GuestEnd,
     end: OwnedFd,
     /// How many datagrams at the front of the provider's queue have a copy in the pair.
     mirrored: usize,
@@ -67,10 +67,10 @@ impl Channel {
         .union(EpollFlags::EPOLLRDHUP)
         .union(EpollFlags::EPOLLET);
 
-    pub(super) fn new(served: Served, end: OwnedFd, user: Pid) -> Self {
+    pub(super) fn new(served: Served, end: OwnedFd, guest: GuestEnd) -> Self {
         Self {
             served,
-            user,
+            guest,
             end,
             mirrored: 0,
             answered: VecDeque::new(),
@@ -99,6 +99,7 @@ impl Channel {
                 self.answered.remove(index);
             } else {
                 self.settle(charges);
+                self.copy_sizes(responder);
                 let sent = self.send(responder, request);
                 self.mirror();
                 if let (Err(errno), Some(header)) = (sent, request.first_chunk()) {
@@ -118,11 +119,11 @@ impl Channel {
         responder: &mut Responder,
         request: &[u8],
     ) -> nix::Result<()> {
-        let sent = (self.user, digest(request));
+        let sent = (self.guest.user, digest(request));
         // If its last send never arrived, this is that same call, restarted.
         if !self.answered.contains(&sent) {
             self.send(responder, request)?;
-            self.answered.retain(|earlier| earlier.0 != self.user);
+            self.answered.retain(|earlier| earlier.0 != self.guest.user);
             if self.answered.len() == MAX_ANSWERED {
                 self.answered.pop_front();
             }
@@ -144,10 +145,14 @@ impl Channel {
     ) -> nix::Result<()> {
         let socket = &mut self.served.socket;
         let pid = match socket.port() {
-            None => responder.procfs.process(self.user).own_id,
+            None => responder.procfs.process(self.guest.user).own_id,
             Some(_) => 0,
         };
         socket.send(pid, request, None, 0).map(drop).map_err(errno)
+    }
+
+    pub(super) fn copy_sizes(&mut self, responder: &mut Responder) {
+        (self.guest).copy_sizes_to(&mut self.served.socket, &mut responder.procfs);
     }
 
     /// Whether requests wait that [`catch_up`](Self::catch_up) did not get to. They come first.

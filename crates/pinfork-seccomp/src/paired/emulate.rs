@@ -32,7 +32,15 @@ pub(super) fn serve(
         return;
     };
     channel.settle(&mut scratch.charges);
-    channel.user = call.thread();
+    (channel.guest.user, channel.guest.number) = (call.thread(), Some(call.int(0)));
+    // A dump goes on during a receive, for as long as the buffer has room.
+    if matches!(
+        call.number(),
+        libc::SYS_sendto | libc::SYS_getsockopt | libc::SYS_setsockopt
+    ) || channel.served.socket.is_dumping()
+    {
+        channel.copy_sizes(responder);
+    }
     let memory = Memory::of(call);
     let prepared = match decoded.transfer(&memory) {
         Ok(None) => {

@@ -1,18 +1,22 @@
 //! Sockets that the guest holds a real descriptor for: one end of a Unix socket pair.
 
+mod buffers;
 mod channel;
 mod emulate;
 mod pair;
 mod place;
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::rc::Rc;
 
+use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use nix::unistd::Pid;
+use rustix::process::{Resource, getrlimit};
 use tracing::debug;
 
+use self::buffers::{GuestEnd, Sizes, sizes_of};
 use self::channel::{Channel, Scratch};
 use self::pair::Pair;
 use self::place::{Place, Placer};
@@ -20,12 +24,17 @@ use crate::call::{Call, Ending};
 use crate::responder::Responder;
 use crate::served::Served;
 
+/// Descriptors that pairs leave free, for `/proc`, new listeners and the embedder.
+const SPARE: u64 = 32;
+
 pub(crate) struct PairedSockets {
     /// By the inode of the guest's end, which is also each one's key in `epoll`.
     channels: HashMap<u64, Channel>,
     epoll: Rc<Epoll>,
     scratch: Scratch,
     placer: Placer,
+    /// Those of a new pair.
+    default_sizes: Option<Sizes>,
     /// By the thread that asked.
     unclaimed: HashMap<Pid, Unclaimed>,
 }
@@ -46,6 +55,7 @@ impl PairedSockets {
             epoll,
             scratch: Scratch::default(),
             placer: Placer::default(),
+            default_sizes: None,
             unclaimed: HashMap::new(),
         }
     }
@@ -79,7 +89,14 @@ impl PairedSockets {
         else {
             return Ok(false);
         };
-        let channel = Channel::new(served, ours, thread);
+        let sizes = self.default_sizes.map_or_else(|| sizes_of(&theirs), Ok)?;
+        let guest = GuestEnd {
+            inode,
+            user: thread,
+            number: place.number,
+            sizes: *self.default_sizes.insert(sizes),
+        };
+        let channel = Channel::new(served, ours, guest);
         (self.epoll).add(&channel, EpollEvent::new(Channel::EVENTS, inode))?;
         let close_on_exec = socket_type & libc::SOCK_CLOEXEC != 0;
         let Some(ending) = self
@@ -105,7 +122,12 @@ impl PairedSockets {
     }
 
     fn new_pair(&self, non_blocking: bool) -> nix::Result<Pair> {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         match Pair::new(non_blocking)? {
+            // It has the lowest free number, so this says how full our table is.
+            pair if u64::from(pair.theirs.as_raw_fd().cast_unsigned()) + SPARE > limit => {
+                Err(Errno::EMFILE)
+            }
             // Socket inodes are 32 bits wide, and a long-lived host wraps around.
             pair if self.channels.contains_key(&pair.inode) => self.new_pair(non_blocking),
             pair => Ok(pair),
@@ -146,10 +168,11 @@ impl PairedSockets {
         }
     }
 
-    pub(crate) fn deliver_events(&mut self) {
+    pub(crate) fn deliver_events(&mut self, responder: &mut Responder) {
         for (&inode, channel) in &mut self.channels {
             if channel.served.socket.hears_events() {
                 channel.settle(&mut self.scratch.charges);
+                channel.copy_sizes(responder);
                 channel.served.socket.deliver_events();
                 flush(&self.epoll, inode, channel);
             }

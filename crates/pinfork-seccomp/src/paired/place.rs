@@ -17,7 +17,7 @@ use crate::window::Window;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Place {
     /// `None` for the lowest that is free.
-    number: Option<RawFd>,
+    pub(super) number: Option<RawFd>,
     /// The RLIMIT_NOFILE that the guest needs in order to take it, if its own is too low.
     limit: Option<libc::rlimit>,
 }

@@ -29,6 +29,9 @@ use crate::trap::FIRST_VIRTUAL;
 /// The provider limits sockets, but `dup` makes more numbers for one.
 const MAX_NUMBERS: usize = 1 << 16;
 
+/// So many owners can be looked up in about the time of one query.
+const FEW: usize = 64;
+
 #[derive(Debug, Default)]
 pub(crate) struct VirtualSockets {
     descriptors: HashMap<RawFd, Descriptor>,
@@ -102,6 +105,13 @@ impl VirtualSockets {
         }
     }
 
+    /// Frees the ports of processes that have ended, as long as that is quick.
+    pub(crate) fn before_bind(&mut self, procfs: &Procfs) {
+        if self.descriptors.len() <= FEW {
+            self.close_abandoned(procfs);
+        }
+    }
+
     /// Frees what belonged to processes that have ended.
     pub(crate) fn close_abandoned(&mut self, procfs: &Procfs) {
         let mut alive = HashMap::new();
@@ -118,7 +128,8 @@ impl VirtualSockets {
             return;
         }
         let Some(descriptor) = self.descriptors.get_mut(&number) else {
-            call.finish(Err(Errno::EBADF));
+            // The kernel says EBADF, unless an embedder's filter has trapped some other call.
+            call.finish(Ok(Ending::Continue));
             return;
         };
         let socket = descriptor.socket.clone();
@@ -144,7 +155,7 @@ impl VirtualSockets {
             Some(_) => {}
             // A signal can make a thread repeat a `close` that we have served.
             None if u64::from(number.cast_unsigned() - FIRST_VIRTUAL) < self.issued => {}
-            None => return Err(Errno::EBADF),
+            None => return Ok(Ending::Continue),
         }
         Ok(Ending::Return(0))
     }

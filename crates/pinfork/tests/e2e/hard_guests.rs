@@ -192,7 +192,8 @@ fn on_linux_5_10_a_restarted_socket_call_leaks_nothing() {
 fn a_socket_waits_and_is_copied_and_freed_as_on_linux() {
     require!(Need::Program("python3"));
     let expected = "signal EINTR\nrestart a reply\ntimeout EAGAIN\nepoll 0 1 0\ndup True (0, 0) 1\n"
-        .to_owned() + &"abandoned 0\n".repeat(5);
+        .to_owned()
+        + "port 0\nport 0\n" + &"abandoned 0\n".repeat(5);
     for threads in ["alone", "threaded"] {
         let mut guest = pinfork(&["run", "--always-serve", "--", "python3"]);
         guest.arg(fixture("clients/socket_life.py")).arg(threads);
