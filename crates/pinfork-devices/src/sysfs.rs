@@ -2,7 +2,7 @@
 //!
 //! Sandboxes show only some of these files. A device is kept however little can be read of it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -55,8 +55,9 @@ impl Sysfs {
         let class = self.root.join("class/infiniband");
         let mut names = list(&class).map_err(|error| Error::Sysfs(class.clone(), error))?;
         names.retain(|name| keep(name));
-        let mut nodes = self.nodes("infiniband_verbs", &["uverbs"]);
-        nodes.extend(self.nodes("infiniband_mad", &["umad", "issm"]));
+        let kept = names.iter().collect();
+        let mut nodes = self.nodes("infiniband_verbs", &["uverbs"], &kept);
+        nodes.extend(self.nodes("infiniband_mad", &["umad", "issm"], &kept));
         let mut devices = Vec::new();
         for (index, name) in (0..).zip(names) {
             let node = |kind, port| nodes.get(&(kind, name.clone(), port)).cloned();
@@ -78,14 +79,15 @@ impl Sysfs {
         Ok(devices)
     }
 
-    fn nodes(&self, class: &str, kinds: &[&'static str]) -> Nodes {
+    fn nodes(&self, class: &str, kinds: &[&'static str], devices: &HashSet<&String>) -> Nodes {
         let class = self.root.join("class").join(class);
         let node = |name: String| {
             let kind = *kinds.iter().find(|kind| name.starts_with(**kind))?;
             let folder = class.join(&name);
             // Each uverbs node has its driver's ABI. The others share that of their class.
             let abi_folder = if kind == "uverbs" { &folder } else { &class };
-            let owner = (kind, text(&folder, "ibdev")?, number(&folder, "port"));
+            let device = text(&folder, "ibdev").filter(|device| devices.contains(device))?;
+            let owner = (kind, device, number(&folder, "port"));
             Some((owner, char_device(&folder, &name, abi_folder)?))
         };
         let names = list(&class).unwrap_or_default();

@@ -3,7 +3,7 @@
 use pinfork_nldev::{AttributeId as Id, Command};
 
 use super::reply::ReplyWriter;
-use super::request::{Client, Request};
+use super::request::{CharDeviceKind, Request};
 use crate::{CharDevice, Device, Errno, Inventory, Port};
 
 pub(super) fn answer(
@@ -11,18 +11,18 @@ pub(super) fn answer(
     inventory: &Inventory,
     reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
-    let client = request.client.ok_or(Errno::EINVAL)?;
+    let kind = request.char_device.ok_or(Errno::EINVAL)?;
     let node = if request.device.is_some() || request.port.is_some() {
         let device = request.device(inventory)?;
-        of_device(client, device, request.port(device)?)?
-    } else if let Client::RdmaCm = client {
+        of_device(kind, device, request.port(device)?)?
+    } else if let CharDeviceKind::RdmaCm = kind {
         inventory.system().rdma_cm.as_ref()
     } else {
         None
     };
     let node = node.ok_or(Errno::EOPNOTSUPP)?;
     reply.put(Command::GET_CHARDEV, |writer| {
-        if let (Client::Uverbs, Some(driver_id)) = (client, node.driver_id) {
+        if let (CharDeviceKind::Uverbs, Some(driver_id)) = (kind, node.driver_id) {
             writer.u32(Id::UVERBS_DRIVER_ID, driver_id);
         }
         writer.u64(Id::CHARDEV, node.encode_number());
@@ -31,18 +31,20 @@ pub(super) fn answer(
     })
 }
 
-/// A client that does not serve the device at all says so before it looks at the port.
+/// A driver that does not serve the device at all says so before it looks at the port.
 fn of_device<'a>(
-    client: Client,
+    kind: CharDeviceKind,
     device: &'a Device,
     port: Option<&'a Port>,
 ) -> Result<Option<&'a CharDevice>, Errno> {
-    let node_of: fn(&Port) -> Option<&CharDevice> = match client {
-        Client::Uverbs if device.uverbs.is_some() && port.is_some() => return Err(Errno::EINVAL),
-        Client::Uverbs => return Ok(device.uverbs.as_ref()),
-        Client::Umad => |port| port.umad.as_ref(),
-        Client::Issm => |port| port.issm.as_ref(),
-        Client::RdmaCm | Client::Unknown => return Ok(None),
+    let node_of: fn(&Port) -> Option<&CharDevice> = match kind {
+        CharDeviceKind::Uverbs if device.uverbs.is_some() && port.is_some() => {
+            return Err(Errno::EINVAL);
+        }
+        CharDeviceKind::Uverbs => return Ok(device.uverbs.as_ref()),
+        CharDeviceKind::Umad => |port| port.umad.as_ref(),
+        CharDeviceKind::Issm => |port| port.issm.as_ref(),
+        CharDeviceKind::RdmaCm | CharDeviceKind::Unknown => return Ok(None),
     };
     match port {
         Some(port) => Ok(node_of(port)),

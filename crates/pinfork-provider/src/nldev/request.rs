@@ -17,7 +17,7 @@ pub(crate) struct Complaint {
 
 /// The kind of character device asked for.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Client {
+pub(super) enum CharDeviceKind {
     Uverbs,
     Umad,
     Issm,
@@ -25,7 +25,7 @@ pub(super) enum Client {
     Unknown,
 }
 
-impl Client {
+impl CharDeviceKind {
     fn named(name: Option<&str>) -> Self {
         match name {
             Some("uverbs") => Self::Uverbs,
@@ -42,7 +42,7 @@ impl Client {
 pub(crate) struct Request {
     pub(super) device: Option<u32>,
     pub(super) port: Option<u32>,
-    pub(super) client: Option<Client>,
+    pub(super) char_device: Option<CharDeviceKind>,
     pub(super) stat_resource: Option<u32>,
     pub(super) has_stat_mode: bool,
     /// The number of the resource wanted, for each kind.
@@ -99,7 +99,7 @@ impl Request {
         match attribute.id() {
             Id::DEV_INDEX => self.device = attribute.as_u32(),
             Id::PORT_INDEX => self.port = attribute.as_u32(),
-            Id::CHARDEV_TYPE => self.client = Some(Client::named(attribute.as_str())),
+            Id::CHARDEV_TYPE => self.char_device = Some(CharDeviceKind::named(attribute.as_str())),
             Id::STAT_RES => self.stat_resource = attribute.as_u32(),
             Id::STAT_MODE => self.has_stat_mode = true,
             id => {

@@ -41,7 +41,7 @@ serve -- sh -ec '
     sleep 1
     rdma link show rxe0/1' >down
 
-soon() { for _ in {1..600}; do "$@" && return; sleep 0.5; done; echo "never: $*" >&2; false; }
+soon() { for _ in {1..300}; do "$@" && return; sleep 0.5; done; echo "never: $*" >&2; false; }
 
 # `--only` takes the names of devices that exist, so `late` is there at first.
 ip link add early type dummy
@@ -58,13 +58,14 @@ soon grep -q 7278653100 events
 soon grep -q 7278653100 events.only
 kill $bare $!
 
-# The only device left has an index that no count of sysfs would give it.
+# The only device left has an index that no count of sysfs would give it. Without netlink,
+# libibverbs knows its driver by its name.
 rdma link delete rxe0
 ip link set other up
-rdma link add last type rxe netdev other
-rdma dev set last name a/b
+rdma link add rxe9 type rxe netdev other
+rdma dev set rxe9 name a/b
 both slash 'rdma link'
-rdma dev set a/b name last
+rdma dev set a/b name rxe9
 blind() { LD_PRELOAD=$PWD/hide_netlink_rdma.so serve -- env -u LD_PRELOAD "$@"; }
 listens() { rdma resource show cm_id | grep -q LISTEN; }
 blind "$pinfork" query >unlisted

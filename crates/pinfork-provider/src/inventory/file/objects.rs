@@ -147,17 +147,23 @@ fn put(attributes: &mut Vec<u8>, id: Id, given: Option<&Scalar>) -> Result<(), S
         (Type::U64, _) => number.number::<u64>()?.to_ne_bytes().into(),
         (_, None) => format!("{USUAL_OWNER}\0").into_bytes(),
         (_, Some(Scalar::Text(name))) if (1..64).contains(&name.len()) && !name.contains('\0') => {
-            // `rdma` puts the name of a module in brackets.
-            let bare = name
-                .strip_prefix('[')
-                .and_then(|name| name.strip_suffix(']'));
-            format!("{}\0", bare.filter(|bare| !bare.is_empty()).unwrap_or(name)).into_bytes()
+            format!("{}\0", without_brackets(name)).into_bytes()
         }
         (_, Some(other)) => return Err(format!("{other} is not a name of 1 to 63 bytes")),
     };
     Writer::attributes(attributes, |writer| writer.bytes(id, &payload))
         .map_err(|error| format!("{error}"))?;
     Ok(())
+}
+
+/// `rdma` puts the name of a module in brackets.
+fn without_brackets(name: &str) -> &str {
+    let is_module =
+        |name: &&str| !name.is_empty() && name.chars().all(|c| c == '_' || c.is_alphanumeric());
+    let inside = name
+        .strip_prefix('[')
+        .and_then(|name| name.strip_suffix(']'));
+    inside.filter(is_module).unwrap_or(name)
 }
 
 pub(super) fn read_counts(

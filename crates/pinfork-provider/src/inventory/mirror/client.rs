@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 
 use pinfork_nldev::{AttributeId as Id, Command, Writer};
 
-use super::exchange::{About, Connection, Outcome, put};
+use super::exchange::{About, Connection, MirrorResult, put};
 use super::replies::{self, Fields};
 use super::{Detail, MirrorError, Transport};
 use crate::Errno;
@@ -30,7 +30,7 @@ impl<'a, T: Transport> Client<'a, T> {
         }
     }
 
-    pub(super) fn system(&mut self) -> Outcome<System, T> {
+    pub(super) fn system(&mut self) -> MirrorResult<System, T> {
         let system = self.kernel.ask(Command::SYS_GET, &[], replies::system)?;
         Ok(system.unwrap_or_default())
     }
@@ -40,7 +40,7 @@ impl<'a, T: Transport> Client<'a, T> {
         &mut self,
         mut by_name: impl FnMut(&Device) -> bool,
         mut by_node: impl FnMut(&Device) -> bool,
-    ) -> Outcome<Vec<Device>, T> {
+    ) -> MirrorResult<Vec<Device>, T> {
         let (mut seen, mut named) = (BTreeSet::new(), BTreeMap::new());
         let errno = self.kernel.dump(Command::GET, &[], |fields| {
             let device = replies::device(&fields);
@@ -69,7 +69,7 @@ impl<'a, T: Transport> Client<'a, T> {
         Ok(devices)
     }
 
-    fn ports(&mut self, index: u32, last: u32) -> Outcome<Vec<Port>, T> {
+    fn ports(&mut self, index: u32, last: u32) -> MirrorResult<Vec<Port>, T> {
         let (device, numbers) = ((Id::DEV_INDEX, index), last.min(1)..=last);
         let mut dumped = BTreeMap::new();
         self.kernel.dump(Command::PORT_GET, &[device], |fields| {
@@ -97,7 +97,7 @@ impl<'a, T: Transport> Client<'a, T> {
             .collect()
     }
 
-    fn complete(&mut self, device: &mut Device) -> Outcome<(), T> {
+    fn complete(&mut self, device: &mut Device) -> MirrorResult<(), T> {
         // Linux runs modprobe when asked for a node that a device lacks.
         let mut may_have_mad = match device.protocol {
             Some(protocol) => protocol.has_subnet() || protocol == Protocol::Roce,
@@ -126,7 +126,7 @@ impl<'a, T: Transport> Client<'a, T> {
         &mut self,
         kind: &str,
         about: About<'_>,
-    ) -> Outcome<Option<CharDevice>, T> {
+    ) -> MirrorResult<Option<CharDevice>, T> {
         let fill = |writer: &mut Writer<'_>| {
             put(writer, about);
             writer.string(Id::CHARDEV_TYPE, kind);
@@ -135,7 +135,7 @@ impl<'a, T: Transport> Client<'a, T> {
         Ok(node.ok().flatten())
     }
 
-    fn counters(&mut self, about: About<'_>) -> Outcome<Option<Vec<Counter>>, T> {
+    fn counters(&mut self, about: About<'_>) -> MirrorResult<Option<Vec<Counter>>, T> {
         // STAT_GET has the values of the counters that are on. STAT_GET_STATUS has every counter,
         // in the same order, and no values.
         let mut ask = |command| self.kernel.ask(command, about, replies::counters);
@@ -153,7 +153,7 @@ impl<'a, T: Transport> Client<'a, T> {
         Ok(Some(all))
     }
 
-    fn resources(&mut self, device: &mut Device) -> Outcome<(), T> {
+    fn resources(&mut self, device: &mut Device) -> MirrorResult<(), T> {
         let about = [(Id::DEV_INDEX, device.index)];
         let read_counts = |fields: Fields<'_>| {
             for entry in fields.entries(Id::RES_SUMMARY) {

@@ -13,7 +13,7 @@ const RECEIVE_BUFFER: usize = 32 << 10;
 /// Datagrams in a row that bring nothing new. Linux repeats a few while its lists change.
 const MAX_IDLE: usize = 1024;
 
-pub(super) type Outcome<V, T> = Result<V, MirrorError<<T as Transport>::Error>>;
+pub(super) type MirrorResult<V, T> = Result<V, MirrorError<<T as Transport>::Error>>;
 
 /// The device and the port that a request is about.
 pub(super) type About<'a> = &'a [(Id, u32)];
@@ -41,7 +41,7 @@ impl<'a, T: Transport> Connection<'a, T> {
         command: Command,
         about: About<'_>,
         read: impl FnOnce(Fields<'_>) -> V,
-    ) -> Outcome<Result<V, i32>, T> {
+    ) -> MirrorResult<Result<V, i32>, T> {
         self.ask_with(command, |writer| put(writer, about), read)
     }
 
@@ -50,7 +50,7 @@ impl<'a, T: Transport> Connection<'a, T> {
         command: Command,
         fill: impl FnOnce(&mut Writer<'_>),
         read: impl FnOnce(Fields<'_>) -> V,
-    ) -> Outcome<Result<V, i32>, T> {
+    ) -> MirrorResult<Result<V, i32>, T> {
         let (mut read, mut value) = (Some(read), None);
         let errno = self.exchange(command, 0, fill, |fields| {
             read.take().map(|read| value = Some(read(fields))).is_some()
@@ -67,7 +67,7 @@ impl<'a, T: Transport> Connection<'a, T> {
         command: Command,
         about: About<'_>,
         each: impl FnMut(Fields<'_>) -> bool,
-    ) -> Outcome<i32, T> {
+    ) -> MirrorResult<i32, T> {
         self.exchange(command, Header::NLM_F_DUMP, |w| put(w, about), each)
     }
 
@@ -77,7 +77,7 @@ impl<'a, T: Transport> Connection<'a, T> {
         flags: u16,
         fill: impl FnOnce(&mut Writer<'_>),
         mut each: impl FnMut(Fields<'_>) -> bool,
-    ) -> Outcome<i32, T> {
+    ) -> MirrorResult<i32, T> {
         self.sequence = self.sequence.wrapping_add(1);
         self.request.clear();
         let header = Header::request(command, flags, self.sequence);
