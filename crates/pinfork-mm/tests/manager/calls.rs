@@ -176,3 +176,19 @@ fn anywhere_is_the_highest_gap_that_fits_however_many_are_too_small() {
     assert_eq!([map(3), map(3), map(1)], [page(1201), page(69), page(3998)]);
     assert_eq!(map(3) + 3 * PAGE_SIZE, base);
 }
+
+#[test]
+fn a_short_copy_changes_exactly_its_bytes_at_any_alignment() {
+    let (_, space, base) = process(Options::default(), 1);
+    for (start, len) in (0..9).flat_map(|start| (0..20).map(move |len| (start, len))) {
+        let (mut expected, mut seen) = (vec![0xff; 4096], vec![0; 4096]);
+        space.write(base, &expected).unwrap();
+        let (bytes, part): (Vec<u8>, _) = ((0..len).collect(), start..start + usize::from(len));
+        space.write(base + start as u64, &bytes).unwrap();
+        expected[part.clone()].copy_from_slice(&bytes);
+        space.read(base, &mut seen).unwrap();
+        seen[part.clone()].fill(0xee);
+        space.read(base + start as u64, &mut seen[part]).unwrap();
+        assert!(seen == expected, "{len} bytes at {start}");
+    }
+}

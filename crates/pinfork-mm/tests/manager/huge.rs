@@ -2,12 +2,12 @@
 
 use pinfork_mm::Access;
 use pinfork_mm::manager::{
-    Address, AddressSpace, Advice, Fault, Limit, Manager, Mapping, Options, PAGE_SIZE, Placement,
-    Protection,
+    Address, AddressSpace, Advice, Fault, Limit, Manager, Mapping, Mirror, Options, PAGE_SIZE,
+    Placement, Protection,
 };
 
 use crate::sys::{in_child, refuse_huge_pages};
-use crate::{byte, process, resident_bytes};
+use crate::{byte, host_pins, process, resident_bytes};
 
 const HUGE: u64 = 2 << 20;
 const BASE: Address = Address::new(1 << 30);
@@ -103,4 +103,18 @@ fn on_a_host_with_no_huge_page_to_give_all_still_works() {
         assert!(allocated(&manager) == HUGE && resident_bytes(&manager) < HUGE);
         fork_copies_exactly_the_pinned_pages();
     });
+}
+
+#[test]
+fn a_huge_frame_that_a_device_kept_whole_is_freed_with_its_last_page() {
+    let Some(sources) = host_pins() else { return };
+    let (manager, space) = advised(Options::default(), 1);
+    let pin = space.pin(BASE + PAGE_SIZE, 1, Access::ReadWrite).unwrap();
+    let mut mirror = Mirror::new(pin, &sources).unwrap();
+    space.write(BASE + PAGE_SIZE, &[1]).unwrap();
+    drop(space);
+    let mut seen = [0];
+    mirror.read(0, &mut seen).unwrap();
+    drop(mirror);
+    assert_eq!((seen, resident_bytes(&manager)), ([1], 0));
 }

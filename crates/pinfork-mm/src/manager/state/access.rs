@@ -11,10 +11,14 @@ use crate::manager::error::Result;
 use crate::manager::sys::Memory;
 use crate::manager::{Address, Error, PAGE_SIZE, Protection};
 
+/// Up to this many bytes, atomics cost less than a `pread` or a `pwrite`.
+const SHORT: usize = 512;
+
 impl Context<'_> {
     pub(in crate::manager) fn read(&mut self, address: Address, bytes: &mut [u8]) -> Result<()> {
-        if let Some(offset) = self.in_one_frame(address, bytes.len(), Protection::READ) {
-            return (self.frames.memory.read(offset, bytes)).map_err(Error::host("read frames"));
+        if let Some((frame, start)) = self.short_access(address, bytes.len(), Protection::READ) {
+            self.frames.memory.load(frame, start, bytes);
+            return Ok(());
         }
         let readable = |region: &Region| region.protection.effective().contains(Protection::READ);
         let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), readable);
@@ -31,8 +35,9 @@ impl Context<'_> {
     }
 
     pub(in crate::manager) fn write(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
-        if let Some(offset) = self.in_one_frame(address, bytes.len(), Protection::WRITE) {
-            return (self.frames.memory.write(offset, bytes)).map_err(Error::host("write frames"));
+        if let Some((frame, start)) = self.short_access(address, bytes.len(), Protection::WRITE) {
+            self.frames.memory.store(frame, start, bytes);
+            return Ok(());
         }
         let writable = |region: &Region| region.protection.contains(Protection::WRITE);
         let (pages, outcome) = self.accessible(address, touched(address, bytes.len()), writable);
@@ -51,17 +56,23 @@ impl Context<'_> {
         outcome
     }
 
-    /// Where in the memfd an access goes, if it lies in one private page that is ready for it. Most
-    /// of a system call's do, and are spared the planning.
-    fn in_one_frame(&self, address: Address, len: usize, needs: Protection) -> Option<u64> {
-        let (page, within) = (address.page(), address.get() % PAGE_SIZE);
+    /// The frame and the first byte in it, for a short access to one private page that is ready.
+    /// Most of a system call's are such, and are spared the planning.
+    fn short_access(
+        &self,
+        address: Address,
+        len: usize,
+        needs: Protection,
+    ) -> Option<(u64, usize)> {
+        let (page, start) = (address.page(), address.get() % PAGE_SIZE);
         let (_, region) = self.space.regions.at(page)?;
         let frame = self.space.table.frame(page)?;
-        let ready = within + len as u64 <= PAGE_SIZE
+        let ready = len <= SHORT
+            && start + len as u64 <= PAGE_SIZE
             && region.protection.contains(needs)
             && region.file.is_none()
             && (needs == Protection::READ || !self.frames.is_shared(frame));
-        ready.then_some(frame * PAGE_SIZE + within)
+        ready.then_some((frame, usize::try_from(start).ok()?))
     }
 
     fn pieces(&self, address: Address, len: usize, pages: Pages) -> impl Iterator<Item = Piece> {

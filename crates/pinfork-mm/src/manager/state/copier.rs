@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::manager::address::{BLOCK, Pages, count, in_blocks, moved_to};
+use crate::manager::address::{BLOCK, Pages, count, in_blocks, moved_to, whole_blocks};
 use crate::manager::sys::Memory;
 
 /// Collects copies to consecutive frames, so that scattered pins cost few host calls.
@@ -11,8 +11,9 @@ use crate::manager::sys::Memory;
 /// long again as its own fork does on an anonymous one. One huge page in place of 512 wins that back.
 pub(super) struct Copier<'a> {
     memory: &'a Memory,
-    sources: Vec<Pages>,
-    /// Where they go, within one block.
+    /// Each source, with the first of its frames. Those lie within one block.
+    copies: Vec<(Pages, u64)>,
+    /// Where they all go.
     frames: Pages,
 }
 
@@ -20,42 +21,44 @@ impl<'a> Copier<'a> {
     pub(super) fn new(memory: &'a Memory) -> Self {
         Self {
             memory,
-            sources: Vec::new(),
+            copies: Vec::new(),
             frames: 0..0,
         }
     }
 
     /// Copies `source` to the frames from `first`, at the latest on [`flush`](Self::flush).
     pub(super) fn add(&mut self, source: Pages, first: u64) -> io::Result<()> {
+        if first != self.frames.end {
+            self.flush()?;
+            self.frames = first..first;
+        }
+        self.frames.end += count(&source);
         for frames in in_blocks(moved_to(first, &source)) {
-            if frames.start != self.frames.end || frames.start.is_multiple_of(BLOCK) {
-                self.flush()?;
-                self.frames.start = frames.start;
-            }
-            self.frames.end = frames.end;
             let source = moved_to(source.start + (frames.start - first), &frames);
-            match self.sources.last_mut() {
-                Some(last) if last.end == source.start => last.end = source.end,
-                _ => self.sources.push(source),
+            match self.copies.last_mut() {
+                Some((last, to))
+                    if last.end == source.start && *to / BLOCK == frames.start / BLOCK =>
+                {
+                    last.end = source.end;
+                }
+                _ => self.copies.push((source, frames.start)),
             }
         }
         Ok(())
     }
 
     pub(super) fn flush(&mut self) -> io::Result<()> {
-        if self.sources.is_empty() {
-            return Ok(());
-        }
-        let mut to = self.frames.start;
-        if self.memory.fault_in_huge(&self.frames) {
-            for source in &self.sources {
-                self.memory.copy(source, to);
-                to += count(source);
+        let blocks = whole_blocks(&self.frames);
+        let huge = self.memory.fault_in_huge(&blocks);
+        for copies in self.copies.chunk_by(|a, b| a.1 / BLOCK == b.1 / BLOCK) {
+            let first = copies[0].1;
+            if huge && blocks.contains(&first) {
+                (copies.iter()).for_each(|(source, to)| self.memory.copy(source, *to));
+            } else {
+                (self.memory).write_from(copies.iter().map(|(source, _)| source), first)?;
             }
-        } else {
-            self.memory.write_from(&self.sources, to)?;
         }
-        self.sources.clear();
+        self.copies.clear();
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use super::gaps::Gaps;
 use super::pool::Pool;
 use super::runs::{Runs, Tally};
 use super::table::{EVERYTHING, Table};
-use crate::manager::address::{Pages, count, moved_to, pages_of};
+use crate::manager::address::{Pages, block_of, count, is_within, moved_to, pages_of};
 use crate::manager::error::Result;
 use crate::manager::sync::{Mutex, MutexGuard, lock};
 use crate::manager::sys::Memory;
@@ -174,16 +174,46 @@ impl Frames {
                 tracing::warn!(%error, frames = count(&frames), "cannot free frames; they are lost");
                 continue;
             }
-            let mut ledger = self.ledger();
-            let completed = ledger.free.give(frames);
-            ledger.emptied.insert(completed);
-            if ledger.emptied.total() >= IDLE_PAGE_TABLES {
-                let emptied = mem::take(&mut ledger.emptied);
-                drop(ledger);
-                for blocks in emptied.iter() {
-                    // At `vm.max_map_count` this fails, and the page tables stay.
-                    let _ = self.memory.map_afresh(&pages_of(&blocks));
+            let completed = self.ledger().free.give(frames.clone());
+            if !completed.is_empty() {
+                self.tidy(completed, &frames);
+            }
+        }
+    }
+
+    /// Frees what the host still has for `blocks`, which punching `punched` has left wholly free.
+    fn tidy(&self, blocks: Pages, punched: &Pages) {
+        // While a device has part of a huge page, the host cannot split it, and a punch of another
+        // part only zeroes that.
+        for block in [block_of(punched.start), block_of(punched.end - 1)] {
+            if is_within(&block, &pages_of(&blocks))
+                && !is_within(&block, punched)
+                && self.memory.is_allocated(&block)
+                && self.ledger().free.take_exactly(&block)
+            {
+                self.discard([block]);
+            }
+        }
+        let mut ledger = self.ledger();
+        ledger.emptied.insert(blocks);
+        if ledger.emptied.total() >= IDLE_PAGE_TABLES {
+            // One call for blocks that have only free ones between them.
+            let mut runs: Vec<Pages> = Vec::new();
+            for run in mem::take(&mut ledger.emptied)
+                .iter()
+                .map(|blocks| pages_of(&blocks))
+            {
+                match runs.last_mut() {
+                    Some(last) if ledger.free.contains(&(last.end..run.start)) => {
+                        last.end = run.end
+                    }
+                    _ => runs.push(run),
                 }
+            }
+            drop(ledger);
+            for frames in runs {
+                // At `vm.max_map_count` this fails, and the page tables stay.
+                let _ = self.memory.map_afresh(&frames);
             }
         }
     }

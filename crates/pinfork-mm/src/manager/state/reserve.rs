@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::frames::Frames;
-use crate::manager::address::{Pages, count, in_blocks};
+use crate::manager::address::{Pages, count};
 use crate::manager::error::Result;
 use crate::manager::{Error, Limit};
 
@@ -22,13 +22,10 @@ impl Frames {
         let zeroed = recycled.iter().try_for_each(|run| self.memory.discard(run));
         runs.extend(recycled);
         let filled = zeroed.and_then(|()| {
-            runs.iter()
-                .cloned()
-                .flat_map(in_blocks)
-                .try_for_each(|run| {
-                    self.memory.fault_in_huge(&run);
-                    self.memory.fault_in_for_writing(&run)
-                })
+            runs.iter().try_for_each(|run| {
+                self.memory.fault_in_huge(run);
+                self.memory.fault_in_for_writing(run)
+            })
         });
         if filled.is_ok() {
             let mut ledger = self.ledger();

@@ -10,7 +10,7 @@ use super::copier::Copier;
 use super::frames::{Frames, Ledger};
 use super::pool::Pool;
 use super::region::FileId;
-use crate::manager::address::{Pages, count, in_blocks, moved_to, whole_blocks};
+use crate::manager::address::{Pages, count, moved_to, whole_blocks};
 use crate::manager::error::Result;
 use crate::manager::{Error, Limit};
 
@@ -94,7 +94,7 @@ impl Frames {
             match (&filled, origin) {
                 (Ok(()), _) => self.hold(frames),
                 (Err(_), Origin::Free) => self.discard([frames]),
-                (Err(_), _) => drop(self.ledger().pool(origin).give(frames)),
+                (Err(_), _) => _ = self.ledger().pool(origin).give(frames),
             }
         }
         filled.map(|()| grants)
@@ -128,13 +128,11 @@ impl Frames {
                     .filter(|&(from, _)| !memory.is_zero(from))
                     .try_for_each(|(from, to)| copier.add(from..from + 1, to))?,
                 Some(source) => copier.add(source, grant.frame)?,
-                None if grant.need.huge || pin => {
-                    for frames in in_blocks(grant.frames()) {
-                        if !memory.fault_in_huge(&frames) && pin {
-                            memory.fault_in(&frames)?;
-                        }
-                    }
+                None if pin => {
+                    memory.fault_in_huge(&grant.frames());
+                    memory.fault_in(&grant.frames())?;
                 }
+                None if grant.need.huge => _ = memory.fault_in_huge(&grant.frames()),
                 None => {}
             }
         }

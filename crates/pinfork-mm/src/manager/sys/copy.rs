@@ -3,6 +3,7 @@
 //! To Rust, a plain or a volatile access that races is undefined behaviour. Relaxed atomics are
 //! allowed to race, and so is assembly that does what they could have done.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -21,6 +22,43 @@ pub(super) fn is_zero(words: &[AtomicU64]) -> bool {
     words.chunks(8).all(|line| any_set(line) == 0)
 }
 
+/// Reads from byte `start` of `words`.
+pub(super) fn load(words: &[AtomicU64], start: usize, bytes: &mut [u8]) {
+    for (index, within, part) in in_words(start, bytes.len()) {
+        bytes[part].copy_from_slice(&words[index].load(Relaxed).to_ne_bytes()[within]);
+    }
+}
+
+/// Writes from byte `start` of `words`.
+pub(super) fn store(words: &[AtomicU64], start: usize, bytes: &[u8]) {
+    for (index, within, part) in in_words(start, bytes.len()) {
+        let (word, bytes) = (&words[index], &bytes[part]);
+        if let Ok(whole) = bytes.try_into() {
+            word.store(u64::from_ne_bytes(whole), Relaxed);
+            continue;
+        }
+        // A guest may be storing to the word's other bytes.
+        word.update(Relaxed, Relaxed, |old| {
+            let mut new = old.to_ne_bytes();
+            new[within.clone()].copy_from_slice(bytes);
+            u64::from_ne_bytes(new)
+        });
+    }
+}
+
+/// The index of each word that holds some of `len` bytes from `start`, which of its bytes those
+/// are, and where they lie among the `len`.
+fn in_words(start: usize, len: usize) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
+    (start / 8..(start + len).div_ceil(8)).map(move |index| {
+        let (first, end) = (start.max(index * 8), (start + len).min(index * 8 + 8));
+        (
+            index,
+            first - index * 8..end - index * 8,
+            first - start..end - start,
+        )
+    })
+}
+
 /// Copies between runs of whole pages of the same length. A write to `from` meanwhile can tear the
 /// copy, as it can on Linux.
 #[cfg(not(target_arch = "x86_64"))]
@@ -33,8 +71,8 @@ pub(super) fn copy(from: &[AtomicU64], to: &[AtomicU64]) {
 /// Copies between runs of whole pages of the same length. A write to `from` meanwhile can tear the
 /// copy, as it can on Linux.
 ///
-/// The compiler never widens atomics, and a loop of them has half of `memcpy`'s speed. These stores
-/// pass by the cache, as `memcpy`'s do for a large copy.
+/// The compiler never widens atomics. These wide stores also pass by the cache, as `memcpy`'s do
+/// for a large copy.
 #[cfg(target_arch = "x86_64")]
 pub(super) fn copy(from: &[AtomicU64], to: &[AtomicU64]) {
     let len = size_of_val(from);

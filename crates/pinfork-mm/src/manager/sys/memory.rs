@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::Advice;
 use rustix::process::{Resource, getrlimit};
@@ -16,16 +15,14 @@ use rustix::process::{Resource, getrlimit};
 use super::{bytes, copy, size};
 use crate::host::Owner;
 use crate::manager::PAGE_SIZE;
-use crate::manager::address::{BLOCK, Pages, count, in_blocks, moved_to};
+use crate::manager::address::{BLOCK, Pages, count, in_blocks, moved_to, whole_blocks};
 use crate::sys::Mapping;
 
 /// From Linux 6.1. rustix lacks it, and so does the `libc` crate for musl.
 const MADV_COLLAPSE: libc::c_int = 25;
 /// A host that is out of huge pages compacts memory before it says so. After a refusal, this many
-/// blocks get small pages without asking.
-const HUGE_PAUSE: u32 = 256;
-/// Up to this many bytes, as in a system call's arguments, atomics cost less than a `pread`.
-const SHORT_COPY: usize = 512;
+/// calls get small pages without asking.
+const HUGE_PAUSE: u32 = 16;
 
 /// All frames, and one mapping of them in this process.
 ///
@@ -79,49 +76,21 @@ impl Memory {
     }
 
     pub(in crate::manager) fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        if bytes.len() > SHORT_COPY {
-            return self.file.read_exact_at(bytes, offset);
-        }
-        for (word, within, part) in self.words_at(offset, bytes.len()) {
-            bytes[part].copy_from_slice(&word.load(Relaxed).to_ne_bytes()[within]);
-        }
-        Ok(())
+        self.file.read_exact_at(bytes, offset)
     }
 
     pub(in crate::manager) fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        if bytes.len() > SHORT_COPY {
-            return self.file.write_all_at(bytes, offset);
-        }
-        for (word, within, part) in self.words_at(offset, bytes.len()) {
-            match bytes[part.clone()].try_into() {
-                Ok(whole) => word.store(u64::from_ne_bytes(whole), Relaxed),
-                // A guest may be storing to the word's other bytes.
-                Err(_) => {
-                    word.update(Relaxed, Relaxed, |old| {
-                        let mut new = old.to_ne_bytes();
-                        new[within.clone()].copy_from_slice(&bytes[part.clone()]);
-                        u64::from_ne_bytes(new)
-                    });
-                }
-            }
-        }
-        Ok(())
+        self.file.write_all_at(bytes, offset)
     }
 
-    /// Each word that holds some of `len` bytes from `offset`, which of its bytes those are, and
-    /// where they lie among the `len`.
-    fn words_at(
-        &self,
-        offset: u64,
-        len: usize,
-    ) -> impl Iterator<Item = (&AtomicU64, Range<usize>, Range<usize>)> {
-        let words = self.words(&(offset / PAGE_SIZE..(offset + len as u64).div_ceil(PAGE_SIZE)));
-        let start = (offset % PAGE_SIZE) as usize;
-        (start / 8..(start + len).div_ceil(8)).map(move |index| {
-            let (first, end) = (start.max(index * 8), (start + len).min(index * 8 + 8));
-            let within = first - index * 8..end - index * 8;
-            (&words[index], within, first - start..end - start)
-        })
+    /// Reads from byte `start` of `frame` with no system call, which pays for a few bytes.
+    pub(in crate::manager) fn load(&self, frame: u64, start: usize, bytes: &mut [u8]) {
+        copy::load(self.words(&(frame..frame + 1)), start, bytes);
+    }
+
+    /// As [`load`](Self::load), to write.
+    pub(in crate::manager) fn store(&self, frame: u64, start: usize, bytes: &[u8]) {
+        copy::store(self.words(&(frame..frame + 1)), start, bytes);
     }
 
     /// Gives `frames` back to the host. They read as zeros afterwards.
@@ -130,6 +99,12 @@ impl Memory {
             FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
             frames,
         )
+    }
+
+    /// Whether the host has a page for any of `frames`.
+    pub(in crate::manager) fn is_allocated(&self, frames: &Pages) -> bool {
+        let next = fs::seek(&self.file, SeekFrom::Data(frames.start * PAGE_SIZE));
+        next.is_ok_and(|offset| offset < frames.end * PAGE_SIZE)
     }
 
     /// Has the host allocate `frames`, and map them here so that copying from them takes no faults.
@@ -142,21 +117,20 @@ impl Memory {
         self.populate(frames, Advice::LinuxPopulateWrite)
     }
 
-    /// Has the host allocate `frames`, which nobody uses, as one huge page. Returns whether they
-    /// are a block and it did.
+    /// Has the host allocate the whole blocks among `frames`, which nobody uses, as huge pages.
+    /// Returns whether it gave them all. Each call waits for every busy CPU, so ask for many at once.
     ///
     /// This works whatever `transparent_hugepage/shmem_enabled` says, unless that is `deny`.
     pub(in crate::manager) fn fault_in_huge(&self, frames: &Pages) -> bool {
         let paused = || {
-            let fewer = |blocks: u32| blocks.checked_sub(1);
-            self.huge_pause
-                .fetch_update(Relaxed, Relaxed, fewer)
-                .is_ok()
+            let fewer = |calls: u32| calls.checked_sub(1);
+            (self.huge_pause.fetch_update(Relaxed, Relaxed, fewer)).is_ok()
         };
-        if !frames.start.is_multiple_of(BLOCK) || count(frames) != BLOCK || paused() {
+        let blocks = whole_blocks(frames);
+        if blocks.is_empty() || paused() {
             return false;
         }
-        let refused = self.collapse(frames).err();
+        let refused = self.collapse(&blocks).err();
         // EAGAIN is about a page that was busy just then.
         if (refused.as_ref()).is_some_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
             self.huge_pause.store(HUGE_PAUSE, Relaxed);
@@ -164,12 +138,14 @@ impl Memory {
         refused.is_none()
     }
 
-    fn collapse(&self, block: &Pages) -> io::Result<()> {
+    fn collapse(&self, blocks: &Pages) -> io::Result<()> {
         #[cfg(test)]
         crate::manager::tests::host_allocation()?;
-        // Linux does not collapse a range that has no page at all.
-        self.fallocate(FallocateFlags::empty(), &(block.start..block.start + 1))?;
-        let part = self.direct.part(bytes(block));
+        // Linux does not collapse a block that has no page at all.
+        for block in in_blocks(blocks.clone()) {
+            self.fallocate(FallocateFlags::empty(), &(block.start..block.start + 1))?;
+        }
+        let part = self.direct.part(bytes(blocks));
         // SAFETY: the range is within the mapping, and this advice changes no byte.
         match unsafe { libc::madvise(part.as_ptr().cast(), part.len(), MADV_COLLAPSE) } {
             0 => Ok(()),
@@ -218,7 +194,11 @@ impl Memory {
     ///
     /// `pwritev` fills each new page without zeroing or mapping it first, which a copy through the
     /// mapping would do. rustix's takes slices of plain bytes, which frames must never be.
-    pub(in crate::manager) fn write_from(&self, sources: &[Pages], first: u64) -> io::Result<()> {
+    pub(in crate::manager) fn write_from<'a>(
+        &self,
+        sources: impl Iterator<Item = &'a Pages>,
+        first: u64,
+    ) -> io::Result<()> {
         let buffer = |frames| {
             let part = self.direct.part(bytes(frames));
             libc::iovec {
@@ -226,7 +206,7 @@ impl Memory {
                 iov_len: part.len(),
             }
         };
-        let mut buffers: Vec<_> = sources.iter().map(buffer).collect();
+        let mut buffers: Vec<_> = sources.map(buffer).collect();
         let mut left = buffers.as_mut_slice();
         let mut offset = libc::off_t::try_from(first * PAGE_SIZE).map_err(io::Error::other)?;
         while !left.is_empty() {
