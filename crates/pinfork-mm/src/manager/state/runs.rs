@@ -4,9 +4,9 @@
 //! and a fork with scattered pins does both for every one of them.
 
 use std::collections::BTreeMap;
-use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{array, iter};
 
 use crate::manager::address::{Pages, intersection};
 
@@ -124,25 +124,26 @@ impl<V: Copy + Eq> Runs<V> {
         let before = self.map.len();
         // A page further on each side, to meet the neighbours that may join it.
         let mut near = pages.start.saturating_sub(1)..pages.end + 1;
-        loop {
-            let Some((run, old)) = self.overlapping(near.clone()).next() else {
-                break;
+        while !near.is_empty() {
+            // One search finds all that a small change meets.
+            let batch: [_; 4] = {
+                let mut runs = self.overlapping(near.clone());
+                array::from_fn(|_| runs.next())
             };
-            if Some(old) == value {
-                self.map.remove(&run.end);
-                pages = pages.start.min(run.start)..pages.end.max(run.end);
-            } else if !intersection(&run, &pages).is_empty() {
-                match run.end > pages.end {
-                    true => self.map.insert(run.end, (pages.end, old)),
-                    false => self.map.remove(&run.end),
-                };
-                if run.start < pages.start {
-                    self.map.insert(pages.start, (run.start, old));
+            near.start = batch[3].as_ref().map_or(near.end, |(run, _)| run.end);
+            for (run, old) in batch.into_iter().flatten() {
+                if Some(old) == value {
+                    self.map.remove(&run.end);
+                    pages = pages.start.min(run.start)..pages.end.max(run.end);
+                } else if !intersection(&run, &pages).is_empty() {
+                    match run.end > pages.end {
+                        true => self.map.insert(run.end, (pages.end, old)),
+                        false => self.map.remove(&run.end),
+                    };
+                    if run.start < pages.start {
+                        self.map.insert(pages.start, (run.start, old));
+                    }
                 }
-            }
-            near.start = run.end;
-            if near.is_empty() {
-                break;
             }
         }
         self.map
