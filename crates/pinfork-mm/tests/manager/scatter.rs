@@ -44,6 +44,26 @@ fn a_gibibyte_touched_in_any_order_takes_no_host_mapping() {
     }
 }
 
+#[test]
+fn buffers_that_are_mapped_one_after_another_are_each_in_one_piece() {
+    let (_, space, base) = process(Options::default().limit(Limit::HostMappings, 0), 1);
+    space.write(base, &[1]).unwrap();
+    for len in [4 << 20, (5 << 20) + PAGE_SIZE, 8 << 20] {
+        let buffer = space
+            .map(
+                Placement::Anywhere,
+                len,
+                Protection::READ_WRITE,
+                Mapping::Private,
+            )
+            .unwrap();
+        for offset in (0..len).step_by(4096) {
+            space.fault(buffer + offset, Fault::Write).unwrap();
+        }
+        pin(&space, buffer, len).host_address().unwrap();
+    }
+}
+
 /// 16 MiB, of which 256 pieces would need a host mapping each, and 32 can have one.
 const HEAP_CHUNKS: u64 = 256;
 

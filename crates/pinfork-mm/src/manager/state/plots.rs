@@ -69,6 +69,11 @@ impl Plots {
         // The neighbours that have other plots keep them.
         let alike = block_numbers(&self.0.around(pages.start));
         let mut wanted = intersection(&alike, &block_numbers(mapping));
+        // But a new buffer takes over the blocks that it shares with them, or it would be in pieces.
+        if count(&wanted) > 1 {
+            let wider = wanted.start.saturating_sub(1)..wanted.end + 1;
+            wanted = intersection(&wider, &block_numbers(mapping));
+        }
         wanted = intersection(&wanted, &window(most.max(1)));
 
         let mut ledger = frames.ledger();
