@@ -57,7 +57,6 @@ pub struct Experiment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Reach {
     AnyProcess,
-    #[cfg_attr(not(feature = "host"), expect(dead_code))]
     FirstProcess,
 }
 
