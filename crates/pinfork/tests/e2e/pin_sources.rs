@@ -186,9 +186,12 @@ fn all_64_ranks_confirm_under_8_mib_wave_after_wave() {
     }
 }
 
-/// One boot serves both the verbs source and UCX.
+/// One boot serves both the verbs source and UCX. The VM runs this test again, for the mirror.
 #[test]
 fn a_real_device_gives_evidence_and_ucx_heeds_the_answer() {
+    if std::env::var_os("PINFORK_TEST_IS_IN_THE_VM").is_some() {
+        return a_mirror_that_requires_read_only_pins_gets_real_dma();
+    }
     require!(Need::Vm, Need::Conda, Need::Package("ibverbs-providers"));
     let folder = scratch();
     deny_in(&folder);
@@ -277,8 +280,6 @@ fn a_kernel_before_5_12_is_not_confirmed_with_steps_left_out() {
     );
 }
 
-#[test]
-#[ignore = "needs an RDMA device, so the test that boots the VM runs it there"]
 fn a_mirror_that_requires_read_only_pins_gets_real_dma() {
     let sources = PinSources::default().require(Property::ReadOnly);
     let manager = Manager::new(Options::default()).unwrap();
