@@ -46,7 +46,8 @@ fn a_gibibyte_touched_in_any_order_takes_no_host_mapping() {
 
 #[test]
 fn buffers_that_are_mapped_one_after_another_are_each_in_one_piece() {
-    let (_, space, base) = process(Options::default().limit(Limit::HostMappings, 0), 1);
+    let (manager, space, base) = process(Options::default(), 1);
+    let extents = || manager.counters().unwrap().extents();
     space.write(base, &[1]).unwrap();
     for len in [4 << 20, (5 << 20) + PAGE_SIZE, 8 << 20] {
         let buffer = space
@@ -60,7 +61,9 @@ fn buffers_that_are_mapped_one_after_another_are_each_in_one_piece() {
         for offset in (0..len).step_by(4096) {
             space.fault(buffer + offset, Fault::Write).unwrap();
         }
-        pin(&space, buffer, len).host_address().unwrap();
+        let before = extents();
+        let _pin = pin(&space, buffer, len);
+        assert_eq!(extents() - before, 1);
     }
 }
 
