@@ -19,7 +19,7 @@
 //! | `dup`, `fork` | `clone` | `clone` |
 //! | `close` | `drop` | `drop` |
 //!
-//! It serves soft-RoCE (`rxe`), and `efa` [if asked](Proxy::with_efa), on Linux 5.0 or later.
+//! It serves soft-RoCE (`rxe`), and `efa` [if asked](Proxy::with_efa), on Linux 5.3 or later.
 //!
 //! # Features
 //!

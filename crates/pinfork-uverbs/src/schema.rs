@@ -94,6 +94,8 @@ impl Layout {
 pub(crate) enum Field {
     /// In an input: bytes that must be zero, or the call gets `EOPNOTSUPP`.
     MustBeZero(Range<usize>),
+    /// In an input: a number that the driver gets in place of the guest's.
+    Fixed { offset: usize, value: u32 },
     /// In an input: the offset of a completion channel's descriptor, which is negative for none.
     Channel(usize),
     /// In an input: a pointer to `len` bytes that the driver may fill.

@@ -136,6 +136,7 @@ impl<M: PinMemory, P: Process> Translator<'_, M, P> {
     fn input_field(&mut self, field: &Field, bytes: &mut [u8]) -> Result<(), Errno> {
         match *field {
             Field::MustBeZero(ref range) => must_be_zero(&bytes[range.clone()])?,
+            Field::Fixed { offset, value } => abi::set(bytes, offset, value)?,
             Field::Channel(offset) => {
                 let ours = match abi::get(bytes, offset)? {
                     ..0 => -1,

@@ -198,7 +198,14 @@ fn invoke(
             -1 => {}
             channel => state.use_event_file(channel.into()),
         },
-        (false, 28) => assert_eq!(input[12..20], [0; 8], "the driver got work requests"),
+        (false, 28) => {
+            assert_eq!(input[12..20], [0; 8], "the driver got work requests");
+            let size = u32_at(&input, 20);
+            assert!(
+                (56..=4096).contains(&size),
+                "the driver got the size {size}"
+            );
+        }
         (false, 33) if file.driver == RXE => {
             let pointer = state.last.driver_in.first_chunk().ok_or(Errno::EINVAL)?;
             if u32_at(&input, 4) & 1 != 0 {

@@ -73,6 +73,19 @@ fn rxe_takes_its_doorbell_and_no_work_request() {
     });
 }
 
+#[test]
+fn doorbell_cannot_choose_how_much_the_kernel_allocates() {
+    both_ways(|sandbox, mut client| {
+        for size in [0, 8 << 20, u32::MAX] {
+            client
+                .create(28, &words(&[0, 7, pair(0, size)]), 4)
+                .unwrap();
+            let seen = sandbox.card.state().last.core_in.clone();
+            assert_eq!(seen, words(&[0, 7, pair(0, 128)]));
+        }
+    });
+}
+
 /// The private data of rdma-core's efa provider, from opening a device to an SRD queue pair.
 #[test]
 fn efa_gets_its_private_data_whole_and_refuses_reserved_bytes() {
