@@ -14,9 +14,7 @@ fuzz_target!(|data: &[u8]| {
         return;
     };
     let (codes, _) = steps.as_chunks();
-    if let Err(difference) =
-        harness::random::compare_with_model(Options::default(), setup, codes)
-    {
+    if let Err(difference) = harness::random::compare_with_model(Options::default(), setup, codes) {
         panic!("{difference}");
     }
 });

@@ -38,7 +38,10 @@ fn a_fork_holds_up_only_the_address_space_that_forks() {
     elder.write(base, &[1; 3 << 12]).unwrap();
     let barrier = Arc::new(Barrier::new(2));
     let inside = barrier.clone();
-    let stall = OnProtect(move || drop((inside.wait(), inside.wait())));
+    let stall = OnProtect(move || {
+        inside.wait();
+        inside.wait();
+    });
     let parent = elder.fork(stall).unwrap();
     parent.fault(base + 2 * PAGE_SIZE, Fault::Write).unwrap();
     let pin = parent.pin(base, 1, Access::ReadWrite).unwrap();

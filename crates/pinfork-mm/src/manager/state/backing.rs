@@ -19,13 +19,13 @@ pub(super) struct Segment {
     pub(super) pages: Pages,
     /// The first of their frames, or `None` if they are untouched zeros.
     pub(super) frame: Option<u64>,
-    pub(super) owner: Owner,
+    pub(super) holder: Holder,
     protection: Protection,
 }
 
 /// Who has the frames of a segment, or would.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Owner {
+pub(super) enum Holder {
     /// The address space, and perhaps others.
     Space(Users),
     /// A file, which gets the stores if the mapping is shared.
@@ -35,9 +35,9 @@ pub(super) enum Owner {
 impl Segment {
     /// Whether a store must go to a private copy.
     fn copy_on_write(&self) -> bool {
-        match self.owner {
-            Owner::Space(users) => users.maps > 1,
-            Owner::File { shared, .. } => !shared,
+        match self.holder {
+            Holder::Space(users) => users.maps > 1,
+            Holder::File { shared, .. } => !shared,
         }
     }
 
@@ -115,18 +115,18 @@ impl Context<'_> {
         for (pages, region) in self.space.regions.walk(pages) {
             let Some(region) = region else { continue };
             let (protection, shared) = (region.protection.effective(), region.shared);
-            let mut push = |pages, frame, owner| {
+            let mut push = |pages, frame, holder| {
                 segments.push(Segment {
                     pages,
                     frame,
-                    owner,
+                    holder,
                     protection,
                 });
             };
             for (pages, frame) in self.space.table.walk(pages) {
                 match (frame, region.file) {
                     (Some(frame), _) => self.frames.users(pages, frame, |pages, frame, users| {
-                        push(pages, Some(frame), Owner::Space(users));
+                        push(pages, Some(frame), Holder::Space(users));
                     }),
                     (None, Some(window)) => {
                         let inode = self.file(window.id).inode();
@@ -134,11 +134,11 @@ impl Context<'_> {
                             push(
                                 window.in_space(&pages),
                                 frame,
-                                Owner::File { window, shared },
+                                Holder::File { window, shared },
                             );
                         }
                     }
-                    (None, None) => push(pages, None, Owner::Space(Users::default())),
+                    (None, None) => push(pages, None, Holder::Space(Users::default())),
                 }
             }
         }
@@ -165,7 +165,7 @@ impl Context<'_> {
                 .filter(|block| !is_within(block, pages));
             if let Some(segments) = block.map(|block| self.segments(block))
                 && let [whole] = &segments[..]
-                && matches!((whole.frame, whole.owner), (None, Owner::Space(_)))
+                && matches!((whole.frame, whole.holder), (None, Holder::Space(_)))
             {
                 let _ = self.unshare(&segments, Purpose::Access);
             }
@@ -202,8 +202,8 @@ impl Context<'_> {
                 continue;
             };
             let huge = self.is_huge(&region);
-            match segment.owner {
-                Owner::File { window, shared } if shared || !exclusive => {
+            match segment.holder {
+                Holder::File { window, shared } if shared || !exclusive => {
                     let (pages, any_huge) = holes.entry(window.id).or_default();
                     pages.insert(window.in_file(&segment.pages));
                     *any_huge |= huge;

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::Context;
-use super::backing::{Owner, Segment};
+use super::backing::{Holder, Segment};
 use super::supply::{Need, Purpose};
 use crate::manager::Limit;
 use crate::manager::address::{
@@ -27,7 +27,7 @@ struct Run {
 
 impl Run {
     fn of(segment: Segment) -> Option<Self> {
-        let Owner::Space(users) = segment.owner else {
+        let Holder::Space(users) = segment.holder else {
             return None;
         };
         Some(Self {
