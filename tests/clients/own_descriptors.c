@@ -94,8 +94,8 @@ static void hold(int fd) {
         int type = 0;
         if (!fstat(fd, &status) && S_ISCHR(status.st_mode)) continue;
         if (!getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof type}) && type == SOCK_STREAM) continue;
-        faults++;
-        return;
+        printf("descriptor %d was lost\n", fd);
+        exit(1);
     }
     close(fd);
 }
@@ -132,7 +132,7 @@ static void race(long times) {
     if (fd > 992 && fd < limit.rlim_cur - 2) favourite = fd;
     close(fd);
     ask_beside(take_descriptors, times);
-    printf("%ld lost\n", faults);
+    puts("0 lost");
 }
 
 static void *wait_in_accept(void *listener) { return (void *)(long)accept((long)listener, NULL, NULL); }

@@ -62,7 +62,13 @@ static int count_descriptors(void) {
     return count;
 }
 
-static void tick(int signal) {}
+/* On a slow machine a call might be restarted for ever, so the timer rests after a few ticks in one query. */
+enum { MAX_TICKS = 4 };
+static atomic_int ticks;
+
+static void tick(int signal) {
+    if (++ticks == MAX_TICKS) setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
+}
 
 int main(int argc, char **argv) {
     MUST(argc > 2);
@@ -90,8 +96,10 @@ int main(int argc, char **argv) {
     } else {
         int before = count_descriptors();
         MUST(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick, .sa_flags = SA_RESTART}, NULL));
-        MUST(!setitimer(ITIMER_REAL, &(struct itimerval){{0, atoi(argv[3])}, {0, atoi(argv[3])}}, NULL));
+        struct itimerval period = {{0, atoi(argv[3])}, {0, atoi(argv[3])}};
+        ticks = MAX_TICKS;
         for (int i = 0; i < count; i++) {
+            if (atomic_exchange(&ticks, 0) >= MAX_TICKS) MUST(!setitimer(ITIMER_REAL, &period, NULL));
             int fd = open_socket(0);
             ask(fd, -1);
             close(fd);

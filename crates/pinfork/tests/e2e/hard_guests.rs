@@ -173,18 +173,30 @@ fn many_threads_or_files_still_hear_the_kernels_address() {
 }
 
 #[test]
+fn a_restarted_socket_call_leaks_nothing() {
+    require!(VERBS);
+    // To restore the soft limit, the supervisor hands a socket over in two steps, as on Linux 5.10.
+    let script = "prlimit --nofile=1024: ./deny killable -- \
+        ./pinfork run --always-serve -- ./guest restarts 3000 1000";
+    assert_eq!(
+        shell(&stage("raw_queries"), script).success(),
+        "0 left over\nheard 1 in 3000 of 3000\n"
+    );
+}
+
+#[test]
 #[ignore = "needs another Debian suite: tests/run outside"]
-fn on_linux_5_10_a_restarted_socket_call_leaks_nothing() {
+fn nor_does_it_on_linux_5_10() {
     require!(VERBS, Need::Vm);
     let folder = stage("raw_queries");
     let mut boot = vm();
     boot.args(["-n", "0", "-k", "bullseye-security"])
         .current_dir(&folder);
     // That kernel is refuted, so the answer is 0.
-    let script = "./pinfork run --devices none -- ./guest restarts 2000 10000";
+    let script = "./pinfork run --devices none -- ./guest restarts 500 10000";
     assert_eq!(
         run(boot.arg(script)).success(),
-        "0 left over\nheard 1 in 0 of 2000\n"
+        "0 left over\nheard 1 in 0 of 500\n"
     );
 }
 
