@@ -22,7 +22,8 @@ fn refutation(fault: Fault) -> Option<Refutation> {
 #[test]
 fn a_long_round_over_a_large_area_is_cut_down_too() {
     let found = refutation(Fault::CopiesAtMost2MiB).unwrap();
-    assert!(found.sequence().len() <= 6, "{found}");
+    // Two areas and a pin on each, a fork, a store and a load.
+    assert_eq!(found.sequence().len(), 7, "{found}");
 }
 
 fn assert_all_refuted(faults: &[Fault]) {
