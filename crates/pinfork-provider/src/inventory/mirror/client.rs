@@ -5,9 +5,8 @@ use alloc::vec::Vec;
 
 use pinfork_nldev::{AttributeId as Id, Command, Writer};
 
-use super::exchange::{About, Connection, MirrorResult, put};
+use super::exchange::{About, Connection, MirrorError, MirrorResult, Transport, put};
 use super::replies::{self, Fields};
-use super::{Detail, MirrorError, Transport};
 use crate::Errno;
 use crate::inventory::{
     CharDevice, Counter, Device, NodeType, Port, Protocol, ResourceKind, System, check,
@@ -16,6 +15,21 @@ use crate::inventory::{
 /// Far more than Linux can have. They bound a dump, and a kernel that passes them is an error.
 const MAX_HOST_DEVICES: usize = 1 << 20;
 const MAX_RESOURCES: usize = 1 << 24;
+
+/// How much [`Inventory::mirror`](crate::Inventory::mirror) asks for. Each level includes those
+/// before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Detail {
+    /// The settings of the subsystem, and no devices. This is one request.
+    Settings,
+    /// Devices, ports and character devices: all that libibverbs asks about.
+    Devices,
+    /// Hardware counters and resources, which can cost a firmware call each.
+    Resources,
+    /// The process that owns each resource. For guests in the mirror's own pid namespace.
+    Owners,
+}
 
 pub(super) struct Client<'a, T> {
     kernel: Connection<'a, T>,

@@ -6,12 +6,42 @@ use alloc::vec::Vec;
 use pinfork_nldev::{AttributeId as Id, Command, Header, Messages, Writer};
 
 use super::replies::Fields;
-use super::{MirrorError, Transport};
+use crate::InventoryError;
 
 /// No datagram of Linux's is longer.
 const RECEIVE_BUFFER: usize = 32 << 10;
 /// Datagrams in a row that bring nothing new. Linux repeats a few while its lists change.
 const MAX_IDLE: usize = 1024;
+
+/// A `NETLINK_RDMA` socket of the kernel to be mirrored, with nothing queued on it.
+pub trait Transport {
+    /// What its calls fail with.
+    type Error;
+
+    /// Sends one datagram to the kernel.
+    fn send(&mut self, datagram: &[u8]) -> Result<(), Self::Error>;
+
+    /// Waits for the kernel's next datagram, and returns its length.
+    fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, Self::Error>;
+}
+
+/// Why [`Inventory::mirror`](crate::Inventory::mirror) failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum MirrorError<E> {
+    /// The [`Transport`] failed.
+    #[error("cannot talk to NETLINK_RDMA: {0}")]
+    Transport(E),
+    /// The kernel refused to list its devices, with this errno.
+    #[error("NETLINK_RDMA lists no devices: errno {0}")]
+    Refused(i32),
+    /// The kernel's answers make no inventory.
+    #[error("NETLINK_RDMA describes impossible devices: {0}")]
+    Invalid(InventoryError),
+    /// The transport kept giving datagrams, or empty ones, and never the end of an answer.
+    #[error("NETLINK_RDMA never finished an answer")]
+    Unfinished,
+}
 
 pub(super) type MirrorResult<V, T> = Result<V, MirrorError<<T as Transport>::Error>>;
 

@@ -8,51 +8,9 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use self::client::Client;
-use super::{Device, Inventory, InventoryError};
-
-/// A `NETLINK_RDMA` socket of the kernel to be mirrored, with nothing queued on it.
-pub trait Transport {
-    /// What its calls fail with.
-    type Error;
-
-    /// Sends one datagram to the kernel.
-    fn send(&mut self, datagram: &[u8]) -> Result<(), Self::Error>;
-
-    /// Waits for the kernel's next datagram, and returns its length.
-    fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, Self::Error>;
-}
-
-/// How much [`Inventory::mirror`] asks for. Each level includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Detail {
-    /// The settings of the subsystem, and no devices. This is one request.
-    Settings,
-    /// Devices, ports and character devices: all that libibverbs asks about.
-    Devices,
-    /// Hardware counters and resources, which can cost a firmware call each.
-    Resources,
-    /// The process that owns each resource. For guests in the mirror's own pid namespace.
-    Owners,
-}
-
-/// Why [`Inventory::mirror`] failed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum MirrorError<E> {
-    /// The [`Transport`] failed.
-    #[error("cannot talk to NETLINK_RDMA: {0}")]
-    Transport(E),
-    /// The kernel refused to list its devices, with this errno.
-    #[error("NETLINK_RDMA lists no devices: errno {0}")]
-    Refused(i32),
-    /// The kernel's answers make no inventory.
-    #[error("NETLINK_RDMA describes impossible devices: {0}")]
-    Invalid(InventoryError),
-    /// The transport kept giving datagrams, or empty ones, and never the end of an answer.
-    #[error("NETLINK_RDMA never finished an answer")]
-    Unfinished,
-}
+pub use self::client::Detail;
+pub use self::exchange::{MirrorError, Transport};
+use super::{Device, Inventory};
 
 impl Inventory {
     /// The inventory of the kernel behind `transport`, as an unprivileged process sees it.
