@@ -23,6 +23,16 @@ impl Name {
         }
     }
 
+    /// With `?` for each byte that is not UTF-8, since U+FFFD would make it too long to read back.
+    #[cfg(feature = "json-no-std")]
+    pub(crate) fn for_file(&self) -> String {
+        let chunks = self.payload[..self.payload.len() - 1].utf8_chunks();
+        let piece = |chunk: core::str::Utf8Chunk<'_>| {
+            String::from(chunk.valid()) + &"?".repeat(chunk.invalid().len())
+        };
+        chunks.map(piece).collect()
+    }
+
     pub(crate) fn write(&self, writer: &mut Writer<'_>, id: AttributeId) {
         writer.bytes(id, &self.payload);
     }

@@ -287,6 +287,11 @@ fn a_mistake_is_told_with_its_place_and_its_cause() {
             "is no name",
         ),
         (
+            device(r#""ports": [{"query_error": 5000}]"#),
+            "ports[0].query_error",
+            "5000 is no errno",
+        ),
+        (
             device(r#""sub_type": "smj""#),
             "sub_type",
             "expected one of smi",

@@ -155,6 +155,20 @@ fn guests_get_the_very_bytes_of_any_name_that_linux_allows() {
 }
 
 #[test]
+fn the_longest_names_that_are_not_utf_8_can_be_recorded_and_replayed() {
+    let port = request(
+        Command::PORT_GET,
+        &[(Id::PORT_INDEX, 1), (Id::NDEV_INDEX, 2)],
+    );
+    let port = port.with(Id::NDEV_NAME, Value::Bytes(b"r\xe9seau-interne0\0".into()));
+    let recording = mirror(&[device(&[0xff; 63]), port], Detail::Devices).unwrap();
+    let replayed = Inventory::from_json(recording.to_json().as_bytes()).unwrap();
+    let card = &replayed.devices()[0];
+    assert_eq!(card.name(), "?".repeat(63));
+    assert_eq!(card.ports()[0].netdev_name(), Some("r?seau-interne0"));
+}
+
+#[test]
 fn two_counters_of_one_name_keep_their_places_and_can_still_be_recorded() {
     let entry = |value| {
         let name = Attribute::new(Id::STAT_HWCOUNTER_ENTRY_NAME, Value::String("rx/tx".into()));

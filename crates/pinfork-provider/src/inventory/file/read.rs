@@ -175,7 +175,11 @@ fn port(
     };
     let number = entry.port.map_or(number, |number| number.0);
     let queried = match entry.query_error {
-        Some(Number(errno @ 1..)) => Port::failing(number, Errno::from_raw(errno.into())),
+        Some(Number(errno @ 1..=4095)) => Port::failing(number, Errno::from_raw(errno.into())),
+        Some(Number(other @ 1..)) => {
+            let cause = format!("{other} is no errno, which is at most 4095");
+            return Err(InventoryError::new("query_error", cause));
+        }
         _ => Port {
             subnet,
             netdev,

@@ -34,7 +34,7 @@ fn device(device: &Device) -> DeviceEntry {
     });
     DeviceEntry {
         index: Some(Number(device.index)),
-        name: Text(device.name().into()),
+        name: Text(device.name.for_file()),
         cap_flags: Some(Capabilities::new(device.cap_flags)),
         fw_version: (!device.fw_version.is_empty()).then(|| Text(device.fw_version.clone())),
         node_guid: Some(Guid(Bits(device.node_guid))),
@@ -42,7 +42,7 @@ fn device(device: &Device) -> DeviceEntry {
         node_type: Some(Word(device.node_type)),
         dim: Some(Switch(device.dim)),
         sub_type: (device.sub_type != 0).then_some(SubType(device.sub_type)),
-        parent: device.parent.as_deref().map(|name| Text(name.into())),
+        parent: device.parent.as_ref().map(|name| Text(name.for_file())),
         name_assign_type: Some(Number(device.name_assign_type)),
         protocol: Nullable::Given(device.protocol.map(ProtocolName)),
         uverbs: Nullable::Given(uverbs),
@@ -84,7 +84,7 @@ fn port(device: &Device, port: &Port) -> PortEntry {
         state: Some(Word(port.state)),
         phys_state: Some(Word(port.phys_state)),
         netdev_index: port.netdev_index().map(Number),
-        netdev_name: port.netdev_name().map(|name| Text(name.into())),
+        netdev_name: port.netdev.as_ref().map(|(_, name)| Text(name.for_file())),
         umad: port.umad.as_ref().map(node),
         issm: port.issm.as_ref().map(node),
         counters: Nullable::Given(values),
