@@ -4,7 +4,7 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use pinfork_provider::{Detail, Device, Event, Inventory, Provider};
+use pinfork_provider::{Detail, Device, Inventory, Provider};
 
 use crate::Error;
 use crate::cache::{Cache, detail_for};
@@ -28,7 +28,7 @@ pub struct Devices {
 }
 
 impl Devices {
-    /// The host's, as this thread's network namespace has them. None is read yet.
+    /// The host's, as the network namespace of the thread that reads has them. None is read yet.
     pub fn host() -> Result<Self, Error> {
         Ok(Self::new(Some(Host::own()?), Inventory::default()))
     }
@@ -83,6 +83,9 @@ impl Devices {
     }
 
     /// Reads the devices, and gives what to make the provider with.
+    ///
+    /// If sysfs shows a kernel with no RDMA and nothing is to be hidden, the list is empty, and the
+    /// kernel is first asked at a [`refresh`](Self::refresh) or an [`update`](Self::update).
     pub fn read(&mut self) -> Result<Inventory, Error> {
         let is_filtered = self.filter.has_names() || self.filter.has_tests();
         // Asking a kernel that has no RDMA makes it run modprobe. That can wait for a request.
@@ -133,18 +136,15 @@ impl Devices {
             if batch.has_gap || batch.events.iter().any(matters) {
                 self.cache.expire();
             }
-            let before = batch.has_gap.then(|| self.cache.inventory().clone());
+            if batch.has_gap {
+                self.shown.open_gap(self.cache.inventory());
+            }
             let read = |detail| host.read(detail, &self.filter);
             let was_read = self.cache.refresh(detail, Instant::now(), read);
             let now = self.cache.inventory();
-            heard = match before {
-                Some(before) => {
-                    self.shown = Shown::default();
-                    Event::between(&before, now)
-                }
-                None => self.shown.select(batch.events, now, &self.filter),
-            };
+            heard = self.shown.select(batch.events, now, &self.filter);
             if was_read {
+                heard.extend(self.shown.close_gap(now));
                 self.note_read();
             }
         }

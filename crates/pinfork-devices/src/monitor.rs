@@ -35,6 +35,7 @@ pub(crate) struct HostEvent {
     pub(crate) kind: Option<u8>,
     /// The rename of a network interface names no device.
     pub(crate) device: Option<(u32, String)>,
+    pub(crate) port: Option<u32>,
     pub(crate) netdev: Option<u32>,
 }
 
@@ -101,6 +102,7 @@ impl HostEvent {
             event: Event::from_message(&message)?,
             kind: get(Id::EVENT_TYPE).and_then(|kind| kind.as_u8()),
             device: get(Id::DEV_INDEX).and_then(|i| i.as_u32()).zip(name),
+            port: get(Id::PORT_INDEX).and_then(|number| number.as_u32()),
             netdev: get(Id::NDEV_INDEX).and_then(|index| index.as_u32()),
         })
     }

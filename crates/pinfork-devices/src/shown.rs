@@ -18,24 +18,49 @@ const RENAME: u8 = 4;
 #[derive(Default)]
 pub(crate) struct Shown {
     devices: BTreeSet<u32>,
-    /// The device of each network interface, by their indices.
-    netdevs: BTreeMap<u32, u32>,
+    /// The index of each port's network interface, by the device's index and the port's number.
+    netdevs: BTreeMap<(u32, u32), u32>,
+    /// What guests knew when the kernel dropped events, until a read of the devices succeeds.
+    before_gap: Option<Inventory>,
 }
 
 impl Shown {
+    /// Guests hear nothing until the gap is closed.
+    pub(crate) fn open_gap(&mut self, known: &Inventory) {
+        self.before_gap.get_or_insert_with(|| known.clone());
+    }
+
+    /// The net change over a gap, if there is one. The devices were just read as `now`.
+    pub(crate) fn close_gap(&mut self, now: &Inventory) -> Vec<Event> {
+        let Some(before) = self.before_gap.take() else {
+            return Vec::new();
+        };
+        *self = Self::default();
+        Event::between(&before, now)
+    }
+
     pub(crate) fn add(&mut self, inventory: &Inventory) {
         for device in inventory.devices() {
             self.devices.insert(device.index());
-            let netdevs = device.ports().iter().filter_map(|port| port.netdev_index());
-            self.netdevs.extend(netdevs.map(|n| (n, device.index())));
+            for port in device.ports() {
+                self.set_netdev((device.index(), port.number()), port.netdev_index());
+            }
         }
+    }
+
+    /// An interface that has left its port may go on to serve a hidden device.
+    fn set_netdev(&mut self, port: (u32, u32), netdev: Option<u32>) {
+        match netdev {
+            Some(netdev) => self.netdevs.insert(port, netdev),
+            None => self.netdevs.remove(&port),
+        };
     }
 
     /// False if `event` is surely about a hidden device.
     pub(crate) fn may_concern(&self, event: &HostEvent, filter: &Filter) -> bool {
         match &event.device {
             Some((index, name)) => self.devices.contains(index) || filter.allows_name(name),
-            None => event.netdev.is_some_and(|n| self.netdevs.contains_key(&n)),
+            None => self.netdevs.values().any(|&n| Some(n) == event.netdev),
         }
     }
 
@@ -47,6 +72,9 @@ impl Shown {
         filter: &Filter,
     ) -> Vec<Event> {
         let mut heard = Vec::new();
+        if self.before_gap.is_some() {
+            return heard;
+        }
         for event in events {
             let Some((index, name)) = &event.device else {
                 heard.extend(self.may_concern(&event, filter).then_some(event.event));
@@ -73,7 +101,9 @@ impl Shown {
                 self.remove(*index);
             } else {
                 self.devices.insert(*index);
-                self.netdevs.extend(event.netdev.map(|n| (n, *index)));
+                if let Some(port) = event.port {
+                    self.set_netdev((*index, port), event.netdev);
+                }
             }
         }
         heard
@@ -81,7 +111,7 @@ impl Shown {
 
     fn remove(&mut self, index: u32) {
         if self.devices.remove(&index) {
-            self.netdevs.retain(|_, device| *device != index);
+            self.netdevs.retain(|&(device, _), _| device != index);
         }
     }
 }
@@ -89,6 +119,7 @@ impl Shown {
 #[cfg(test)]
 mod tests {
     use pinfork_nldev::Messages;
+    use pinfork_provider::{Port, Provider};
 
     use super::*;
     use crate::recording::{Step, steps};
@@ -138,6 +169,60 @@ mod tests {
             assert_eq!(expected.len(), count);
             assert_eq!(heard(&steps, only(&["rxe1", "late"])), expected);
         }
+    }
+
+    /// The steps from each inventory to the next, with the events that the change implies.
+    fn changes(inventories: &[Inventory]) -> Vec<Step> {
+        const SOCK_RAW: i32 = 3;
+        const IN_THE_NOTIFY_GROUP: [u8; 12] = [16, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0];
+
+        let provider = Provider::new(inventories[0].clone());
+        let step = |inventory: &Inventory| {
+            let mut socket = provider.socket(SOCK_RAW).unwrap();
+            socket.bind(1, &IN_THE_NOTIFY_GROUP).unwrap();
+            provider.set_inventory(inventory.clone()).unwrap();
+            socket.deliver_events();
+            Step {
+                datagrams: socket.queued().map(Vec::from).collect(),
+                inventory: inventory.clone(),
+            }
+        };
+        inventories.iter().map(step).collect()
+    }
+
+    #[test]
+    fn an_interface_that_moved_to_a_hidden_device_is_heard_of_no_more() {
+        let on = |index, name| Port::new(1).with_netdev(index, name);
+        let host = |seen, hidden| {
+            let seen = Device::new(0, "seen").with_ports([seen]);
+            Inventory::new([seen, Device::new(1, "hidden").with_ports([hidden])]).unwrap()
+        };
+        for left_with in [Port::new(1), on(3, "other")] {
+            let steps = changes(&[
+                host(on(2, "first"), Port::new(1)),
+                host(left_with.clone(), on(2, "first")),
+                host(left_with, on(2, "second")),
+            ]);
+            assert_eq!(naming(&steps, &["second"]).len(), 1);
+            assert_eq!(heard(&steps, only(&["seen"])), naming(&steps, &["seen"]));
+        }
+    }
+
+    #[test]
+    fn guests_hear_the_net_change_over_a_gap_once_a_read_succeeds() {
+        let with = |index, name| Inventory::new([Device::new(index, name)]).unwrap();
+        let (old, brief, new) = (with(0, "old"), with(1, "brief"), with(2, "new"));
+        let mut shown = Shown::default();
+        shown.add(&old);
+        shown.open_gap(&old);
+        // No read has succeeded yet, so the inventory is still the old one.
+        let steps = changes(&[old.clone(), brief]);
+        let messages = steps[1].datagrams.iter().flat_map(|d| Messages::new(d));
+        let events = messages.filter_map(HostEvent::new).collect();
+        assert_eq!(shown.select(events, &old, &Filter::default()), []);
+        let expected = naming(&changes(&[old, new.clone()]), &[""]);
+        assert_eq!((expected.len(), shown.close_gap(&new)), (2, expected));
+        assert_eq!(shown.close_gap(&new), []);
     }
 
     #[test]
