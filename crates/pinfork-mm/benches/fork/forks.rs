@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use pinfork_mm::manager::{Advice, Fault, PAGE_SIZE};
 
@@ -114,39 +114,62 @@ pub(crate) fn checkpoint() -> Result<()> {
 }
 
 /// Another address space discards a page and faults it in, over and over, during that cycle's fork.
+///
+/// On a busy host, the first row shows the scheduler's time slice. The second leaves out the time
+/// in which the faulting thread was ready to run and had no CPU.
 pub(crate) fn bystander() -> Result<()> {
     let ours = checkpointing_job()?;
     let other = Guest::new(&ours.manager, PAGE_SIZE)?;
-    let (fork, worst) = medians(|| {
-        ours.memory().touch(Fault::Write);
-        let (running, done) = (AtomicBool::new(false), AtomicBool::new(false));
-        thread::scope(|scope| {
-            let faulting = scope.spawn(|| {
-                let mut worst = Duration::ZERO;
-                while !done.load(Relaxed) {
-                    running.store(true, Relaxed);
-                    let start = Instant::now();
-                    (other.space.advise(GUEST_START, 1, Advice::DontNeed)).expect("a mapped page");
-                    other.memory.touch(Fault::Write);
-                    worst = worst.max(start.elapsed());
+    let rows = [
+        ("Worst fault in another space meanwhile", false),
+        ("The same, less its wait for a CPU", true),
+    ];
+    for (title, less_queueing) in rows {
+        let (fork, worst) = medians(|| {
+            ours.memory().touch(Fault::Write);
+            let (running, done) = (AtomicBool::new(false), AtomicBool::new(false));
+            thread::scope(|scope| {
+                let faulting = scope.spawn(|| worst_fault(&other, less_queueing, &running, &done));
+                while !running.load(Relaxed) {
+                    thread::yield_now();
                 }
-                worst
-            });
-            while !running.load(Relaxed) {
-                thread::yield_now();
-            }
-            let forked = timed(|| ours.child());
-            done.store(true, Relaxed);
-            let worst = faulting.join().expect("no panic");
-            Ok((forked?.0, worst))
-        })
-    })?;
-    print_row(
-        "Worst fault in another space meanwhile",
-        "that fork",
-        fork,
-        worst,
-        Some(0.05),
-    );
+                let forked = timed(|| ours.child());
+                done.store(true, Relaxed);
+                let worst = faulting.join().expect("no panic");
+                Ok((forked?.0, worst))
+            })
+        })?;
+        print_row(title, "that fork", fork, worst, Some(0.05));
+    }
     Ok(())
+}
+
+fn worst_fault(
+    guest: &Guest,
+    less_queueing: bool,
+    running: &AtomicBool,
+    done: &AtomicBool,
+) -> Duration {
+    let queued = || {
+        less_queueing
+            .then(time_on_run_queue)
+            .flatten()
+            .unwrap_or_default()
+    };
+    let mut worst = Duration::ZERO;
+    while !done.load(Relaxed) {
+        running.store(true, Relaxed);
+        let (before, start) = (queued(), Instant::now());
+        (guest.space.advise(GUEST_START, 1, Advice::DontNeed)).expect("a mapped page");
+        guest.memory.touch(Fault::Write);
+        let elapsed = start.elapsed();
+        worst = worst.max(elapsed.saturating_sub(queued() - before));
+    }
+    worst
+}
+
+/// This thread's so far, if Linux keeps count.
+fn time_on_run_queue() -> Option<Duration> {
+    let text = fs::read_to_string("/proc/thread-self/schedstat").ok()?;
+    Some(Duration::from_nanos(text.split(' ').nth(1)?.parse().ok()?))
 }
