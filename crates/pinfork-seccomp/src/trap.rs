@@ -51,7 +51,11 @@ const fn is_virtual(argument: u8) -> Condition {
     }
 }
 
-pub(crate) const fn trap(name: &'static str, number: libc::c_long, when: &'static [Condition]) -> Trap {
+pub(crate) const fn trap(
+    name: &'static str,
+    number: libc::c_long,
+    when: &'static [Condition],
+) -> Trap {
     Trap { name, number, when }
 }
 

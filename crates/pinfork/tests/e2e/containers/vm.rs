@@ -55,7 +55,8 @@ sleep 1
 echo "plugged: $(crun exec second busybox sh -c "$3")"
 for name in none narrowed widened; do report $name; done
 
-crun exec first /guest monitor >monitor.out &
+# Linux sends events only into the network namespace of the device, which this one shares.
+crun run --bundle monitor monitor >monitor.out &
 await listening monitor.out
 rdma link delete rxe1
 rdma link delete rxe0
@@ -145,7 +146,10 @@ fn under_crun_each_container_lists_only_the_devices_that_it_was_given() {
     let stay: String = format!("{REPORT}; (echo hold-port; busybox sleep 600) | /guest");
     let mut beside: Value = config(&[1], &[], REPORT);
     beside["linux"]["namespaces"] = json!([{"type": "pid"}, {"type": "mount"}]);
+    let mut monitor = config(&[0], &[], "/guest monitor");
+    monitor["linux"]["namespaces"] = beside["linux"]["namespaces"].clone();
     let bundles = [
+        ("monitor", monitor),
         ("elsewhere", config(&[1], &[], REPORT)),
         ("beside", beside),
         ("first", config(&[0], &[], &stay)),
