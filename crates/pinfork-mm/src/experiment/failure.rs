@@ -73,6 +73,26 @@ impl<E> Clone for Failure<E> {
     }
 }
 
+/// The earlier of two results, unless the later is graver: what can be excused must not hide what
+/// cannot, such as a kernel that has crashed.
+pub(super) fn graver<E>(
+    step: Step,
+    earlier: Result<(), Failure<E>>,
+    later: Result<(), Failure<E>>,
+) -> Result<(), Failure<E>> {
+    let gravity = |result: &Result<(), Failure<E>>| match result {
+        Ok(()) => 0,
+        Err(Failure::Refuted(..)) => 3,
+        Err(Failure::Missing(..)) => 1,
+        Err(failure) if failure.may_be_a_limit(step) => 1,
+        Err(_) => 2,
+    };
+    match gravity(&later) > gravity(&earlier) {
+        true => later,
+        false => earlier,
+    }
+}
+
 pub(super) fn failed<E>(call: Call) -> impl FnOnce(E) -> Failure<E> {
     move |error| Failure::Error(call, Rc::new(error))
 }

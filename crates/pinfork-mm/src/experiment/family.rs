@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use super::failure::{Call, Failure, StepResult, failed, implemented};
+use super::failure::{Call, Failure, StepResult, failed, graver, implemented};
 use super::op::{FIRST, Op};
 use super::trial::Trial;
 use crate::{Backing, Feature, Step, Subject};
@@ -41,15 +41,13 @@ pub(super) fn run_alone<S: Subject + ?Sized>(subject: &mut S, script: &Script) -
                 result = result.and(Err(refusal));
             }
             Err(failure) => {
-                if result.is_ok() || matches!(failure, Failure::Refuted(..)) {
-                    result = Err(failure);
-                }
+                result = graver(script.step, result, Err(failure));
                 break;
             }
         }
     }
-    let released = trial.release(&mut family);
-    result.and(released).and(family.exit_from(FIRST))
+    result = graver(script.step, result, trial.release(&mut family));
+    graver(script.step, result, family.exit_from(FIRST))
 }
 
 /// Runs `scripts` in one family, each in mappings of its own, and says how each went.

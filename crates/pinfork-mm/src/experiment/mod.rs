@@ -167,8 +167,13 @@ impl Experiment {
             // A limit is met again, and a passing error is not.
             Err(failure) if failure.may_be_a_limit(step) => match self.try_step(subject, step) {
                 Err(Failure::Refuted(refutation, ops)) => Finding::Refuted(refutation, ops),
+                // One that has broken down, or has leaked all that it had, refuses everything.
                 Err(again) if again.may_be_a_limit(step) && step.seeks_limits() => {
-                    Finding::Assumed(format!("no guest gets further than this: {failure}"))
+                    match self.try_step(subject, Step::ParentWrites) {
+                        Ok(()) => Finding::Assumed(format!("the subject has a limit: {failure}")),
+                        Err(Failure::Refuted(refutation, ops)) => Finding::Refuted(refutation, ops),
+                        Err(_) => Finding::LeftOut(format!("the subject gave out: {failure}")),
+                    }
                 }
                 Err(again) if again.may_be_a_limit(step) => Finding::LeftOut(failure.to_string()),
                 _ => blocked(step, &failure),
@@ -189,6 +194,15 @@ impl Experiment {
                 Ok(()) => {}
                 Err(failure) if failure.may_be_a_limit(step) => result = result.and(Err(failure)),
                 Err(failure) => return Err(failure),
+            }
+        }
+        if step == Step::LargePins && result.is_err() {
+            for ops in thresholds::ever_smaller_pins() {
+                match run_alone(subject, &self.script(step, ops)) {
+                    Ok(()) => break,
+                    Err(failure) if failure.may_be_a_limit(step) => {}
+                    Err(failure) => return Err(failure),
+                }
             }
         }
         result

@@ -86,18 +86,8 @@ pub(super) fn large_pins(
     }
     let mut scripts = Vec::new();
     for (count, layout) in areas {
-        let large = |write: &dyn Fn(&mut Writer, &Pages)| {
-            script(|w| {
-                let area = w.map(FIRST, count, layout);
-                w.store(&area);
-                write(w, &area);
-                w.both_write(&area);
-            })
-        };
-        scripts.push(large(&|w, area| {
-            w.pin(&area.part(1..count));
-            w.fork(FIRST);
-        }));
+        let large = |write: &dyn Fn(&mut Writer, &Pages)| on_an_area(count, layout, write);
+        scripts.push(large(&pin_and_fork));
         if experiment.brief || layout != Layout::Large {
             continue;
         }
@@ -118,6 +108,26 @@ pub(super) fn large_pins(
     scripts
 }
 
+/// For a subject that refuses a large pin, and may have a fault below its limit.
+pub(super) fn ever_smaller_pins() -> impl Iterator<Item = Vec<Op>> {
+    let counts = [550, 275, 140, 70, 35, 18].into_iter();
+    counts.map(|count| on_an_area(count, Layout::Large, &pin_and_fork))
+}
+
+fn on_an_area(count: usize, layout: Layout, write: &dyn Fn(&mut Writer, &Pages)) -> Vec<Op> {
+    script(|w| {
+        let area = w.map(FIRST, count, layout);
+        w.store(&area);
+        write(w, &area);
+        w.both_write(&area);
+    })
+}
+
+fn pin_and_fork(w: &mut Writer, area: &Pages) {
+    w.pin(&area.part(1..area.range.end));
+    w.fork(FIRST);
+}
+
 pub(super) fn many_forks(experiment: &Experiment) -> Vec<Vec<Op>> {
     let (count, generations) = if experiment.brief {
         (9, 0)
@@ -125,11 +135,8 @@ pub(super) fn many_forks(experiment: &Experiment) -> Vec<Vec<Op>> {
         (OVER_256, 18)
     };
     let on_two_pages = |write: &dyn Fn(&mut Writer, &Pages, &Pages)| {
-        script(|w| {
-            let area = w.map(FIRST, 2, Layout::Plain);
-            w.store(&area);
-            write(w, &area.part(0..1), &area.part(1..2));
-            w.both_write(&area);
+        on_an_area(2, Layout::Plain, &|w, area| {
+            write(w, &area.part(0..1), &area.part(1..2))
         })
     };
     let mut scripts = Vec::new();

@@ -34,8 +34,12 @@ impl Manager {
         &self,
         new_cpu: impl FnMut() -> io::Result<C>,
     ) -> impl Subject<Error = io::Error> {
+        // The manager's options may leave no guest room for one. That there is no address space to
+        // spare just now proves nothing.
+        let space = self.address_space(()).ok();
         OnCpus {
             manager: self,
+            has_huge_pages: space.is_none_or(|space| map_huge(&space, HUGE_PAGE_SIZE).is_ok()),
             new_cpu,
         }
     }
@@ -43,6 +47,7 @@ impl Manager {
 
 struct OnCpus<'a, F> {
     manager: &'a Manager,
+    has_huge_pages: bool,
     new_cpu: F,
 }
 
@@ -79,13 +84,8 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
     fn page_size(&self, backing: Backing) -> Option<usize> {
         match backing {
             Backing::Base => PAGE_SIZE.try_into().ok(),
-            Backing::TransparentHuge => {
-                // The manager's options may leave no guest room for one.
-                let space = self.manager.address_space(()).ok()?;
-                map_huge(&space, HUGE_PAGE_SIZE).ok()?;
-                HUGE_PAGE_SIZE.try_into().ok()
-            }
-            Backing::Hugetlb => None,
+            Backing::TransparentHuge if self.has_huge_pages => HUGE_PAGE_SIZE.try_into().ok(),
+            Backing::TransparentHuge | Backing::Hugetlb => None,
         }
     }
 

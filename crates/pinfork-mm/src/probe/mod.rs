@@ -45,9 +45,9 @@ pub trait Sandbox {
 
     /// Puts `request` on the guest's standard input, and fills `reply` from its standard output.
     ///
-    /// All of the guest's processes share those two, which must block. If one of them dies of a signal no reply will
-    /// come, so fail then, or after a time. Nothing more is asked after a failure, and what is left
-    /// of the guest is yours to kill.
+    /// All of the guest's processes share those two, which must block. If a process dies of a signal
+    /// no reply will come, so fail then, or after a time. Nothing more is asked after a failure,
+    /// and what is left of the guest is yours to kill.
     fn exchange(&mut self, request: &[u8], reply: &mut [u8]) -> Result<(), Self::Error>;
 
     /// Pins `len` bytes at `address` in process `pid`, by the code that pins for a real device.

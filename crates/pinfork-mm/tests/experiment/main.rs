@@ -5,6 +5,7 @@ mod faults;
 mod first_release;
 #[cfg(feature = "manager")]
 mod on_the_manager;
+mod refusals;
 mod toy;
 
 use first_release::{Bug, CAUGHT_FIRST_BY, Model, ONLY_CAUGHT_BY};
@@ -102,7 +103,7 @@ fn a_limit_is_reported_and_hides_no_fault_below_it() {
     let evidence = evidence(&briefly(&mut toy));
     assert_eq!(
         evidence.assumed()[0].to_string(),
-        "many-pins: no guest gets further than this: pinning failed: too many pins"
+        "many-pins: the subject has a limit: pinning failed: too many pins"
     );
     toy.fault = Some(faults::Fault::TableOf16Pins);
     assert_eq!(briefly(&mut toy).verdict().name(), "refuted");

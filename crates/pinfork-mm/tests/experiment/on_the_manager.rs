@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use pinfork_mm::manager::{
     Address, AddressSpace, Cpu, Fault, Limit, Manager, Options, PAGE_SIZE, Platform, Protection,
 };
-use pinfork_mm::{Experiment, Outcome, Report};
+use pinfork_mm::{Experiment, Gap, Outcome, Report, Step};
 
 /// For each page, its place among the frames and its protection.
 #[derive(Clone)]
@@ -159,4 +159,13 @@ fn a_small_manager_is_still_confirmed() {
         let verdict = report.verdict();
         assert!(verdict.evidence().is_some(), "{options:?}: {verdict}");
     }
+}
+
+#[test]
+fn a_manager_that_is_full_for_a_moment_is_not_taken_to_lack_huge_pages() {
+    let manager = Manager::new(Options::default().limit(Limit::AddressSpaces, 3)).unwrap();
+    let _guests = [(); 3].map(|()| manager.address_space(()).unwrap());
+    let report = manager.confirm();
+    let mut assumed = report.assumed().iter().map(Gap::step);
+    assert!(!assumed.any(|step| step == Some(Step::TransparentHugePage)));
 }

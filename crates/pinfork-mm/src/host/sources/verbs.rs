@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::{WhilePinned, lock};
 use crate::Access;
-use crate::host::sys::verbs::{Devices, Loopback, Registration};
+use crate::host::sys::verbs::{DeviceList, Loopback, Registration};
 use crate::host::{DevicePin, PinError, PinErrorKind, PinSource, Property, Span};
 
 /// How many devices' reasons an error gives.
@@ -40,7 +40,7 @@ impl PinSource for Verbs {
 /// Connects the first device that can talk to itself.
 fn open() -> Result<Loopback, PinError> {
     let mut reasons = Vec::new();
-    for (name, device) in Devices::list()?.open_each() {
+    for (name, device) in DeviceList::list()?.open_each() {
         let name = name.escape_debug();
         match device.and_then(|device| Loopback::new(&Arc::new(device))) {
             Ok(loopback) => return Ok(loopback),

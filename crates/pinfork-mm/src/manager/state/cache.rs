@@ -2,7 +2,7 @@
 
 use std::{fmt, io, mem};
 
-use super::devices::Devices;
+use super::devices::DevicePages;
 use super::runs::Runs;
 use crate::manager::address::{Pages, addresses};
 use crate::manager::{PAGE_SIZE, Platform, Protection};
@@ -17,7 +17,7 @@ pub(super) struct Cache {
     /// The guest's addresses.
     usable: Pages,
     /// No part of the cache, and dropped after the platform.
-    pub(super) devices: Devices,
+    pub(super) devices: DevicePages,
 }
 
 impl Cache {
@@ -26,7 +26,7 @@ impl Cache {
             platform,
             shown: Runs::default(),
             usable,
-            devices: Devices::default(),
+            devices: DevicePages::default(),
         }
     }
 

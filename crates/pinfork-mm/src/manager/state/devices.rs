@@ -38,13 +38,13 @@ impl fmt::Debug for DeviceFile {
 
 /// The pages of an address space that show a driver's memory.
 #[derive(Debug, Default)]
-pub(super) struct Devices {
+pub(super) struct DevicePages {
     files: RangeMap<u64, DeviceFile>,
     /// Files that lost pages, to be dropped once the lock is released.
     pub(super) released: Vec<DeviceFile>,
 }
 
-impl Devices {
+impl DevicePages {
     pub(super) fn is_empty(&self) -> bool {
         self.files.is_empty()
     }

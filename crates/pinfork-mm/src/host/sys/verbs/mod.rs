@@ -51,13 +51,13 @@ impl<T> Drop for Handle<T> {
 }
 
 /// The devices that libibverbs can drive.
-pub(in crate::host) struct Devices {
+pub(in crate::host) struct DeviceList {
     functions: Arc<Functions>,
     list: NonNull<*mut Opaque>,
     len: usize,
 }
 
-impl Devices {
+impl DeviceList {
     pub(in crate::host) fn list() -> Result<Self, PinError> {
         let functions = Arc::new(load()?);
         let mut len = 0;
@@ -105,7 +105,7 @@ impl Devices {
     }
 }
 
-impl Drop for Devices {
+impl Drop for DeviceList {
     fn drop(&mut self) {
         // SAFETY: the list is ours.
         unsafe { (self.functions.ibv_free_device_list)(self.list.as_ptr()) };
