@@ -6,6 +6,7 @@
 #![no_main]
 
 #[path = "../../crates/pinfork-provider/tests/common/arena.rs"]
+#[expect(dead_code, reason = "the tests use the rest")]
 mod arena;
 #[path = "../../crates/pinfork-provider/tests/common/wild.rs"]
 mod wild;

@@ -137,7 +137,7 @@ struct pinfork_devices {
   const char *inventory;
   // How many bytes that has.
   size_t inventory_len;
-  // Optional. A monitor event of the host's has come for some socket: wake whoever waits on one.
+  // Optional, for `PINFORK_DEVICES_HOST`: an event has come for some socket, so wake all who wait.
   // Any call on the provider or its sockets may call this, and it must not call pinfork.
   void (*wake)(void *context);
   // For `wake`, until the provider and all its sockets are gone.
@@ -216,7 +216,9 @@ int pinfork_socket_open(const struct pinfork_provider *provider,
                         struct pinfork_socket **socket,
                         char *message);
 
-// Runs any other call on its socket, without blocking. Returns `PINFORK_DONE` or `PINFORK_WAIT`.
+// Runs any other call on its socket. Returns `PINFORK_DONE` or `PINFORK_WAIT`.
+//
+// It never waits for a datagram, but a send may first read the devices of `PINFORK_DEVICES_HOST`.
 int pinfork_socket_call(struct pinfork_socket *socket,
                         struct pinfork_call *call,
                         const struct pinfork_guest *guest,

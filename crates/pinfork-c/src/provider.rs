@@ -84,7 +84,10 @@ impl Provider {
 #[cfg(feature = "std")]
 impl Provider {
     pub(crate) fn of_host(waker: Option<Waker>) -> Result<Self> {
-        let unreadable = |error| Failure::new(Errno::EIO, error);
+        let unreadable = |error: pinfork_devices::Error| match core::error::Error::source(&error) {
+            Some(cause) => Failure::new(Errno::EIO, format_args!("{error}: {cause}")),
+            None => Failure::new(Errno::EIO, &error),
+        };
         let mut devices = Devices::host().map_err(unreadable)?;
         let provider = Self::new(devices.read().map_err(unreadable)?)?;
         Ok(Self {

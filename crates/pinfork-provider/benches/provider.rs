@@ -1,7 +1,7 @@
 //! The embedded socket beside its baselines: `cargo bench -p pinfork-provider`.
 
 #[path = "../tests/common/arena.rs"]
-#[expect(dead_code)]
+#[expect(dead_code, reason = "the tests use the rest")]
 mod arena;
 #[path = "../tests/common/subject.rs"]
 mod subject;

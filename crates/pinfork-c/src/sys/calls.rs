@@ -223,7 +223,9 @@ pub unsafe extern "C" fn pinfork_socket_open(
     unsafe { boundary(message, body) }
 }
 
-/// Runs any other call on its socket, without blocking. Returns `PINFORK_DONE` or `PINFORK_WAIT`.
+/// Runs any other call on its socket. Returns `PINFORK_DONE` or `PINFORK_WAIT`.
+///
+/// It never waits for a datagram, but a send may first read the devices of `PINFORK_DEVICES_HOST`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfork_socket_call(
     socket: *mut Socket,

@@ -34,7 +34,7 @@ pub struct DeviceSource {
     pub inventory: *const c_char,
     /// How many bytes that has.
     pub inventory_len: usize,
-    /// Optional. A monitor event of the host's has come for some socket: wake whoever waits on one.
+    /// Optional, for `PINFORK_DEVICES_HOST`: an event has come for some socket, so wake all who wait.
     /// Any call on the provider or its sockets may call this, and it must not call pinfork.
     pub wake: Option<unsafe extern "C" fn(context: *mut c_void)>,
     /// For `wake`, until the provider and all its sockets are gone.

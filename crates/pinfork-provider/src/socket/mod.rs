@@ -4,6 +4,7 @@ mod ack;
 mod address;
 mod events;
 mod options;
+mod poll;
 mod port_mapper;
 mod queue;
 mod received;
@@ -18,6 +19,7 @@ pub(crate) use self::address::{ADDRESS_LEN, AF_NETLINK, MAX_ADDRESS_LEN};
 use self::address::{AF_UNSPEC, Address};
 use self::options::Options;
 pub(crate) use self::options::{MAX_OPTION_LEN, SOL_SOCKET, check_option_level, option_bytes_read};
+use self::poll::{POLLERR, POLLOUT, POLLPRI, POLLWRBAND, POLLWRNORM, READABLE};
 use self::queue::Queue;
 pub use self::received::Received;
 pub(crate) use self::received::{CONTROL_HEADER_LEN, SCM_CREDENTIALS};
@@ -31,15 +33,6 @@ const SOCK_FLAGS: i32 = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 const MSG_OOB: i32 = 0x1;
 const MSG_PEEK: i32 = 0x2;
-
-const POLLIN: i16 = 0x1;
-const POLLPRI: i16 = 0x2;
-const POLLOUT: i16 = 0x4;
-const POLLERR: i16 = 0x8;
-const POLLRDNORM: i16 = 0x40;
-const POLLWRNORM: i16 = 0x100;
-const POLLWRBAND: i16 = 0x200;
-const READABLE: i16 = POLLIN | POLLRDNORM;
 
 /// What Linux keeps back from `SO_SNDBUF`.
 const SEND_OVERHEAD: usize = 32;

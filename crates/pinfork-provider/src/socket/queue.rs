@@ -7,7 +7,7 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::options::DEFAULT_BUFFER;
-use super::{POLLERR, READABLE};
+use super::poll::{POLLERR, READABLE};
 use crate::Errno;
 
 /// `struct sk_buff`, rounded up to cache lines.
