@@ -27,7 +27,7 @@ pub(crate) enum Server {
         says_one: bool,
     },
     Dead,
-    /// The guest is an orphan, and one of the living supervisors may be its own.
+    /// One of the living supervisors may be its own, as when the guest is an orphan.
     Unknown,
 }
 
@@ -63,22 +63,22 @@ pub(super) fn set() {
 pub(crate) fn server_of(process: u32) -> Option<Server> {
     let ancestors = iter::successors(Some(process), |&process| parent(process));
     let eldest_guest = ancestors.take_while(|&process| is_marked(process)).last()?;
-    let parent = parent(eldest_guest).unwrap_or(0);
-    if is_server(parent) {
-        return Some(Server::alive(parent));
+    let its_parent = parent(eldest_guest);
+    if let Some(server) = its_parent.filter(|&parent| is_server(parent)) {
+        return Some(Server::alive(server));
     }
     let processes = fs::read_dir("/proc").ok()?.flatten();
     let processes = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let is_orphan = parent <= 1 || field(parent, "status", "Name:").as_deref() == Some("systemd");
     let mut found = Server::Dead;
     for server in processes.filter(|&process| is_server(process)) {
         match command_of(server) {
             Some(command) if command == i64::from(eldest_guest) => {
                 return Some(Server::alive(server));
             }
-            // Its command has ended, so all that it serves are orphans.
-            Some(-1) => found = Server::Unknown,
-            Some(_) if is_orphan => found = Server::Unknown,
+            // The init or subreaper that adopted a supervisor also adopts its guests' orphans.
+            _ if parent(server) == its_parent => found = Server::Unknown,
+            // Root's is closed to us, and its command may have become our user.
+            None if is_closed_and_roots(server) => found = Server::Unknown,
             _ => {}
         }
     }
@@ -99,6 +99,11 @@ fn coredump_filter(process: &str) -> Option<u32> {
 fn is_server(process: u32) -> bool {
     field(process, "status", "Name:").is_some_and(|name| name.as_bytes() == SERVER_NAME.to_bytes())
         && field(process, "status", "State:").is_some_and(|state| !state.starts_with('Z'))
+}
+
+fn is_closed_and_roots(server: u32) -> bool {
+    fs::read_dir(format!("/proc/{server}/fd")).is_err()
+        && field(server, "status", "Uid:").is_some_and(|ids| ids.starts_with("0\t"))
 }
 
 /// The process whose pidfd a detached supervisor holds, or -1 once that has ended.

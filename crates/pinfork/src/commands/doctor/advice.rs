@@ -44,9 +44,9 @@ impl Findings {
             )
         } else if self.server() == Some(Server::Unknown) {
             advice(
-                "This process was started under `pinfork run` and has lost its parent, so the \
-                 doctor cannot tell whether its server lives.",
-                ["Examine the job's first process, if that still runs.".into()],
+                "This process was started under `pinfork run` but cannot be matched to a server, \
+                 so the doctor cannot tell whether that lives.",
+                ["Examine the job's first process if that still runs, as root if root started it.".into()],
             )
         } else if self.hears.is_1() {
             self.when_hearing_1()
@@ -60,7 +60,7 @@ impl Findings {
     fn when_refuted(&self) -> Advice {
         if !self.hears.is_1() {
             let upgrade =
-                "Move to Linux 5.12 or later, or to a sandbox that copies pinned pages at fork.";
+                "Move to Linux 5.19 or later, or to a sandbox that copies pinned pages at fork.";
             return advice(
                 "Fork moves a process off its pinned pages here, so an RDMA program that forks can \
                  lose data without any error.",
@@ -72,15 +72,17 @@ impl Findings {
         }
         let report = "Do not fork after registering memory, and send `pinfork doctor -v` to whoever \
                       makes the kernel or sandbox.";
-        let run = "To have libraries protect themselves, start the job under `pinfork run`, which \
-                   answers 0, with RDMAV_FORK_SAFE=1.";
+        let run = format!(
+            "To have libraries protect themselves, start the job under `pinfork run`, which \
+             answers 0. {}",
+            self.workaround("If the job must fork,")
+        );
         advice(
             "The kernel says COPY_ON_FORK=1, and the experiment refutes it. RDMA programs that fork \
              here can lose data without any error.",
-            [Some(report), self.run_obstacle.is_none().then_some(run)]
+            [report.into()]
                 .into_iter()
-                .flatten()
-                .map(Into::into),
+                .chain(self.run_obstacle.is_none().then_some(run)),
         )
     }
 
@@ -137,17 +139,18 @@ impl Findings {
                 .into()
         } else if can_run {
             format!("Start the job as `pinfork run -- COMMAND`. For a container, {AGENT}.")
-        } else if let Verdict::Unconfirmed(obstacle) = verdict
-            && !self.is_in_container
-            && self.run_obstacle.is_none()
-        {
-            format!(
-                "Load the ib_core module, so that Linux answers. For `pinfork run` to answer 1, {}. \
-                 For a container, {AGENT}.",
-                obstacle.advice()
-            )
         } else {
-            format!("Have the host load the ib_core module, or {AGENT}.")
+            let of_kernel = match self.hears.is_reply() {
+                true => "Move to Linux 5.19 or later, or to a sandbox that answers 1.",
+                false => "Load the ib_core module on the host.",
+            };
+            let of_run = match verdict {
+                Verdict::Unconfirmed(obstacle) if self.run_obstacle.is_none() => {
+                    format!(" For `pinfork run` to answer 1, {}.", obstacle.advice())
+                }
+                _ => String::new(),
+            };
+            format!("{of_kernel} For a container, {AGENT}.{of_run}")
         };
         let second = match self.about_deaf_library() {
             Some((_, step)) => Some(step),
@@ -212,15 +215,12 @@ impl Findings {
         {
             return None;
         }
-        let all_ask = self
-            .libraries
-            .verbs
-            .iter()
-            .all(|verbs| verbs.asks == Some(true));
+        let all_ask = !self.libraries.has_unread
+            && (self.libraries.verbs.iter()).all(|verbs| verbs.asks == Some(true));
         let otherwise = match (variable, &self.job) {
             (Some(name), Some(_)) if all_ask => format!(
-                " Or unset {name}, which this process does not need, if no other that gets it has \
-                 older libraries."
+                " Or unset {name}, which this process's libraries do not need, unless it loads more \
+                 later or passes it to a process with older ones."
             ),
             (Some(name), None) => {
                 format!(" `pinfork doctor --pid PID` tells whether a job needs {name}.")
@@ -273,9 +273,9 @@ impl Findings {
     /// A variable that is set, and that has these libraries use their workaround.
     fn working_variable(&self) -> Option<&'static str> {
         let fabric = &self.libraries.fabric;
-        let knows_efa = fabric
-            .iter()
-            .all(|copy| copy.knows_efa_fork_safe || !copy.aborts_at_fork);
+        // libibverbs alone ignores it.
+        let knows_efa = fabric.iter().any(|copy| copy.knows_efa_fork_safe)
+            && (fabric.iter()).all(|copy| copy.knows_efa_fork_safe || !copy.aborts_at_fork);
         let set = self.variables.iter().filter(|variable| variable.is_on());
         (set.map(|variable| variable.name))
             .find(|name| FORK_SAFE.contains(name) || *name == EFA_FORK_SAFE && knows_efa)

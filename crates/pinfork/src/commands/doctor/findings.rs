@@ -1,6 +1,5 @@
 //! Everything that the doctor looks at.
 
-use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use pinfork_devices::Netlink;
@@ -15,6 +14,8 @@ use super::variables::Variable;
 pub(super) const NOT_COVERED: &str = "memory pinned by a GPU driver or runtime, such as CUDA's \
     page-locked buffers or GPUDirect: `pinfork doctor --gpu` shows what fork does to that";
 
+const TOO_OLD: &str = "its answer has no COPY_ON_FORK, as before Linux 5.13";
+
 /// What `NETLINK_RDMA` says.
 #[derive(Clone)]
 pub(super) enum Answer {
@@ -27,9 +28,7 @@ impl Answer {
     fn through(socket: io::Result<Netlink>) -> Self {
         match socket.map(|mut socket| socket.copy_on_fork()) {
             Ok(Ok(Some(answer))) => Self::Says(answer),
-            Ok(Ok(None)) => {
-                Self::Silent("its answer has no COPY_ON_FORK, as before Linux 5.13".into())
-            }
+            Ok(Ok(None)) => Self::Silent(TOO_OLD.into()),
             Ok(Err(error)) => Self::Silent(format!("NETLINK_RDMA does not answer: {error}")),
             Err(error) => Self::Silent(format!("no NETLINK_RDMA socket: {error}")),
         }
@@ -37,6 +36,14 @@ impl Answer {
 
     pub(super) fn is_1(&self) -> bool {
         matches!(self, Self::Says(true))
+    }
+
+    /// Whether something replied, so that no module is missing.
+    pub(super) fn is_reply(&self) -> bool {
+        match self {
+            Self::Says(_) => true,
+            Self::Silent(why) => why == TOO_OLD,
+        }
     }
 }
 
@@ -52,7 +59,6 @@ pub(super) struct Findings {
     pub(super) hears: Answer,
     /// Whether `hears` is our own namespace's answer, since we may not enter the job's.
     pub(super) hears_is_inferred: bool,
-    pub(super) is_in_container: bool,
     pub(super) libraries: Libraries,
     pub(super) variables: Vec<Variable>,
 }
@@ -85,7 +91,6 @@ impl Findings {
             answer,
             run_obstacle: pinfork_seccomp::probe().err(),
             host: host::confirm_thoroughly(sources),
-            is_in_container: is_container(&job.as_ref().map_or(PathBuf::from("/"), Job::root)),
             job,
             libraries,
             variables,
@@ -113,18 +118,6 @@ impl Findings {
         let causes = anyhow::Chain::new(self.run_obstacle.as_ref()?).map(ToString::to_string);
         Some(causes.collect::<Vec<_>>().join(": "))
     }
-}
-
-/// By the files that podman, Docker and Kubernetes put into one.
-fn is_container(root: &Path) -> bool {
-    let marks = [
-        "run/.containerenv",
-        ".dockerenv",
-        "run/secrets/kubernetes.io",
-    ];
-    marks
-        .iter()
-        .any(|mark| root.join(mark).symlink_metadata().is_ok())
 }
 
 /// One word for an outcome, and what there is to add.

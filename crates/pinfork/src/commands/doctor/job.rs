@@ -19,6 +19,7 @@ use crate::launch::mark;
 
 /// `SECCOMP_MODE_FILTER`.
 const FILTERED: u64 = 2;
+const CAP_IPC_LOCK: u64 = 1 << 14;
 
 pub(super) struct Job {
     pub(super) pid: i32,
@@ -39,7 +40,7 @@ pub(super) enum Server {
     /// It lets every call through to the kernel.
     StepsAside,
     Dead,
-    /// The job is an orphan, and cannot be matched to one of the living servers.
+    /// The job cannot be matched to one of the living servers, as when it is an orphan.
     Unknown,
 }
 
@@ -65,11 +66,14 @@ impl Server {
 pub(super) struct Usage {
     pub(super) used: u64,
     pub(super) limit: Option<u64>,
+    /// Whether it has the privilege to pass the limit.
+    is_exempt: bool,
 }
 
 impl Usage {
     pub(super) fn is_near_limit(self) -> bool {
-        self.used > 0 && self.limit.is_some_and(|limit| self.used >= limit / 5 * 4)
+        let is_near = |limit| self.used >= limit / 5 * 4;
+        self.used > 0 && !self.is_exempt && self.limit.is_some_and(is_near)
     }
 }
 
@@ -104,20 +108,17 @@ impl Job {
             mappings: Usage {
                 used: lines().count() as u64,
                 limit: number_after("", &most_mappings),
+                is_exempt: false,
             },
             memlock: Usage {
                 used: number_after("VmPin:", &status).unwrap_or(0) * 1024,
                 limit: number_after("Max locked memory", &text("limits")?),
+                is_exempt: may_lock_any_amount(&status, &text("uid_map").unwrap_or_default()),
             },
             server: (number_after("Seccomp:", &status) == Some(FILTERED))
                 .then(|| Server::of(pid))
                 .flatten(),
         })
-    }
-
-    /// Its root folder, as we can reach it.
-    pub(super) fn root(&self) -> PathBuf {
-        folder(self.pid).join("root")
     }
 
     /// A socket in its network namespace, or `None` if we may not go there.
@@ -153,6 +154,14 @@ fn unreadable(pid: i32, error: &io::Error) -> anyhow::Error {
 fn number_after(label: &str, text: &str) -> Option<u64> {
     let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
     rest.split_whitespace().next()?.parse().ok()
+}
+
+/// The capability counts only in the first user namespace, which maps every id.
+fn may_lock_any_amount(status: &str, uid_map: &str) -> bool {
+    let set = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    let set = set.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
+    set.is_some_and(|set| set & CAP_IPC_LOCK != 0)
+        && uid_map.split_whitespace().eq(["0", "0", "4294967295"])
 }
 
 fn mapped_libraries<'a>(folder: &Path, maps: impl Iterator<Item = &'a [u8]>) -> Libraries {
@@ -211,5 +220,18 @@ impl<'a> MappedCode<'a> {
                 .into_iter()
                 .find(is_same)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_hosts_cap_ipc_lock_lifts_the_memlock_limit() {
+        let (host, rootless) = ("  0  0 4294967295\n", "  0  1000  1\n");
+        let (all, dockers) = ("CapEff:\t000001ffffffffff\n", "CapEff:\t00000000a80425fb\n");
+        assert!(may_lock_any_amount(all, host));
+        assert!(!may_lock_any_amount(all, rootless) && !may_lock_any_amount(dockers, host));
     }
 }

@@ -45,16 +45,19 @@ pub(super) struct Fabric {
 pub(super) struct Libraries {
     pub(super) verbs: Vec<Verbs>,
     pub(super) fabric: Vec<Fabric>,
+    /// Whether a file could not be opened, which may then be either library.
+    pub(super) has_unread: bool,
 }
 
 impl Libraries {
     /// Adds the file that its user calls `path`, and that we can read at `source` if at all.
     pub(super) fn add(&mut self, path: &Path, source: Option<&Path>) {
         let mut file = source.and_then(open);
+        self.has_unread |= file.is_none();
         let symbols = file.as_mut().and_then(Symbols::read).unwrap_or_default();
-        let is_fabric = symbols.fabric || symbols.fabric_provider;
+        let may_be_fabric = symbols.fabric || symbols.may_hold_fabric;
         let version = release_in_name(path);
-        if !(symbols.verbs || is_fabric || version.is_some()) {
+        if !(symbols.verbs || may_be_fabric || version.is_some()) {
             return;
         }
         let text = file.and_then(text).unwrap_or_default();
@@ -77,7 +80,7 @@ impl Libraries {
             });
         }
         let aborts_at_fork = text.contains("to the fork() system call");
-        if symbols.fabric || is_fabric && aborts_at_fork {
+        if symbols.fabric || may_be_fabric && aborts_at_fork {
             let version = text.split('\0').find(|word| is_fabric_version(word));
             self.fabric.push(Fabric {
                 path: path.to_owned(),
@@ -119,13 +122,14 @@ fn text(mut file: File) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Which of the telling functions a file defines.
+/// What the functions that a file defines and calls tell of it.
 #[derive(Default)]
 struct Symbols {
     verbs: bool,
     defines_ask: bool,
     fabric: bool,
-    fabric_provider: bool,
+    /// It is a provider built apart, or calls libibverbs and so may have libfabric linked into it.
+    may_hold_fabric: bool,
 }
 
 impl Symbols {
@@ -148,13 +152,14 @@ impl Symbols {
                 SHT_DYNSYM => elf.dynamic_symbol_table().ok()??,
                 _ => elf.symbol_table().ok()??,
             };
-            for symbol in table.iter().filter(|symbol| !symbol.is_undefined()) {
-                // A library that only wraps or stands in for libibverbs has no use for this one.
-                match names.get(symbol.st_name as usize).unwrap_or_default() {
-                    "ibv_get_sysfs_path" => found.verbs = true,
-                    ASK => found.defines_ask = true,
-                    "fi_param_define" | "fi_param_define_" => found.fabric = true,
-                    "fi_prov_ini" => found.fabric_provider = true,
+            for symbol in table.iter() {
+                let name = names.get(symbol.st_name as usize).unwrap_or_default();
+                match (name, !symbol.is_undefined()) {
+                    // A library that only wraps or stands in for libibverbs has no use for this one.
+                    ("ibv_get_sysfs_path", true) => found.verbs = true,
+                    (ASK, true) => found.defines_ask = true,
+                    ("fi_param_define" | "fi_param_define_", true) => found.fabric = true,
+                    ("fi_prov_ini", true) | ("ibv_alloc_pd", false) => found.may_hold_fabric = true,
                     _ => {}
                 }
             }

@@ -1,22 +1,22 @@
 //! Which copies of libibverbs and libfabric a job would load, if it were started from here.
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use super::libraries::Libraries;
 
-/// Every copy that is preloaded or inside a wheel, and then the first that the loader would find.
+/// Every copy that is preloaded or in a Python environment, then the first that the loader finds.
 pub(super) fn libraries() -> Libraries {
     let preloaded = env::var_os("LD_PRELOAD").unwrap_or_default();
     let preloaded = preloaded.as_bytes().split(|byte| b": ".contains(byte));
     let mut paths = preloaded
         .map(|path| PathBuf::from(OsStr::from_bytes(path)))
         .collect::<Vec<_>>();
-    let (wheels, folders) = (wheel_folders(), loader_folders());
+    let (own, folders) = (python_folders(), loader_folders());
     for name in ["libibverbs", "libfabric"] {
-        paths.extend(wheels.iter().filter_map(|folder| copy_in(folder, name)));
+        paths.extend(own.iter().filter_map(|folder| copy_in(folder, name)));
         paths.extend(folders.iter().find_map(|folder| copy_in(folder, name)));
     }
     let (mut libraries, mut seen) = (Libraries::default(), Vec::new());
@@ -39,18 +39,8 @@ fn copy_in(folder: &Path, name: &str) -> Option<PathBuf> {
     plain.or_else(|| entries(folder, is_renamed).pop())
 }
 
-/// In the loader's order. conda's programs name their own `lib` first.
+/// In the loader's order.
 fn loader_folders() -> Vec<PathBuf> {
-    let conda = listed("CONDA_PREFIX")
-        .into_iter()
-        .map(|prefix| prefix.join("lib"));
-    // Whatever its format, the cache holds each library's path as a C string.
-    let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
-    let cached = (cache.split(|&byte| byte == 0))
-        .map(|path| Path::new(OsStr::from_bytes(path)))
-        .filter(|path| path.ends_with("libibverbs.so.1") || path.ends_with("libfabric.so.1"))
-        .filter(|path| path.is_absolute())
-        .filter_map(|path| path.parent().map(PathBuf::from));
     let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
     let built_in = [&multiarch, "lib64", "lib"]
         .map(|folder| ["/", "/usr"].map(|root| Path::new(root).join(folder)));
@@ -61,24 +51,59 @@ fn loader_folders() -> Vec<PathBuf> {
         .chain(["/usr/local/lib".into()]);
     (listed("LD_LIBRARY_PATH")
         .into_iter()
-        .chain(conda)
-        .chain(cached)
+        .chain(cached_folders())
         .chain(last))
     .collect()
 }
 
-/// The `NAME.libs` folders in which the active Python's wheels keep their own copies.
-fn wheel_folders() -> Vec<PathBuf> {
-    let active = ["VIRTUAL_ENV", "CONDA_PREFIX"]
+/// Where `ld.so.cache` has either library, by the order of its entries, which is not its strings'.
+/// The layout is that of glibc's `struct cache_file_new`, which may follow an older table.
+fn cached_folders() -> Vec<PathBuf> {
+    const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
+    let file = fs::read("/etc/ld.so.cache").unwrap_or_default();
+    let start = file.windows(MAGIC.len()).position(|bytes| bytes == MAGIC);
+    let cache = &file[start.unwrap_or(file.len())..];
+    let word = |at| Some(u32::from_ne_bytes(*cache.get(at..)?.first_chunk()?) as usize);
+    let path = |entry| CStr::from_bytes_until_nul(cache.get(word(48 + entry * 24 + 8)?..)?).ok();
+    ((0..word(MAGIC.len()).unwrap_or(0)).map_while(path))
+        .map(|path| Path::new(OsStr::from_bytes(path.to_bytes())))
+        .filter(|path| path.ends_with("libibverbs.so.1") || path.ends_with("libfabric.so.1"))
+        .filter_map(|path| path.parent().map(PathBuf::from))
+        .collect()
+}
+
+/// The folders that a Python environment's programs name themselves: wheels' and conda's `lib`.
+fn python_folders() -> Vec<PathBuf> {
+    // An image puts its environment on the path, and seldom activates it.
+    let bin = listed("PATH")
         .into_iter()
-        .flat_map(listed)
-        .next();
-    let prefix = active.unwrap_or_else(|| "/usr/local".into());
-    let pythons = entries(&prefix.join("lib"), |name| name.starts_with("python"));
-    let sites =
-        (pythons.iter()).flat_map(|python| entries(python, |name| name.ends_with("-packages")));
+        .find(|bin| bin.join("python3").exists());
+    let mut prefixes = [listed("VIRTUAL_ENV"), listed("CONDA_PREFIX")].concat();
+    prefixes.extend(bin.and_then(|bin| bin.parent().map(PathBuf::from)));
+    let active = listed("CONDA_PREFIX");
+    let is_conda =
+        |prefix: &&PathBuf| active.contains(prefix) || prefix.join("conda-meta").exists();
+    let conda = prefixes
+        .iter()
+        .filter(is_conda)
+        .map(|prefix| prefix.join("lib"));
+    let conda = conda.collect::<Vec<_>>();
+    // The system's Python also sees what pip has installed for this user and for all.
+    if prefixes.iter().all(|prefix| {
+        ["/", "/usr", "/usr/local"]
+            .map(Path::new)
+            .contains(&&**prefix)
+    }) {
+        prefixes.extend(listed("HOME").iter().map(|home| home.join(".local")));
+        prefixes.push("/usr/local".into());
+    }
+    let sites = (prefixes.iter())
+        .flat_map(|prefix| [prefix.join("lib"), prefix.join("lib64")])
+        .flat_map(|lib| entries(&lib, |name| name.starts_with("python")))
+        .flat_map(|python| entries(&python, |name| name.ends_with("-packages")));
     (listed("PYTHONPATH").into_iter().chain(sites))
         .flat_map(|site| entries(&site, |name| name.ends_with(".libs")))
+        .chain(conda)
         .collect()
 }
 

@@ -97,7 +97,7 @@ fn machine(page: &mut Page, findings: &Findings) {
 }
 
 fn libraries_and_variables(page: &mut Page, findings: &Findings, is_verbose: bool) {
-    let Libraries { verbs, fabric } = &findings.libraries;
+    let Libraries { verbs, fabric, .. } = &findings.libraries;
     let word = |does: Option<bool>| does.map_or("unknown", |does| if does { "yes" } else { "no" });
     let mut library = |name,
                        path: &std::path::Path,

@@ -175,6 +175,46 @@ fn a_job_is_advised_on_its_own_libraries() {
 }
 
 #[test]
+fn a_libfabric_hidden_in_a_stripped_plugin_keeps_its_variable() {
+    require!(Need::Package("libibverbs-dev"));
+    let folder = scratch();
+    let source = "void *ibv_alloc_pd(void *); \
+        const char *start(void) { ibv_alloc_pd(0); return \"to the fork() system call\"; }";
+    fs::write(folder.path().join("plugin.c"), source).unwrap();
+    let cc = [
+        "-shared",
+        "-fPIC",
+        "-s",
+        "-o",
+        "plugin.so",
+        "plugin.c",
+        "-libverbs",
+    ];
+    run(Command::new("cc").args(cc).current_dir(folder.path())).success();
+    let mut command = pinfork(&["run", "--always-serve", "--"]);
+    command
+        .arg(build(folder.path(), &[]))
+        .arg(folder.path().join("plugin.so"));
+    let steps =
+        Job::start(command.env("RDMAV_FORK_SAFE", "1")).diagnose()["next_steps"].to_string();
+    assert!(
+        steps.contains("Keep RDMAV_FORK_SAFE") && !steps.contains("unset"),
+        "{steps}"
+    );
+}
+
+#[test]
+fn libfabrics_variable_is_not_taken_to_protect_a_job_without_libfabric() {
+    let folder = scratch();
+    let mut command = pinfork(&["run", "--pin-sources=vmsplice", "--"]);
+    command
+        .arg(build(folder.path(), &[]))
+        .env("FI_EFA_FORK_SAFE", "1");
+    let steps = Job::start(&mut command).diagnose()["next_steps"].to_string();
+    assert!(steps.contains("set RDMAV_FORK_SAFE=1"), "{steps}");
+}
+
+#[test]
 fn a_dead_server_is_the_headline() {
     let folder = scratch();
     let program = build(folder.path(), &[]);
@@ -211,6 +251,21 @@ fn a_dead_server_is_the_headline() {
     assert_eq!(found["job"]["server"], "dead");
     assert!(found["conclusion"].to_string().contains("server has died"));
     assert_eq!(zero.diagnose()["job"]["server"], "serving");
+}
+
+#[test]
+fn an_orphan_under_a_subreaper_is_not_told_that_its_living_server_has_died() {
+    let folder = scratch();
+    // The subshell ends and leaves the job to the subreaper, while the command goes on.
+    let command = "exec 3<&0; pid=$( (\"$0\" <&3 &) | head -n1); echo \"$pid\"; \
+                   while [ -e \"/proc/$pid/exe\" ]; do sleep 0.1; done";
+    let subreaper = "import ctypes, subprocess, sys; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0); \
+                     sys.exit(subprocess.call(sys.argv[1:]))";
+    let mut launcher = Command::new("python3");
+    launcher.args(["-c", subreaper, PINFORK]);
+    launcher.args(["run", "--always-serve", "--", "sh", "-c", command]);
+    let job = Job::start(launcher.arg(build(folder.path(), &[])));
+    assert_eq!(job.diagnose()["job"]["server"], "unknown");
 }
 
 #[test]

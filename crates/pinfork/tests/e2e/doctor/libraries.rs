@@ -79,9 +79,13 @@ fn copies_in_wheels_and_environments_come_first() {
     let wheel = site.join("pyverbs.libs/libibverbs-3fa1c2d4.so.1.14.48.0");
     fs::create_dir_all(wheel.parent().unwrap()).unwrap();
     fs::copy(format!("{DEBIAN}/libibverbs.so.1"), &wheel).unwrap();
+    let bin = folder.path().join("bin");
+    fs::create_dir(&bin).unwrap();
+    fs::write(bin.join("python3"), "").unwrap();
     let in_conda = conda().join("lib/libibverbs.so.1").canonicalize().unwrap();
     for (variable, value, expected) in [
         ("VIRTUAL_ENV", folder.path(), &wheel),
+        ("PATH", &bin, &wheel),
         ("PYTHONPATH", &site, &wheel),
         ("LD_LIBRARY_PATH", wheel.parent().unwrap(), &wheel),
         ("LD_PRELOAD", &wheel, &wheel),
@@ -105,6 +109,25 @@ fn an_image_needs_no_loader_cache() {
         &[],
     );
     assert_eq!(found["rdma_core"]["version"], 44);
+}
+
+#[test]
+fn of_two_copies_in_the_loaders_cache_the_loaders_choice_is_reported() {
+    require!(Need::Package("libibverbs1"), Need::UserNamespaces);
+    let folder = scratch();
+    let copy = |name| folder.path().join(name).join("libibverbs.so.1");
+    for name in ["a", "b"] {
+        fs::create_dir(folder.path().join(name)).unwrap();
+        fs::copy(format!("{DEBIAN}/libibverbs.so.1"), copy(name)).unwrap();
+    }
+    let script = "mount -t tmpfs own /var/cache && /sbin/ldconfig -X -C cache \"$PWD/$1\" \"$PWD/$2\" \
+                  && mount --bind cache /etc/ld.so.cache && shift 2 && exec \"$0\" \"$@\"";
+    for [first, second] in [["a", "b"], ["b", "a"]] {
+        let mut doctor = Command::new("unshare");
+        doctor.args(["-rm", "sh", "-c", script, PINFORK, first, second]);
+        let found = diagnose(doctor.current_dir(folder.path()), &[]);
+        assert_eq!(found["rdma_core"]["path"], json!(copy(first)));
+    }
 }
 
 #[test]
