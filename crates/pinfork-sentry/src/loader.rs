@@ -62,6 +62,11 @@ impl Kernel {
                 self.share.is_some(),
                 "it is dynamically linked; link it with -static, or pass --share-host"
             );
+            // The program names it, and merely opening a device can have an effect.
+            ensure!(
+                path.is_file() || !path.exists(),
+                "its loader {path:?} is no regular file"
+            );
             let loader = read_file(path, MAX_PROGRAM_LEN)
                 .and_then(|loader| map_image(&self.manager, &task.space, &loader, LOADER_BIAS))
                 .with_context(|| format!("cannot load its loader {path:?}"))?;

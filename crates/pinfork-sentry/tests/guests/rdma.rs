@@ -1,10 +1,10 @@
-//! The proxy on soft-RoCE. `tests/clients/sentry/in-vm` runs the cases, in one boot.
+//! The proxy on soft-RoCE. `tests/clients/sentry/in-vm` runs the cases, in two boots.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::{fs, thread};
 
 use pinfork_testkit::{Need, Ran, cannot_run, compile, fixture, require, run, scratch, vm};
 use serde_json::Value;
@@ -69,11 +69,18 @@ static RESULTS: LazyLock<BTreeMap<String, Ran>> = LazyLock::new(|| {
         .arg(at("tests")))
     .success();
 
-    let mut vm = vm();
-    vm.current_dir(&folder)
-        .args(["-t", "1800", "-w", "results"]);
-    vm.arg("bash").arg(fixture("clients/sentry/in-vm"));
-    print!("{}", run(&mut vm).success());
+    let boot = |groups: &[&str]| {
+        let mut vm = vm();
+        vm.current_dir(&folder)
+            .args(["-t", "1800", "-w", "results"]);
+        vm.arg("bash").arg(fixture("clients/sentry/in-vm"));
+        print!("{}", run(vm.args(groups)).success());
+    };
+    // A VM uses one core, and each of these halves takes minutes.
+    thread::scope(|scope| {
+        scope.spawn(|| boot(&["suite", "transfer"]));
+        boot(&["doctor", "devices", "lifetimes", "pairs"]);
+    });
 
     let paths = fs::read_dir(at("results"))
         .unwrap()

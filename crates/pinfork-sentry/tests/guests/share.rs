@@ -44,11 +44,12 @@ fn a_dynamic_program_has_the_same_memory_and_its_bad_arguments_harm_nobody() {
 }
 
 #[test]
-fn a_missing_loader_is_named() {
-    let guest = Guest::new("calls", &["-Wl,--dynamic-linker=/no/loader"]);
-    let ran = guest.run(&["--share-host"], &["0"]);
-    assert!(
-        ran.status == 127 && ran.stderr.contains("its loader \"/no/loader\""),
-        "{ran:?}"
-    );
+fn a_loader_that_is_missing_or_no_regular_file_is_named() {
+    for (loader, status) in [("/no/loader", 127), ("/dev/null", 126)] {
+        let guest = Guest::new("calls", &[&format!("-Wl,--dynamic-linker={loader}")]);
+        let ran = guest.run(&["--share-host"], &["0"]);
+        let is_named = ran.stderr.contains(&format!("its loader {loader:?}"));
+        assert!(ran.status == status && is_named, "{ran:?}");
+        assert_eq!(ran.stderr.contains("no regular file"), status == 126);
+    }
 }
