@@ -1,6 +1,6 @@
 //! The sandbox's state, and its scheduler.
 //!
-//! One process runs at a time, on the sentry's one thread, until it blocks or its time is up. A
+//! One process runs at a time, on the sentry's one thread, until it blocks or its turn is up. A
 //! blocked call is simply tried again at its process's next turn. Once a whole round has changed
 //! nothing, the sentry sleeps until the host has news for one of them.
 
@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
@@ -20,10 +20,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::file::Descriptors;
 use crate::processes::{FIRST, Processes};
 use crate::share::Share;
-use crate::stub::{Stub, TIME_SLICE_MICROSECONDS};
+use crate::stub::Stub;
 use crate::task::{NOT_SERVED, Task};
 use crate::tracee::Event;
 use crate::uverbs::HostDevices;
+
+/// The system calls and faults of one turn. Counting these, and not time, keeps the order in which
+/// processes run the same on a busy host.
+const STOPS_PER_TURN: u32 = 64;
 
 pub(crate) struct Kernel {
     pub(crate) manager: Manager,
@@ -40,6 +44,8 @@ pub(crate) struct Kernel {
     pub(crate) tasks: VecDeque<Task>,
     /// How many turns in a row have changed nothing.
     idle_turns: usize,
+    /// Of the current turn.
+    stops_left: u32,
     /// The first process's status for `wait4`.
     first_status: i32,
 }
@@ -57,6 +63,7 @@ impl Kernel {
             processes: Processes::new(),
             tasks: VecDeque::new(),
             idle_turns: 0,
+            stops_left: 0,
             first_status: 0,
         }
     }
@@ -107,6 +114,11 @@ impl Kernel {
         self.idle_turns = 0;
     }
 
+    /// Starts the current turn over.
+    pub(crate) fn renew_turn(&mut self) {
+        self.stops_left = STOPS_PER_TURN;
+    }
+
     /// Ends a process that is not in `tasks`.
     pub(crate) fn end(&mut self, task: Task, status: i32) {
         let pid = task.pid;
@@ -139,8 +151,9 @@ impl Kernel {
             }
         }
         self.wake();
-        let end = Instant::now() + Duration::from_micros(TIME_SLICE_MICROSECONDS);
-        while status.is_none() && !task.blocked && Instant::now() < end {
+        self.renew_turn();
+        while status.is_none() && !task.blocked && self.stops_left > 0 {
+            self.stops_left -= 1;
             let last_violation = task.last_violation.take();
             status = match task.stub.tracee.run_guest(&mut task.registers)? {
                 Event::Call if task.registers.orig_rax == libc::SYS_sched_yield as u64 => {

@@ -144,6 +144,9 @@ impl Kernel {
         }
         self.processes.add(pid, parent.pid, exit_signal == 0);
         self.tasks.push_back(child);
+        // The parent goes first, as on Linux. Under `--plain-cow` a child that stored first would
+        // take the copy, leave the parent on the pinned page, and hide the bug.
+        self.renew_turn();
         Ok(pid.into())
     }
 

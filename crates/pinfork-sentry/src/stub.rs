@@ -40,7 +40,9 @@ const FRAMES: u64 = 0;
 const SOCKET: u64 = 1;
 
 /// How much CPU time a guest that makes no system call gets before the others have their turn.
-pub(crate) const TIME_SLICE_MICROSECONDS: u64 = 10_000;
+const TIME_SLICE_MICROSECONDS: u64 = 10_000;
+/// The same after a fork, which itself takes some of the parent's.
+const FIRST_SLICE_MICROSECONDS: u64 = 100_000;
 
 /// What the sentry has stubs do. seccomp refuses all else, which stops the vsyscall page: ptrace
 /// does not see its calls.
@@ -74,7 +76,7 @@ fn image() -> Vec<u8> {
         // CODE: syscall; int3.
         0xcc_050f,
         // TIMER: an itimerval.
-        0, TIME_SLICE_MICROSECONDS, 0, TIME_SLICE_MICROSECONDS,
+        0, TIME_SLICE_MICROSECONDS, 0, FIRST_SLICE_MICROSECONDS,
         // FILTER: a sock_fprog, which its instructions follow.
         filter.len() as u64, FILTER + 16,
     ];

@@ -1,6 +1,5 @@
 /* Registers a buffer, connects two queue pairs, forks and transfers. Exits with 1 if the device and
    the parent have come apart. */
-#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,7 +12,9 @@ enum { SIZE = 64 };
 int main(void) {
     /* The other end of each transfer is shared memory, which no kind of fork can move. */
     char *remote = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    char *buffer = strcpy(malloc(SIZE), "before fork");
+    /* Not on the heap: a child that stored to this page first would take the copy, and hide the bug. */
+    char *buffer = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    strcpy(buffer, "before fork");
     struct loopback loop = open_loopback();
     struct ibv_mr *buffer_mr = register_memory(&loop, buffer, SIZE), *remote_mr = register_memory(&loop, remote, SIZE);
     int done[2], status;
