@@ -107,8 +107,8 @@ impl Toy {
                     first.is_some_and(|p| p.mapping == page.mapping)
                 }
                 Fault::BitmapOf64Pages => page.kind != Kind::Plain || number - page.mapping < 64,
-                Fault::CountWrapsAt256 => frame.pins % 256 != 0,
-                Fault::CountWrapsAt1024 => frame.pins % 1024 != 0,
+                Fault::CountWrapsAt256 => !frame.pins.is_multiple_of(256),
+                Fault::CountWrapsAt1024 => !frame.pins.is_multiple_of(1024),
                 Fault::CopiesAtMost2MiB => seen <= 512,
                 Fault::CopiesAtMost16MiB => seen <= 4096,
                 Fault::ForkSkipsReadOnlyPages => page.writable,

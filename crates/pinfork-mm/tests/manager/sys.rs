@@ -35,8 +35,6 @@ pub(crate) fn swap_on_host(pin: &Pin, offset: usize, byte: u8) -> u8 {
 /// Has Linux give this process no transparent huge page.
 pub(crate) fn refuse_huge_pages() {
     // SAFETY: this takes no pointer.
-    assert_eq!(
-        unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) },
-        0
-    );
+    let result = unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) };
+    assert_eq!(result, 0);
 }

@@ -55,7 +55,7 @@ fn aarch64_numbers_are_those_of_linuxs_headers() {
     };
     let macros = preprocess("-dM", "#include <asm/unistd.h>".into());
     let name = |number| {
-        let line = |line| Some(str::strip_prefix(line, "#define __NR_")?.split_once(' ')?);
+        let line = |line| str::strip_prefix(line, "#define __NR_")?.split_once(' ');
         let mut calls = macros.lines().filter_map(line);
         calls.find(|call| call.1.parse() == Ok(number)).unwrap().0
     };

@@ -270,7 +270,7 @@ pub(crate) fn compare_with_model(
 ) -> Result<(), String> {
     let has = |bits| setup & bits == bits;
     let huge = has(HUGE);
-    if huge && setup % 2 == 0 {
+    if huge && setup.is_multiple_of(2) {
         options = options.huge_frames();
     }
     if has(TIGHT_MEMORY) {
