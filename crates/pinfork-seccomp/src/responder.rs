@@ -6,12 +6,11 @@ use std::task::{Wake, Waker};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use pinfork_mm::Identity;
-use pinfork_provider::{Provider, syscall};
+use pinfork_provider::{Provider, Socket, syscall};
 
 use crate::Error;
 use crate::call::errno;
 use crate::procfs::Procfs;
-use crate::served::Served;
 
 pub(crate) type RequestHook = Box<dyn FnMut(&Provider, &[u8])>;
 
@@ -42,11 +41,11 @@ impl Responder {
         })
     }
 
-    pub(crate) fn open(&self, call: &syscall::Call) -> nix::Result<Served> {
+    pub(crate) fn open(&self, call: &syscall::Call) -> nix::Result<Socket> {
         let mut socket = self.provider.open(call).map_err(errno)?;
         (socket.set_waker(Waker::from(self.events.clone())))
             .map_err(|error| errno(error.into()))?;
-        Ok(Served::new(socket))
+        Ok(socket)
     }
 
     pub(crate) fn before_request(&mut self, request: &[u8]) {

@@ -150,7 +150,7 @@ impl Sockets {
         {
             warn!("too many NETLINK_RDMA sockets are open, so more fail until some are closed");
         }
-        opened
+        opened.map(Served::new)
     }
 }
 

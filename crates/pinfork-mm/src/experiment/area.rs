@@ -1,6 +1,7 @@
 //! Asking a subject for the memory of an area.
 
-use super::failure::{Call, Failure, StepResult, failed, implemented};
+use super::call::Call;
+use super::failure::{Failure, StepResult, failed, implemented};
 use super::family::page_size;
 use super::model::{Model, Page, TABLE, is_landmark};
 use super::op::{Layout, Pages};

@@ -3,8 +3,8 @@
 use alloc::boxed::Box;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::fmt;
 
+use super::call::Call;
 use super::op::Op;
 use crate::{Feature, Refutation, Step, Subject};
 
@@ -105,45 +105,4 @@ pub(super) fn implemented<T, E>(
     feature: Option<Feature>,
 ) -> Result<T, Failure<E>> {
     (result.map_err(failed(call))?).ok_or(Failure::Missing(method, feature))
-}
-
-/// A call to the subject.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Call {
-    NewSpace,
-    Map,
-    /// Replace, protect or remap.
-    Change,
-    Pin,
-    Unpin,
-    LimitMemory,
-    Fork,
-    Exit,
-    ParentStore,
-    DeviceStore,
-    ChildStore,
-    ParentLoad,
-    DeviceLoad,
-    ChildLoad,
-}
-
-impl fmt::Display for Call {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NewSpace => "making a space",
-            Self::Map => "mapping",
-            Self::Change => "changing a mapping",
-            Self::Pin => "pinning",
-            Self::Unpin => "unpinning",
-            Self::LimitMemory => "limiting memory",
-            Self::Fork => "forking",
-            Self::Exit => "an exit",
-            Self::ParentStore => "the parent's store",
-            Self::DeviceStore => "the device's store",
-            Self::ChildStore => "a child's store",
-            Self::ParentLoad => "the parent's load",
-            Self::DeviceLoad => "the device's load",
-            Self::ChildLoad => "a child's load",
-        })
-    }
 }

@@ -4,6 +4,7 @@
 //! carries a script out on the subject and on a `model`, and compares the bytes.
 
 mod area;
+pub(crate) mod call;
 pub(crate) mod evidence;
 pub(crate) mod failure;
 mod family;
@@ -11,6 +12,7 @@ pub(crate) mod identity;
 mod model;
 mod op;
 pub(crate) mod report;
+mod script;
 mod short;
 mod shrink;
 pub(crate) mod steps;
@@ -26,10 +28,12 @@ use alloc::vec;
 use alloc::vec::Vec;
 
 use crate::{Backing, Feature, Gap, Identity, Obstacle, Refutation, Report, Step, Subject};
-use failure::{Call, Failure, StepResult};
-use family::{Script, page_size, run_alone, run_together};
+use call::Call;
+use failure::{Failure, StepResult};
+use family::page_size;
 use op::Op;
 use report::{Finding, Findings};
+use script::{Script, run_alone, run_together};
 
 /// The largest huge page that the long steps ask for.
 const MAX_HUGE_PAGE: usize = 2 << 20;

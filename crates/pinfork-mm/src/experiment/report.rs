@@ -6,8 +6,8 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 
+use super::call::Call;
 use super::evidence::Gaps;
-use super::failure::Call;
 use super::op::Op;
 use crate::{Evidence, Experiment, Gap, Identity, Step, Subject};
 

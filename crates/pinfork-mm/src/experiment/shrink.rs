@@ -4,8 +4,8 @@ use alloc::string::ToString;
 use alloc::vec::Vec;
 
 use super::failure::Failure;
-use super::family::{Script, run_alone};
 use super::op::Op;
+use super::script::{Script, run_alone};
 use crate::{Refutation, Subject};
 
 /// Pairs of operations are left out of scripts of up to this length.

@@ -10,8 +10,9 @@ use core::mem;
 use core::ops::RangeBounds;
 
 use super::area::{self, end_of};
-use super::failure::{Call, Failure, StepResult, failed, implemented};
-use super::family::{Family, Script};
+use super::call::Call;
+use super::failure::{Failure, StepResult, failed, implemented};
+use super::family::Family;
 use super::model::{Model, View};
 use super::op::{FIRST, Layout, Op, Pages};
 use crate::{Access, Feature, Refutation, Step, Subject};
@@ -41,10 +42,10 @@ struct Held<P> {
 }
 
 impl<S: Subject + ?Sized> Trial<S> {
-    pub(super) fn new(script: &Script, page_size: usize) -> Self {
+    pub(super) fn new(step: Step, whole: bool, page_size: usize) -> Self {
         Self {
-            step: script.step,
-            whole: script.whole,
+            step,
+            whole,
             model: Model::new(page_size),
             keys: BTreeMap::from([(FIRST, FIRST)]),
             pins: BTreeMap::new(),

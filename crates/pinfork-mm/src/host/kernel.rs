@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use super::PinErrorKind;
 use super::subject::{Error, memlock_limit};
-use crate::experiment::failure::{Call, Failure};
+use crate::experiment::call::Call;
+use crate::experiment::failure::Failure;
 use crate::experiment::report::Finding;
 use crate::{Backing, Obstacle, Step};
 

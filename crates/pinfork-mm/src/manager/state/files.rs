@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::access::{read_pieces, write_pieces};
 use super::frames::Frames;
-use super::layout::MAX_FILE_LEN;
 use super::plots::Plots;
 use super::region::FileId;
 use super::supply::{Grant, Need, Purpose};
@@ -17,6 +16,9 @@ use crate::manager::address::{Pages, moved_to};
 use crate::manager::error::Result;
 use crate::manager::sync::{Mutex, MutexGuard, lock};
 use crate::manager::{Error, Limit, PAGE_SIZE};
+
+/// Linux's `MAX_LFS_FILESIZE`: no byte of a file is past this.
+pub(super) const MAX_FILE_LEN: u64 = i64::MAX as u64;
 
 /// Its handle and its mappers each have it in an `Arc`, and give that to [`State::close_file`].
 #[derive(Debug)]

@@ -4,14 +4,11 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use super::Context;
-use super::files::File;
+use super::files::{File, MAX_FILE_LEN};
 use super::region::{Region, Window};
 use crate::manager::address::{BLOCK, Pages, count, whole_blocks};
 use crate::manager::error::Result;
 use crate::manager::{Address, Error, Limit, PAGE_SIZE, Placement, Protection};
-
-/// Linux's `MAX_LFS_FILESIZE`: no byte of a file is past this.
-pub(super) const MAX_FILE_LEN: u64 = i64::MAX as u64;
 
 pub(super) fn require_aligned(address: Address) -> Result<()> {
     if address.is_aligned() {

@@ -1,7 +1,8 @@
 //! `mremap`, step for step as in Linux 6.12's `mm/mremap.c`. Frames move, so pins follow.
 
 use super::Context;
-use super::layout::{MAX_FILE_LEN, no_room, require_aligned};
+use super::files::MAX_FILE_LEN;
+use super::layout::{no_room, require_aligned};
 use super::region::Region;
 use crate::manager::address::{Pages, count, moved_to};
 use crate::manager::error::Result;
