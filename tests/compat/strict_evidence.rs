@@ -7,7 +7,9 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use pinfork_mm::host::{self, HostPin, PinErrorKind, PinSources, Span};
+use pinfork_mm::host::{
+    self, Fallback, HostPin, Owner, PinError, PinErrorKind, PinSources, Property, Span,
+};
 use pinfork_mm::manager::{Address, AddressSpace, Cpu, Manager, Options, Platform};
 use pinfork_mm::probe::{self, Probe, ProbeError, Process, Sandbox};
 use pinfork_mm::{
@@ -273,5 +275,22 @@ fn a_manager_of_ones_own_takes_host_pins() -> io::Result<()> {
     }
     let found = host::confirm_thoroughly(&sources);
     assert_eq!(found.source_of(Step::NoFork), found.provenance().source());
+    Ok(())
+}
+
+#[test]
+fn a_chain_of_ones_own_falls_back_by_the_same_rules() -> Result<(), PinError> {
+    let mut chain = Fallback::new(&[Property::ReadOnly]);
+    let absent = || Err::<(), _>(PinError::new(PinErrorKind::Unavailable, "no such call"));
+    assert_eq!(chain.attempt("absent", &[], absent)?, None);
+    assert_eq!(chain.exhausted().kind(), PinErrorKind::Unavailable);
+    assert_eq!(
+        chain.attempt("weak", &[Property::ReadOnly], || Ok(()))?,
+        None
+    );
+    assert_eq!(chain.exhausted().kind(), PinErrorKind::Refused);
+    let pinned = chain.attempt("sound", &[], || Ok(Owner::new()))?;
+    assert!(pinned.is_some_and(|owner| owner.is_here()));
+    assert_eq!(chain.provenance().source(), Some("sound"));
     Ok(())
 }

@@ -25,7 +25,12 @@ impl Installed {
             .env("CARGO_TARGET_DIR", target)
             .env("CARGO_INCREMENTAL", "0");
         run(install.args(options).arg(prefix.path())).success();
-        for file in ["examples/trace.c", "tests/c/embedder.c", "tests/c/toy.c"] {
+        for file in [
+            "examples/trace.c",
+            "tests/c/embedder.c",
+            "tests/c/toy.c",
+            "../../tests/compat/c_interface.c",
+        ] {
             let file = Path::new(CRATE).join(file);
             fs::copy(&file, prefix.path().join(file.file_name().unwrap())).unwrap();
         }
@@ -61,7 +66,8 @@ fn c_programs_link_both_ways_and_static_libibverbs_hears_1() {
     installed.shell(&format!(
         "{CC} trace.c $(pkg-config --cflags --libs pinfork) -o trace
          {CC} trace.c -static $(pkg-config --static --cflags --libs pinfork) -o trace-static
-         {CC} embedder.c $(pkg-config --cflags --libs pinfork) -o embedder"
+         {CC} embedder.c $(pkg-config --cflags --libs pinfork) -o embedder
+         {CC} c_interface.c $(pkg-config --cflags --libs pinfork) -o c_interface"
     ));
     assert!(
         installed
@@ -82,6 +88,7 @@ fn c_programs_link_both_ways_and_static_libibverbs_hears_1() {
     );
     assert!(without_pins.ends_with("IBV_FORK_DISABLED\n"));
     assert_eq!(installed.shell("./embedder"), "all passed\n");
+    assert_eq!(installed.shell("./c_interface"), "all passed\n");
     let valgrind = "valgrind -q --leak-check=full --error-exitcode=9 ./embedder no-host";
     assert_eq!(installed.shell(valgrind), "all passed\n");
 }
@@ -101,8 +108,13 @@ fn the_build_without_std_imports_an_allocator_and_abort() {
         imports,
         ["pinfork_abort", "pinfork_allocate", "pinfork_free"].into()
     );
-    let script = format!("{CC} -DNO_STD embedder.c $(pkg-config --cflags --libs pinfork); ./a.out");
-    assert_eq!(installed.shell(&script), "all passed\n");
+    for program in ["embedder.c", "c_interface.c"] {
+        let build = format!("{CC} -DNO_STD {program} $(pkg-config --cflags --libs pinfork)");
+        assert_eq!(
+            installed.shell(&format!("{build}; ./a.out")),
+            "all passed\n"
+        );
+    }
 }
 
 #[test]

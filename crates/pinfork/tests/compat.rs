@@ -1,7 +1,9 @@
-//! Builds the programs of `tests/compat/`, which were written against the first release.
+//! Builds the programs of `tests/compat/` that need the command, or several crates.
 
 #[path = "../../../tests/compat/command_line.rs"]
 mod command_line;
+#[path = "../../../tests/compat/command_line_2.rs"]
+mod command_line_2;
 #[path = "../../../tests/compat/evidence.rs"]
 mod evidence;
 #[path = "../../../tests/compat/manager.rs"]
