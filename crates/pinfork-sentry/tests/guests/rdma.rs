@@ -78,8 +78,8 @@ static RESULTS: LazyLock<BTreeMap<String, Ran>> = LazyLock::new(|| {
     };
     // A VM uses one core, and each of these halves takes minutes.
     thread::scope(|scope| {
-        scope.spawn(|| boot(&["suite", "transfer"]));
-        boot(&["doctor", "devices", "lifetimes", "pairs"]);
+        scope.spawn(|| boot(&["suite", "transfer", "devices"]));
+        boot(&["doctor", "lifetimes", "pairs"]);
     });
 
     let paths = fs::read_dir(at("results"))
