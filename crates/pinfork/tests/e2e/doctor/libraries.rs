@@ -220,6 +220,8 @@ fn libfabric_1_11_survives_on_the_advice_and_only_on_it() {
                 .arg(program)
                 .env("LD_LIBRARY_PATH", &old)
                 .env(variable, "1");
+            // An abort leaves a backtrace in the working folder.
+            command.current_dir(folder.path());
             command
         };
         assert_eq!(run(&mut under_run(&job)).status == 0, survives);
