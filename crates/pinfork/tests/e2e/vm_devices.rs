@@ -16,7 +16,8 @@ const SCRIPT: &str = r#"
 set -eu
 cd "$3"
 pinfork=$1
-serve() { "$pinfork" run --always-serve "$@"; }
+# The verbs source would send packets, and so change the counters that are compared.
+serve() { "$pinfork" run --always-serve --pin-sources io_uring "$@"; }
 nobody() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
 both() { nobody sh -ec "$2" >"$1"; serve -- sh -ec "$2" >"$1.run"; }
 
