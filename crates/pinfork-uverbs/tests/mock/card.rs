@@ -64,7 +64,7 @@ pub(crate) struct State {
     pub(crate) last: Seen,
     files: u32,
     /// The inode that the proxy got, and the driver's end.
-    event_files: Vec<(u64, UnixStream)>,
+    pub(super) event_files: Vec<(u64, UnixStream)>,
 }
 
 impl State {

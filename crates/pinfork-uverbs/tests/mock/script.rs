@@ -171,7 +171,9 @@ pub(crate) fn play(bytes: &[u8]) -> usize {
     }
     drop((clients, queues));
 
-    let state = card.state();
+    let mut state = card.state();
+    // A pin that stays for ever keeps the card, whose descriptors would add up over many scripts.
+    state.event_files.clear();
     if !state.failed_a_destroy {
         assert!(state.objects.is_empty() && state.pins.as_ref().unwrap().is_empty());
         assert_eq!(LIMITS.map(|(limit, _)| proxy.used(limit)), [0; 3]);
