@@ -85,6 +85,12 @@ impl Guest {
                     .inventory
                     .filter(|device| mask >> (device.index() % 8) & 1 != 0);
                 self.provider.set_inventory(kept).unwrap();
+                // Monitor events wait in the provider, and `poll` shows them meanwhile.
+                for socket in &mut self.sockets {
+                    let was_readable = socket.poll() & POLLIN != 0;
+                    socket.deliver_events();
+                    assert_eq!(socket.queued().next().is_some(), was_readable);
+                }
             }
             Call::GiveEvidence => {
                 let evidence = self.given.get_or_insert_with(self.evidence);
