@@ -1,5 +1,6 @@
 //! Recognises libibverbs and libfabric by their contents, without loading them.
 
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{Read, Seek};
 use std::os::unix::fs::OpenOptionsExt;
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use elf::ElfStream;
 use elf::endian::AnyEndian;
+use elf::section::SectionHeader;
 
 /// The first rdma-core whose libibverbs asks the kernel about copy-on-fork.
 pub(super) const ASKS_SINCE: u32 = 35;
@@ -135,25 +137,35 @@ struct Symbols {
 impl Symbols {
     /// The full table, where it was not stripped, shows libraries that are linked statically.
     fn read(file: &mut File) -> Option<Self> {
-        use elf::abi::{SHT_DYNSYM, SHT_SYMTAB};
+        use elf::abi::{ELFCLASS32, SHT_DYNSYM, SHT_SYMTAB};
+        // A file with so many headers that it counts them elsewhere can claim any number.
+        let mut header = [0; 64];
+        file.read_exact(&mut header).ok()?;
+        let counts = if header[4] == ELFCLASS32 { 44 } else { 56 };
+        if header[counts..][..2] == [0xff; 2] || header[counts + 4..][..2] == [0; 2] {
+            return None;
+        }
         let mut elf = ElfStream::<AnyEndian, _>::open_stream(file).ok()?;
         let mut found = Self::default();
         for kind in [SHT_DYNSYM, SHT_SYMTAB] {
             let sections = elf.section_headers();
+            let is_small = |section: &&SectionHeader| section.sh_size <= READ_LIMIT;
             let table = sections.iter().find(|section| section.sh_type == kind);
-            let names = table.and_then(|table| sections.get(table.sh_link as usize));
-            if [table, names]
-                .iter()
-                .any(|part| part.is_none_or(|part| part.sh_size > READ_LIMIT))
-            {
+            let names =
+                (table.filter(is_small)).and_then(|table| sections.get(table.sh_link as usize));
+            let Some(&names) = names.filter(is_small) else {
                 continue;
-            }
-            let (table, names) = match kind {
+            };
+            let names = elf.section_data(&names).ok()?.0.to_vec();
+            let (table, _) = match kind {
                 SHT_DYNSYM => elf.dynamic_symbol_table().ok()??,
                 _ => elf.symbol_table().ok()??,
             };
             for symbol in table.iter() {
-                let name = names.get(symbol.st_name as usize).unwrap_or_default();
+                // The names of interest are short, and another may have no end.
+                let rest = names.get(symbol.st_name as usize..).unwrap_or_default();
+                let name = CStr::from_bytes_until_nul(&rest[..rest.len().min(32)]);
+                let name = name.unwrap_or_default().to_str().unwrap_or_default();
                 match (name, !symbol.is_undefined()) {
                     // A library that only wraps or stands in for libibverbs has no use for this one.
                     ("ibv_get_sysfs_path", true) => found.verbs = true,
@@ -192,6 +204,21 @@ fn is_fabric_version(word: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_sparse_file_that_claims_billions_of_sections_is_no_library() {
+        let mut bytes = [0; 128];
+        bytes[..7].copy_from_slice(b"\x7fELF\x02\x01\x01");
+        // The first section header follows, and its size is the count.
+        (bytes[40], bytes[58]) = (64, 64);
+        bytes[96..104].copy_from_slice(&(1u64 << 33).to_le_bytes());
+        let folder = pinfork_testkit::scratch();
+        let path = folder.path().join("library");
+        fs::write(&path, bytes).unwrap();
+        let mut file = File::options().read(true).write(true).open(path).unwrap();
+        file.set_len(1 << 40).unwrap();
+        assert!(Symbols::read(&mut file).is_none());
+    }
 
     #[test]
     fn the_release_is_read_from_the_file_name() {
