@@ -55,11 +55,16 @@ print("timeout", receive(link))
 
 with select.epoll() as watcher:
     watcher.register(link, select.EPOLLIN)
-    before = len(watcher.poll(0))
-    link.send(SYS_GET)
-    during = len(watcher.poll(30))
-    receive(link)
-    print("epoll", before, during, len(watcher.poll(0)))
+    # Each call has changed the readiness by the time that it returns, however the two are scheduled.
+    seen = set()
+    for _ in range(3000):
+        before = len(watcher.poll(0))
+        link.send(SYS_GET)
+        during = len(watcher.poll(0))
+        receive(link)
+        seen.add((before, during, len(watcher.poll(0))))
+    for counts in sorted(seen):
+        print("epoll", *counts)
 
 copy = link.dup()
 port = link.getsockname()

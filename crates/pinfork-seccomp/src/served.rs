@@ -66,11 +66,14 @@ impl Served {
     }
 
     /// Runs `call`, and finishes it unless it blocks. `success` replaces a result that is no error.
+    ///
+    /// `show` gets the changed socket and the `poll` events that were raised, before the guest can go on.
     pub(crate) fn run(
         &mut self,
         responder: &mut Responder,
         (call, decoded): (&Call, &mut syscall::Call),
         success: Option<Ending>,
+        show: impl FnOnce(&Socket, i16),
     ) -> Progress {
         // Binding twice to port 0 is an error, which a repeat must not be told.
         let may_be_lost = |last: &Answered| !last.was_accepted || call.number() == libc::SYS_bind;
@@ -92,9 +95,11 @@ impl Served {
             Outcome::Wait { timeout, .. } => {
                 // A `recvmmsg` may have some datagrams already.
                 let _ = memory.into_accesses().write(call);
+                show(&self.socket, 0);
                 return Progress::Blocked { timeout };
             }
         };
+        show(&self.socket, raised);
         if result == Err(Errno::EINTR) {
             // The thread had left before its arguments were read, so it may yet repeat the last call.
             call.finish(Err(Errno::EINTR));

@@ -48,7 +48,7 @@ pub(super) fn serve(
                 == (libc::SYS_setsockopt, libc::SOL_SOCKET)
                 && OPTIONS_OF_THE_PAIR.contains(&call.int(2));
             let success = is_for_pair.then_some(Ending::Continue);
-            channel.served.run(responder, (call, &mut decoded), success);
+            (channel.served).run(responder, (call, &mut decoded), success, |_, _| {});
             return flush(channel);
         }
         Ok(Some(send)) if send.is_send() => {

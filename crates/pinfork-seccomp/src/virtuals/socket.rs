@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use pinfork_provider::syscall;
+use pinfork_provider::{Socket, syscall};
 
 use crate::call::{Call, Ending};
 use crate::memory::Memory;
@@ -16,9 +16,14 @@ use crate::served::{Progress, Served};
 #[derive(Debug)]
 pub(super) struct VirtualSocket {
     pub(super) served: Served,
-    /// What the guest's epoll watches in the socket's place. It too is always writable.
-    stand_in: Option<EventFd>,
-    stand_in_is_readable: bool,
+    stand_in: Option<StandIn>,
+}
+
+/// What the guest's epoll watches in the socket's place. It too is always writable.
+#[derive(Debug)]
+struct StandIn {
+    file: EventFd,
+    is_readable: bool,
 }
 
 impl VirtualSocket {
@@ -26,7 +31,6 @@ impl VirtualSocket {
         Self {
             served,
             stand_in: None,
-            stand_in_is_readable: false,
         }
     }
 
@@ -35,58 +39,69 @@ impl VirtualSocket {
         responder: &mut Responder,
         call: (&Call, &mut syscall::Call),
     ) -> Progress {
-        let progress = self.served.run(responder, call, None);
-        self.show_readiness(matches!(progress, Progress::Finished { raised } if raised != 0));
-        progress
+        self.served.run(responder, call, None, |socket, raised| {
+            if let Some(stand_in) = &mut self.stand_in {
+                stand_in.show(socket, raised != 0);
+            }
+        })
     }
 
     pub(super) fn deliver_events(&mut self) {
-        if self.served.socket.hears_events() {
-            self.served.socket.deliver_events();
-            self.show_readiness(true);
+        let socket = &mut self.served.socket;
+        if socket.hears_events() {
+            socket.deliver_events();
+            if let Some(stand_in) = &mut self.stand_in {
+                stand_in.show(socket, true);
+            }
         }
     }
 
-    /// Whether a receive would end at once.
     pub(super) fn is_readable(&self) -> bool {
-        self.served.socket.poll() & (libc::POLLIN | libc::POLLERR) != 0
-    }
-
-    /// `has_news` makes an edge even if it was readable before.
-    fn show_readiness(&mut self, has_news: bool) {
-        let Some(stand_in) = &self.stand_in else {
-            return;
-        };
-        let is_readable = self.is_readable();
-        let was_readable = std::mem::replace(&mut self.stand_in_is_readable, is_readable);
-        if is_readable && (has_news || !was_readable) {
-            let _ = stand_in.write(1);
-        } else if was_readable && !is_readable {
-            let _ = stand_in.read();
-        }
+        is_readable(&self.served.socket)
     }
 
     /// Makes the call on the guest's own epoll, with the stand-in for the socket.
     pub(super) fn epoll_ctl(&mut self, procfs: &mut Procfs, call: &Call) -> nix::Result<Ending> {
         let epoll = Epoll(procfs.copy_file(call.thread(), call.int(0))?);
-        let stand_in = match &self.stand_in {
+        let stand_in = match &mut self.stand_in {
             Some(stand_in) => stand_in,
-            None => {
-                let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-                // It is not the guest that has run out of descriptors.
-                let made = EventFd::from_flags(flags).map_err(|_| Errno::ENOMEM)?;
-                self.stand_in.insert(made)
-            }
+            None => self.stand_in.insert(StandIn::new()?),
         };
+        stand_in.show(&self.served.socket, false);
         match call.int(1) {
-            libc::EPOLL_CTL_ADD => epoll.add(stand_in, event(call)?),
-            libc::EPOLL_CTL_MOD => epoll.modify(stand_in, &mut event(call)?),
-            libc::EPOLL_CTL_DEL => epoll.delete(stand_in),
+            libc::EPOLL_CTL_ADD => epoll.add(&stand_in.file, event(call)?),
+            libc::EPOLL_CTL_MOD => epoll.modify(&stand_in.file, &mut event(call)?),
+            libc::EPOLL_CTL_DEL => epoll.delete(&stand_in.file),
             _ => Err(Errno::EINVAL),
         }?;
-        self.show_readiness(false);
         Ok(Ending::Return(0))
     }
+}
+
+impl StandIn {
+    fn new() -> nix::Result<Self> {
+        let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
+        Ok(Self {
+            // It is not the guest that has run out of descriptors.
+            file: EventFd::from_flags(flags).map_err(|_| Errno::ENOMEM)?,
+            is_readable: false,
+        })
+    }
+
+    /// `has_news` makes an edge even if `socket` was readable before.
+    fn show(&mut self, socket: &Socket, has_news: bool) {
+        let was_readable = std::mem::replace(&mut self.is_readable, is_readable(socket));
+        if self.is_readable && (has_news || !was_readable) {
+            let _ = self.file.write(1);
+        } else if was_readable && !self.is_readable {
+            let _ = self.file.read();
+        }
+    }
+}
+
+/// Whether a receive would end at once.
+fn is_readable(socket: &Socket) -> bool {
+    socket.poll() & (libc::POLLIN | libc::POLLERR) != 0
 }
 
 fn event(call: &Call) -> nix::Result<EpollEvent> {
