@@ -59,15 +59,7 @@ static RESULTS: LazyLock<BTreeMap<String, Ran>> = LazyLock::new(|| {
         let copy = folder.path().join(program.file_name().unwrap());
         run(Command::new("strip").arg(program).arg("-o").arg(copy)).success();
     }
-    run(Command::new("cp")
-        .args(["-r", RDMA_CORE_TESTS])
-        .arg(folder.path()))
-    .success();
-    run(Command::new("gunzip").arg("-r").arg(at("tests"))).success();
-    run(Command::new("/usr/bin/python3")
-        .args(["-m", "compileall"])
-        .arg(at("tests")))
-    .success();
+    copy_rdma_core_tests(&at("tests"));
 
     let boot = |groups: &[&str]| {
         let mut vm = vm();
@@ -98,6 +90,25 @@ static RESULTS: LazyLock<BTreeMap<String, Ran>> = LazyLock::new(|| {
         });
     cases.collect()
 });
+
+fn copy_rdma_core_tests(copy: &Path) {
+    run(Command::new("cp").args(["-r", RDMA_CORE_TESTS]).arg(copy)).success();
+    run(Command::new("gunzip").arg("-r").arg(copy)).success();
+
+    // `test_resize_cq` takes its sends to be complete as soon as they are posted. Soft-RoCE completes
+    // them on a worker, so without a pause the test now and then fails on Linux too.
+    let file = copy.join("test_cq.py");
+    let source = fs::read_to_string(&file).unwrap();
+    let next_step = "        with self.assertRaises(PyverbsRDMAError) as ex:\n            self.client.cq.resize(";
+    assert_eq!(source.matches(next_step).count(), 1);
+    let paused = format!("        import time; time.sleep(0.3)\n{next_step}");
+    fs::write(file, source.replace(next_step, &paused)).unwrap();
+
+    run(Command::new("/usr/bin/python3")
+        .args(["-m", "compileall"])
+        .arg(copy))
+    .success();
+}
 
 fn case(name: &str) -> Ran {
     RESULTS[name].clone()
