@@ -73,7 +73,7 @@ pub fn install() -> Result<OwnedFd, Error> {
     if let Err(Errno::EINVAL | Errno::ENOTTY) = sys::add_fd(listener.as_fd(), &impossible) {
         return Err(Error::Unsupported);
     }
-    (window.mark(listener.as_fd())).map_err(Error::doing("lock a range of the listener"))?;
+    (window.mark(listener.as_fd())).map_err(Error::doing("mark the listener"))?;
     Ok(listener)
 }
 

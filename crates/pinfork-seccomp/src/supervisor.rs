@@ -77,7 +77,8 @@ impl Supervisor {
     /// may receive from it.
     ///
     /// `install` and the `oci` module's handshake note on a listener what its filter traps. One that
-    /// came another way is taken to be of a profile that release 0.1.0 merged.
+    /// came another way is taken to be of a profile that release 0.1.0 merged, unless you first call
+    /// `oci::ProfileFormat::mark`.
     pub fn add_listener(&mut self, listener: OwnedFd) {
         // Only a speed-up, which kernels before 6.6 refuse.
         let _ = sys::wake_synchronously(listener.as_fd());

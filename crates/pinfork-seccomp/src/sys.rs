@@ -72,6 +72,21 @@ pub(crate) fn wake_synchronously(listener: BorrowedFd<'_>) -> nix::Result<()> {
     Errno::result(unsafe { libc::ioctl(fd, request, SYNC_WAKE_UP) }).map(drop)
 }
 
+/// The libc crate lacks these two.
+const F_SETSIG: libc::c_int = 10;
+const F_GETSIG: libc::c_int = 11;
+
+/// Sets the signal by which an open file would announce input, if it were asked to.
+pub(crate) fn set_signal(file: BorrowedFd<'_>, signal: libc::c_int) -> nix::Result<()> {
+    // SAFETY: the command takes its argument by value.
+    Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), F_SETSIG, signal) }).map(drop)
+}
+
+pub(crate) fn signal(file: BorrowedFd<'_>) -> nix::Result<libc::c_int> {
+    // SAFETY: the command takes no argument.
+    Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), F_GETSIG) })
+}
+
 /// The kernel memory held by what a Unix socket has sent and its peer has not read.
 #[doc(alias = "SIOCOUTQ")]
 pub(crate) fn unread_memory(socket: BorrowedFd<'_>) -> nix::Result<usize> {

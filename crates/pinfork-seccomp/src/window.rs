@@ -1,8 +1,9 @@
 //! Which real descriptor numbers a listener traps, and how its supervisor gets to know.
 //!
 //! Linux cannot be asked what a listener's filter is, and a listener may cross several processes as
-//! a bare descriptor. So its window is written on the open file itself, as a read lock on that range
-//! of offsets. The lock excludes nobody, follows the file, and ends with it.
+//! a bare descriptor. So that is written on the open file itself. Its F_SETSIG signal, which a listener
+//! never sends, names the kind of filter. A window that depends on a limit is also held as a read lock
+//! on that range of offsets, which follows the file and ends with it.
 
 use std::fs;
 use std::ops::Range;
@@ -10,11 +11,16 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use nix::fcntl::{FcntlArg, fcntl};
 
+use crate::sys;
 use crate::trap::{PROFILE_WINDOW, WINDOW_LEN};
 
 /// The hard limit below which the window is left out of the guest's reach, even though only a
 /// privileged supervisor can then use it: a program may well fill so small a table.
 const SMALLEST_LIMIT: u32 = 2048;
+
+/// The marks. A file starts with 0, which stands for a filter of the first release.
+const PROFILE_MARK: libc::c_int = 1;
+const LOCKED_MARK: libc::c_int = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Window {
@@ -30,6 +36,9 @@ impl Window {
     /// needs on every descriptor.
     pub(crate) const FIRST_RELEASE: Self = Self { first: 992 };
 
+    /// One that could not be recorded. It has no numbers, so all sockets get virtual ones.
+    const UNKNOWN: Self = Self { first: 0 };
+
     /// The last numbers that a guest with this hard RLIMIT_NOFILE would come to use.
     pub(crate) fn below(hard_limit: u64) -> Self {
         let limit = u32::try_from(hard_limit).unwrap_or(u32::MAX);
@@ -40,21 +49,37 @@ impl Window {
     }
 
     pub(crate) fn numbers(self) -> Range<RawFd> {
-        self.first.cast_signed()..(self.first + WINDOW_LEN).cast_signed()
+        let len = if self == Self::UNKNOWN { 0 } else { WINDOW_LEN };
+        self.first.cast_signed()..(self.first + len).cast_signed()
     }
 
     /// Records on `listener` that its filter traps this window and the virtual numbers.
     pub(crate) fn mark(self, listener: BorrowedFd<'_>) -> nix::Result<()> {
-        lock(listener, libc::F_RDLCK, self.first, WINDOW_LEN)
+        if self == Self::PROFILE {
+            return sys::set_signal(listener, PROFILE_MARK);
+        }
+        // All listeners, eventfds and epolls share one inode, so any process can hold these offsets.
+        if let Err(errno) = lock(listener, libc::F_RDLCK, self) {
+            tracing::debug!(%errno, "the window cannot be recorded, so sockets get virtual numbers");
+        }
+        sys::set_signal(listener, LOCKED_MARK)
     }
 
     #[cfg(feature = "oci")]
     pub(crate) fn unmark(listener: BorrowedFd<'_>) -> nix::Result<()> {
-        lock(listener, libc::F_UNLCK, 0, u32::MAX)
+        sys::set_signal(listener, 0)
     }
 
     /// What [`mark`](Self::mark) recorded.
     pub(crate) fn of(listener: BorrowedFd<'_>) -> Option<Self> {
+        match sys::signal(listener) {
+            Ok(PROFILE_MARK) => Some(Self::PROFILE),
+            Ok(LOCKED_MARK) => Some(Self::locked_by(listener).unwrap_or(Self::UNKNOWN)),
+            _ => None,
+        }
+    }
+
+    fn locked_by(listener: BorrowedFd<'_>) -> Option<Self> {
         let path = format!("/proc/thread-self/fdinfo/{}", listener.as_raw_fd());
         let info = fs::read_to_string(path).ok()?;
         // The line ends with the first and the last offset.
@@ -65,12 +90,12 @@ impl Window {
 }
 
 #[expect(clippy::cast_possible_truncation)] // The constants are small.
-fn lock(file: BorrowedFd<'_>, kind: libc::c_int, first: u32, len: u32) -> nix::Result<()> {
+fn lock(file: BorrowedFd<'_>, kind: libc::c_int, window: Window) -> nix::Result<()> {
     let range = libc::flock {
         l_type: kind as libc::c_short,
         l_whence: libc::SEEK_SET as libc::c_short,
-        l_start: first.into(),
-        l_len: len.into(),
+        l_start: window.first.into(),
+        l_len: WINDOW_LEN.into(),
         l_pid: 0,
     };
     fcntl(file, FcntlArg::F_OFD_SETLK(&range)).map(drop)
@@ -107,5 +132,17 @@ mod tests {
         drop(marked);
         assert_eq!(Window::of(copy.as_fd()), Some(Window::below(4096)));
         assert_eq!(Window::of(other.as_fd()), None);
+        Window::PROFILE.mark(other.as_fd()).unwrap();
+        assert_eq!(Window::of(other.as_fd()), Some(Window::PROFILE));
+    }
+
+    #[test]
+    fn a_strangers_lock_leaves_the_virtual_numbers() {
+        // No other test has this window.
+        let window = Window::below(7777);
+        let [stranger, listener] = [(); 2].map(|()| EventFd::new().unwrap());
+        lock(stranger.as_fd(), libc::F_WRLCK, window).unwrap();
+        window.mark(listener.as_fd()).unwrap();
+        assert!(Window::of(listener.as_fd()).unwrap().numbers().is_empty());
     }
 }

@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 
 use super::bundle;
 use super::upgrade::ProfileFormat;
-use crate::window::Window;
 
 /// The specification names one descriptor, and leaves room for more.
 const MAX_DESCRIPTORS: usize = 8;
@@ -99,10 +98,7 @@ impl Handshake {
     }
 
     fn mark(&self) -> io::Result<()> {
-        Ok(match self.profile_format() {
-            Some(ProfileFormat::V1) => Window::unmark(self.listener()),
-            Some(ProfileFormat::V2) | None => Window::PROFILE.mark(self.listener()),
-        }?)
+        (self.profile_format().unwrap_or(ProfileFormat::V2)).mark(self.listener())
     }
 
     /// The descriptor that the sender called `seccompFd`. Nothing has checked that it is one.
@@ -249,8 +245,7 @@ impl HandshakeReader {
                 bundle::profile_format(socket, handshake.container_id(), handshake.bundle());
             handshake.message.is_v1 = format.map(|format| format == ProfileFormat::V1);
         }
-        // This fails only for what is no listener, and that is for the caller to judge.
-        let _ = handshake.mark();
+        handshake.mark().map_err(HandshakeError::Io)?;
         Ok(handshake)
     }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::error::ProfileError;
+use super::unique_keys::UniqueKeys;
 
 /// The longest profile, before a merge and after it.
 pub(super) const MAX_BYTES: usize = 4 << 20;
@@ -22,6 +23,8 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Map<String, Value>, ProfileError> {
         return Err(ProfileError::field(&format!("line {line}"), why));
     }
     let document = serde_json::from_str(&text).map_err(|error| explain_syntax(&text, &error))?;
+    serde_json::from_str::<UniqueKeys>(&text)
+        .map_err(|error| ProfileError::whole(format!("{error}; join the two, or remove one")))?;
     match (path_to_profile(&document), document) {
         (Some(path), _) if !path.is_empty() => Err(ProfileError::whole(format!(
             "it only contains one, as a Kubernetes resource or a container's config.json does; \

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::error::ProfileError;
 use super::json::{MAX_BYTES, written_len};
+use super::length::Fitted;
 use super::pattern::{Pattern, Values};
 use super::rule::{self, Action, NOTIFY, OUR_COMMENT, Rule};
 use crate::trap::{TRAPS, is_trapped};
@@ -80,6 +81,15 @@ impl Base {
     /// The new `syscalls`.
     pub(super) fn merge(&self) -> Result<Vec<Value>, ProfileError> {
         self.check_notifications()?;
+        let rules = self.cut_all()?.rules;
+        let opens = |rule: Rule| rule.action.notifies() && rule.is_about("socket");
+        if !rules.iter().flat_map(Rule::new).any(opens) {
+            return Err(self.denies_netlink_rdma());
+        }
+        Ok(rules)
+    }
+
+    pub(super) fn cut_all(&self) -> Result<Fitted, ProfileError> {
         let mut edits = Vec::new();
         for call in TRAPS
             .chunk_by(|a, b| a.name == b.name)
@@ -90,12 +100,7 @@ impl Base {
                 edit => edits.push((call, edit?)),
             }
         }
-        let rules = self.write(&edits)?;
-        let opens = |rule: Rule| rule.action.notifies() && rule.is_about("socket");
-        if !rules.iter().flat_map(Rule::new).any(opens) {
-            return Err(self.denies_netlink_rdma());
-        }
-        Ok(rules)
+        self.fit(edits)
     }
 
     /// A container has one listener, so another agent's notifications would come to us.

@@ -22,10 +22,12 @@ mod bundle;
 mod error;
 mod handshake;
 mod json;
+mod length;
 mod merge;
 mod pattern;
 mod profile;
 mod rule;
+mod unique_keys;
 mod upgrade;
 mod warnings;
 

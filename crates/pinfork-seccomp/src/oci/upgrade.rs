@@ -4,12 +4,15 @@
 //! of some wider rule are there, that rule allows nothing that they do not, and can replace them.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::AsFd;
 
 use serde_json::Value;
 
 use super::error::ProfileError;
 use super::merge::{Base, Edit, Part, Piece};
 use super::pattern::{Pattern, Values};
+use crate::window::Window;
 
 /// Which calls a merged profile sends to the agent. Both can be served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +23,18 @@ pub enum ProfileFormat {
     V1,
     /// It traps only descriptor numbers that are kept for pinfork.
     V2,
+}
+
+impl ProfileFormat {
+    /// Notes on a container's `listener` that its profile has this format, which tells a supervisor
+    /// what numbers to give sockets. A [`Handshake`](super::Handshake) does that by itself, so this is
+    /// for a listener that you received in another way.
+    pub fn mark(self, listener: impl AsFd) -> io::Result<()> {
+        Ok(match self {
+            Self::V1 => Window::unmark(listener.as_fd()),
+            Self::V2 => Window::PROFILE.mark(listener.as_fd()),
+        }?)
+    }
 }
 
 /// The calls whose traps are different in format 1. Those of `socket` and `socketpair` are the same.

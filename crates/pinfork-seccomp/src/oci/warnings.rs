@@ -60,6 +60,20 @@ impl Base {
                 ));
             }
         }
+        if let Ok(merged) = self.cut_all() {
+            if !merged.left_out.is_empty() {
+                warnings.push(format!(
+                    "the filter has no room to trap {}, which will not work on a NETLINK_RDMA socket \
+                     (libibverbs needs none of that); give them fewer conditions in the base",
+                    merged.left_out.join(", ")
+                ));
+            }
+            if merged.may_be_too_long {
+                let warning = "the filter may pass Linux's 4,096 instructions, and then no container \
+                               starts with it; try it first, or give the base fewer conditions";
+                warnings.push(warning.into());
+            }
+        }
         // Runtimes skip a name that they do not know, and so a denial would be lost unseen.
         let is_plain = |c: char| matches!(c, 'a'..='z' | '0'..='9' | '_');
         let misspelt = self.rules.iter().enumerate().find_map(|(index, rule)| {

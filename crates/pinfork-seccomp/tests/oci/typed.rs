@@ -115,6 +115,15 @@ fn a_value_of_the_wrong_type_is_named_with_its_field() {
 }
 
 #[test]
+fn a_key_that_is_given_twice_is_named_with_its_line() {
+    let lists = "{\"defaultAction\": \"SCMP_ACT_ALLOW\",\n\"syscalls\": [],\n\"syscalls\": []}";
+    assert_refused(lists, &["\"syscalls\" is given a second time", "line 3"]);
+    let names = r#"{"defaultAction": "SCMP_ACT_ALLOW",
+        "syscalls": [{"names": ["mount"], "names": ["bpf"], "action": "SCMP_ACT_ERRNO"}]}"#;
+    assert_refused(names, &["\"names\" is given a second time", "line 2"]);
+}
+
+#[test]
 fn what_is_no_profile_gets_the_cause() {
     let cases = [
         ("", "line 1"),

@@ -1,8 +1,10 @@
 //! Bases that merge, but under which something will not work.
 
 use pinfork_seccomp::oci::Profile;
+use pinfork_testkit::{Need, require};
 use serde_json::{Value, json};
 
+use crate::libseccomp::Compiler;
 use crate::model::{Filter, NOTIFY};
 use crate::profile::{merge, profile, rule, with};
 
@@ -99,4 +101,36 @@ fn rules_that_cannot_be_cut_stay_if_only_a_virtual_socket_needs_their_call() {
     let rules = Filter::new(&merged, &[]).rules;
     let notifies = |call| rules.iter().any(|r| r.call == call && r.action == NOTIFY);
     assert!(notifies("read") && !notifies("ioctl"));
+}
+
+/// An allowlist with `count` rules for each of `calls`, which are told apart by two arguments.
+fn strict_base(calls: &[&str], count: u64) -> Value {
+    let needed = "socket socketcall bind getsockname sendmsg recvmsg close read recvfrom wait4";
+    let mut rules = vec![for_calls(needed, "ALLOW")];
+    for (&call, level) in calls.iter().zip(1..) {
+        let conditions = |option| [(1, "EQ", level), (2, "EQ", option)];
+        rules.extend((7..7 + count).map(|option| rule(call, "ALLOW", &conditions(option))));
+    }
+    let architectures = json!(["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"]);
+    with(profile("ERRNO", &rules), "architectures", architectures)
+}
+
+#[test]
+fn a_strict_base_gives_up_traps_until_linux_can_load_the_filter() {
+    require!(Need::Package("libseccomp-dev"));
+    let base = strict_base(&["setsockopt", "getsockopt", "fcntl"], 8);
+    assert_warns(&base, "the filter has no room to trap getsockopt, fcntl, ");
+
+    let merged = merge(&base).unwrap();
+    assert_eq!(merge(&merged).unwrap(), merged);
+    let program = Compiler::new().compile(&Filter::new(&merged, &[])).unwrap();
+    assert!(program.len() <= 4096, "{}", program.len());
+}
+
+#[test]
+fn a_filter_that_may_be_too_long_all_the_same_is_pointed_out() {
+    let mut base = strict_base(&["setsockopt"], 1);
+    let rules = base["syscalls"].as_array_mut().unwrap();
+    rules.extend((0..1500).map(|command| rule("prctl", "ALLOW", &[(0, "EQ", command)])));
+    assert_warns(&base, "the filter may pass Linux's 4,096 instructions");
 }
