@@ -67,10 +67,28 @@ with select.epoll() as watcher:
         print("epoll", *counts)
 
 copy = link.dup()
+with select.epoll() as watcher:
+    watcher.register(link, select.EPOLLOUT)
+    watcher.register(copy, select.EPOLLOUT)
+    both = len(watcher.poll(0))
+    watcher.unregister(copy)
+    print("watched twice", both, len(watcher.poll(0)))
+
 port = link.getsockname()
 link.close()
 copy.send(SYS_GET)
 print("dup", copy.getsockname() == port, copy.recvfrom(4096)[1], fcntl.fcntl(copy, fcntl.F_GETFD))
+
+# A receiver that was already waiting learns of an overflow too.
+with rdma() as small:
+    small.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+    if libc.fork() == 0:
+        libc.usleep(100_000)
+        os._exit(small.send(SYS_GET * 100) != 1600)
+    results = [receive(small)]
+    os.wait()
+    small.setblocking(False)
+    print("overflows", (results + [receive(small) for _ in range(100)]).count("ENOBUFS"))
 
 # A process that ends without a close gives up its port.
 for _ in range(2):

@@ -41,6 +41,15 @@ impl Ending {
     }
 }
 
+/// What a restarted call has in common with its first attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Signature {
+    pub(crate) thread: Pid,
+    number: libc::c_long,
+    /// Registers that are not among its arguments count as 0.
+    arguments: [u64; 6],
+}
+
 /// A guest thread that waits in a system call.
 #[derive(Debug)]
 pub(crate) struct Call {
@@ -82,6 +91,23 @@ impl Call {
     #[expect(clippy::cast_possible_truncation)]
     pub(crate) fn int(&self, index: usize) -> i32 {
         self.arguments()[index] as i32
+    }
+
+    pub(crate) fn signature(&self) -> Signature {
+        let count = match self.number() {
+            libc::SYS_sendto | libc::SYS_recvfrom => 6,
+            libc::SYS_getsockopt | libc::SYS_setsockopt | libc::SYS_recvmmsg => 5,
+            libc::SYS_sendmmsg | libc::SYS_epoll_ctl => 4,
+            libc::SYS_dup => 1,
+            _ => 3,
+        };
+        let mut arguments = self.arguments();
+        arguments[count..].fill(0);
+        Signature {
+            thread: self.thread(),
+            number: self.number(),
+            arguments,
+        }
     }
 
     pub(crate) fn instruction_pointer(&self) -> u64 {

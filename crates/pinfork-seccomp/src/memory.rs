@@ -83,6 +83,11 @@ impl Accesses {
         self.writes.write(call)
     }
 
+    /// The bytes that are kept.
+    pub(crate) fn size(&self) -> usize {
+        self.reads.bytes.len() + self.writes.bytes.len()
+    }
+
     /// Whether all that was read is still there, apart from what the writes have changed.
     pub(crate) fn are_current(&self, call: &Call) -> bool {
         let memory = Memory::of(call);

@@ -58,6 +58,8 @@ pub(super) struct Channel {
     answered: VecDeque<(Pid, u64)>,
     /// Whether requests were left unread for the sake of fairness.
     backlog: bool,
+    /// Whether a receive that was past its trap, or had none, should have failed with ENOBUFS.
+    owes_overflow: bool,
     watched: EpollFlags,
 }
 
@@ -75,6 +77,7 @@ impl Channel {
             mirrored: 0,
             answered: VecDeque::new(),
             backlog: false,
+            owes_overflow: false,
             watched: Self::EVENTS,
         }
     }
@@ -163,6 +166,9 @@ impl Channel {
     /// Makes on the provider's socket the receive that the guest is about to make on the pair.
     pub(super) fn expect_receive(&mut self, buffer: &mut [u8], flags: i32) -> nix::Result<()> {
         self.mirror();
+        if std::mem::take(&mut self.owes_overflow) {
+            return Err(Errno::ENOBUFS);
+        }
         // With the pair full, the provider's first datagram may have no copy yet, and must stay.
         let peek = flags & libc::MSG_PEEK != 0 || self.mirrored == 0;
         let flags = flags | if peek { libc::MSG_PEEK } else { 0 };
@@ -194,8 +200,8 @@ impl Channel {
             copies.iter().take_while(is_taken).count()
         };
         for _ in 0..taken {
-            // Such a call has no way to be told of an overflow, so it is passed over.
             if self.served.socket.receive(&mut [], 0).map_err(errno) == Err(Errno::ENOBUFS) {
+                self.owes_overflow = true;
                 let _ = self.served.socket.receive(&mut [], 0);
             }
         }

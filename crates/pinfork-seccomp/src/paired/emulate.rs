@@ -57,7 +57,7 @@ pub(super) fn serve(
         Ok(Some(receive)) => prepare_receive(responder, scratch, channel, &receive, &memory),
         Err(error) => Err(errno(error)),
     };
-    channel.served.forget_last();
+    channel.served.answers.forget(call);
     flush(channel);
     // A bad pointer is the kernel's to report.
     let _ = memory.into_accesses().write(call);

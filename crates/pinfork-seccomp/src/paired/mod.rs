@@ -20,7 +20,7 @@ use self::buffers::{GuestEnd, Sizes, sizes_of};
 use self::channel::{Channel, Scratch};
 use self::pair::Pair;
 use self::place::{Place, Placer};
-use crate::call::{Call, Ending};
+use crate::call::{Call, Ending, Signature};
 use crate::responder::Responder;
 use crate::served::Served;
 
@@ -39,11 +39,11 @@ pub(crate) struct PairedSockets {
     unclaimed: HashMap<Pid, Unclaimed>,
 }
 
-/// A socket that is in the guest's table, although a signal kept its `socket` call from returning
-/// it. We cannot close it there, so it is what that thread's next such call returns.
+/// A socket that is in the guest's table, although a signal kept the `socket` or `dup` call from
+/// returning it. We cannot close it there, so it is what that thread's next such call returns.
 #[derive(Clone, Copy, Debug)]
 struct Unclaimed {
-    socket_type: i32,
+    signature: Signature,
     number: RawFd,
     inode: u64,
 }
@@ -67,14 +67,7 @@ impl PairedSockets {
         call: &Call,
         served: Served,
     ) -> nix::Result<bool> {
-        let (thread, socket_type) = (call.thread(), call.int(1));
-        if let Some(&waiting) = self.unclaimed.get(&thread)
-            && waiting.socket_type == socket_type
-            && responder.procfs.socket_inode(thread, waiting.number) == Some(waiting.inode)
-        {
-            if call.finish(Ok(Ending::descriptor(waiting.number))) {
-                self.unclaimed.remove(&thread);
-            }
+        if self.claim(responder, call, |_| true) {
             return Ok(true);
         }
         let Some(place) = Place::find(&responder.procfs, call, 0) else {
@@ -92,13 +85,13 @@ impl PairedSockets {
         let sizes = self.default_sizes.map_or_else(|| sizes_of(&theirs), Ok)?;
         let guest = GuestEnd {
             inode,
-            user: thread,
+            user: call.thread(),
             number: place.number,
             sizes: *self.default_sizes.insert(sizes),
         };
         let channel = Channel::new(served, ours, guest);
         (self.epoll).add(&channel, EpollEvent::new(Channel::EVENTS, inode))?;
-        let close_on_exec = socket_type & libc::SOCK_CLOEXEC != 0;
+        let close_on_exec = call.int(1) & libc::SOCK_CLOEXEC != 0;
         let Some(ending) = self
             .placer
             .put(call, theirs.as_fd(), place, close_on_exec)?
@@ -107,18 +100,43 @@ impl PairedSockets {
         };
         debug!(inode, ?place, "socket opened");
         self.channels.insert(inode, channel);
+        self.hand_over(call, ending, inode);
+        Ok(true)
+    }
+
+    /// Finishes a call that has put the socket `inode` into the guest's table.
+    fn hand_over(&mut self, call: &Call, ending: Ending, inode: u64) {
         if !call.finish(Ok(ending))
             && let Ending::Return(number) = ending
             && let Ok(number) = number.try_into()
         {
             let unclaimed = Unclaimed {
-                socket_type,
+                signature: call.signature(),
                 number,
                 inode,
             };
-            self.unclaimed.insert(thread, unclaimed);
+            self.unclaimed.insert(call.thread(), unclaimed);
         }
-        Ok(true)
+    }
+
+    /// Finishes `call`, and returns true, if its last attempt left a socket whose inode `fits`.
+    fn claim(
+        &mut self,
+        responder: &mut Responder,
+        call: &Call,
+        fits: impl Fn(u64) -> bool,
+    ) -> bool {
+        let thread = call.thread();
+        let Some(&left) = self.unclaimed.get(&thread) else {
+            return false;
+        };
+        let is_there = left.signature == call.signature()
+            && fits(left.inode)
+            && responder.procfs.socket_inode(thread, left.number) == Some(left.inode);
+        if is_there && call.finish(Ok(Ending::descriptor(left.number))) {
+            self.unclaimed.remove(&thread);
+        }
+        is_there
     }
 
     fn new_pair(&self, non_blocking: bool) -> nix::Result<Pair> {
@@ -145,14 +163,26 @@ impl PairedSockets {
             return;
         };
         if let Some(close_on_exec) = call.duplicates() {
-            let copied = self
-                .placer
-                .duplicate(&mut responder.procfs, call, close_on_exec);
-            call.finish(copied.map(|ending| ending.unwrap_or(Ending::Continue)));
-            return;
+            return self.duplicate(responder, call, inode, close_on_exec);
         }
         let flush = |channel: &mut Channel| flush(&self.epoll, inode, channel);
         emulate::serve(responder, &mut self.scratch, channel, call, flush);
+    }
+
+    fn duplicate(
+        &mut self,
+        responder: &mut Responder,
+        call: &Call,
+        inode: u64,
+        close_on_exec: bool,
+    ) {
+        if self.claim(responder, call, |left| left == inode) {
+            return;
+        }
+        match (self.placer).duplicate(&mut responder.procfs, call, close_on_exec) {
+            Ok(ending) => self.hand_over(call, ending.unwrap_or(Ending::Continue), inode),
+            Err(errno) => _ = call.finish(Err(errno)),
+        }
     }
 
     /// Deals with what a guest has done to a socket without a trap.

@@ -10,7 +10,7 @@ mod waiting;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -48,6 +48,8 @@ struct Descriptor {
     /// The process whose `close`, or whose end, frees it.
     owner: Pid,
     close_on_exec: bool,
+    /// What the guest's epolls watch for this number.
+    watched: Option<OwnedFd>,
 }
 
 impl VirtualSockets {
@@ -87,6 +89,7 @@ impl VirtualSockets {
             socket,
             owner: procfs.process(call.thread()).id,
             close_on_exec,
+            watched: None,
         };
         if call.finish(Ok(Ending::descriptor(number))) {
             debug!(number, "socket opened");
@@ -136,7 +139,7 @@ impl VirtualSockets {
         if let Some(close_on_exec) = call.duplicates() {
             self.add(&mut responder.procfs, &call, socket, close_on_exec);
         } else if call.number() == libc::SYS_epoll_ctl {
-            call.finish(socket.borrow_mut().epoll_ctl(&mut responder.procfs, &call));
+            (socket.borrow_mut()).epoll_ctl(&mut responder.procfs, &call, &mut descriptor.watched);
         } else if let Some(decoded) = call.decode() {
             self.waiting.run(responder, call, decoded, socket);
         } else {

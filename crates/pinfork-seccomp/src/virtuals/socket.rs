@@ -1,6 +1,7 @@
 //! One virtual socket, and how a guest's epoll learns that it is readable.
 
 use std::mem::offset_of;
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
@@ -8,7 +9,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use pinfork_provider::{Socket, syscall};
 
 use crate::call::{Call, Ending};
-use crate::memory::Memory;
+use crate::memory::{Accesses, Memory};
 use crate::procfs::Procfs;
 use crate::responder::Responder;
 use crate::served::{Progress, Served};
@@ -60,21 +61,50 @@ impl VirtualSocket {
         is_readable(&self.served.socket)
     }
 
+    /// Finishes an `epoll_ctl` on a number whose copy of the stand-in, once it has one, is `watched`.
+    /// Each number needs its own, since an epoll takes a descriptor only once.
+    pub(super) fn epoll_ctl(
+        &mut self,
+        procfs: &mut Procfs,
+        call: &Call,
+        watched: &mut Option<OwnedFd>,
+    ) {
+        if !self.served.answers.repeat_unheard(call) {
+            let result = self
+                .change_epoll(procfs, call, watched)
+                .map(|()| Ending::Return(0));
+            self.served.answers.give(call, Accesses::default(), result);
+        }
+    }
+
     /// Makes the call on the guest's own epoll, with the stand-in for the socket.
-    pub(super) fn epoll_ctl(&mut self, procfs: &mut Procfs, call: &Call) -> nix::Result<Ending> {
+    fn change_epoll(
+        &mut self,
+        procfs: &mut Procfs,
+        call: &Call,
+        watched: &mut Option<OwnedFd>,
+    ) -> nix::Result<()> {
         let epoll = Epoll(procfs.copy_file(call.thread(), call.int(0))?);
+        let file = match watched {
+            Some(file) => file,
+            // It is not the guest that has run out of descriptors.
+            None => watched.insert(self.copy_stand_in().ok_or(Errno::ENOMEM)?),
+        };
+        match call.int(1) {
+            libc::EPOLL_CTL_ADD => epoll.add(file, event(call)?),
+            libc::EPOLL_CTL_MOD => epoll.modify(file, &mut event(call)?),
+            libc::EPOLL_CTL_DEL => epoll.delete(file),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    fn copy_stand_in(&mut self) -> Option<OwnedFd> {
         let stand_in = match &mut self.stand_in {
             Some(stand_in) => stand_in,
-            None => self.stand_in.insert(StandIn::new()?),
+            None => self.stand_in.insert(StandIn::new().ok()?),
         };
         stand_in.show(&self.served.socket, false);
-        match call.int(1) {
-            libc::EPOLL_CTL_ADD => epoll.add(&stand_in.file, event(call)?),
-            libc::EPOLL_CTL_MOD => epoll.modify(&stand_in.file, &mut event(call)?),
-            libc::EPOLL_CTL_DEL => epoll.delete(&stand_in.file),
-            _ => Err(Errno::EINVAL),
-        }?;
-        Ok(Ending::Return(0))
+        stand_in.file.as_fd().try_clone_to_owned().ok()
     }
 }
 
@@ -82,8 +112,7 @@ impl StandIn {
     fn new() -> nix::Result<Self> {
         let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
         Ok(Self {
-            // It is not the guest that has run out of descriptors.
-            file: EventFd::from_flags(flags).map_err(|_| Errno::ENOMEM)?,
+            file: EventFd::from_flags(flags)?,
             is_readable: false,
         })
     }

@@ -4,7 +4,7 @@ use std::fs;
 
 use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
-use pinfork_testkit::{Need, fixture, require, run, vm};
+use pinfork_testkit::{Need, compile, fixture, require, run, vm};
 
 use crate::pinfork;
 use crate::stage::{VERBS, shell, stage};
@@ -201,11 +201,34 @@ fn nor_does_it_on_linux_5_10() {
 }
 
 #[test]
+fn a_call_that_is_restarted_just_before_its_answer_takes_effect_once() {
+    require!(VERBS);
+    let folder = stage("restarted_calls");
+    let preload = folder.path().join("interrupt.so");
+    compile(
+        "clients/interrupt_answers.c",
+        preload,
+        &["-shared", "-fPIC"],
+    );
+    for threads in ["alone", "threaded"] {
+        let script = format!(
+            "LD_PRELOAD=./interrupt.so prlimit --nofile=1024: ./deny killable -- \
+             ./pinfork run --always-serve -- ./guest {threads}"
+        );
+        assert_eq!(
+            shell(&folder, &script).success(),
+            "replies 1 2 3\n",
+            "{threads}"
+        );
+    }
+}
+
+#[test]
 fn a_socket_waits_and_is_copied_and_freed_as_on_linux() {
     require!(Need::Program("python3"));
-    let expected = "signal EINTR\nrestart a reply\ntimeout EAGAIN\nepoll 0 1 0\ndup True (0, 0) 1\n"
-        .to_owned()
-        + "port 0\nport 0\n" + &"abandoned 0\n".repeat(5);
+    let expected = "signal EINTR\nrestart a reply\ntimeout EAGAIN\nepoll 0 1 0\n".to_owned()
+        + "watched twice 2 1\ndup True (0, 0) 1\noverflows 1\nport 0\nport 0\n"
+        + &"abandoned 0\n".repeat(5);
     for threads in ["alone", "threaded"] {
         let mut guest = pinfork(&["run", "--always-serve", "--", "python3"]);
         guest.arg(fixture("clients/socket_life.py")).arg(threads);
