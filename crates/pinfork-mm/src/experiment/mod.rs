@@ -55,6 +55,8 @@ pub struct Experiment {
     /// Of the walk.
     rounds: usize,
     reach: Reach,
+    /// Whether the walk also makes pages read-only.
+    walk_protects: bool,
 }
 
 /// Which processes can map, pin and fork. All can load, store and exit.
@@ -71,6 +73,7 @@ impl Default for Experiment {
             brief: false,
             rounds: 96,
             reach: Reach::AnyProcess,
+            walk_protects: true,
         }
     }
 }
@@ -82,6 +85,14 @@ impl Experiment {
         brief: true,
         rounds: 6,
         reach: Reach::FirstProcess,
+        walk_protects: true,
+    };
+
+    /// For a host that is known to lose a pin on pages that are made read-only.
+    #[cfg(feature = "host")]
+    pub(crate) const ON_THE_HOST_UNPROTECTED: Self = Self {
+        walk_protects: false,
+        ..Self::ON_THE_HOST
     };
 
     /// Takes another [walk](Step::Walk). The default is 0.

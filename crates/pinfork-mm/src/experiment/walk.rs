@@ -35,7 +35,9 @@ pub(super) fn rounds(experiment: &Experiment, huge: &[Backing]) -> Vec<Vec<Op>> 
         let moves = if number % 16 == 15 { 300 } else { 40 };
         (0..moves).for_each(|_| walk.make_a_move());
         walk.check_everything();
-        walk.w.ops
+        let mut ops = walk.w.ops;
+        ops.retain(|op| experiment.walk_protects || !matches!(op, Op::Protect(..)));
+        ops
     };
     (0..experiment.rounds).map(round).collect()
 }

@@ -7,6 +7,7 @@ use rustix::param::page_size;
 
 use super::kernel::{Kernel, Untried, advice};
 use super::subject::{Error, Host, Patience};
+use super::sys::child::next_child_is_init;
 use super::sys::mapping::Pinnable;
 use super::{HostPin, PinSources, Property, Provenance, Span};
 use crate::experiment::report::{Finding, Findings};
@@ -92,7 +93,11 @@ fn run(sources: &PinSources, thorough: bool) -> HostReport {
     steps.retain(|step| !(is_short && step.is_long()));
 
     let (mut provenance, mut handed_on) = (Provenance::default(), Vec::new());
-    let mut findings = match Pinner::open(&sources, Patience::new(), &mut provenance) {
+    let first = match next_child_is_init() {
+        true => Err(Error::NamespaceWithoutInit),
+        false => Pinner::open(&sources, Patience::new(), &mut provenance),
+    };
+    let mut findings = match first {
         Ok(first) => {
             let later = sources.after(&provenance);
             run_steps(first, &later, &steps, &kernel, &mut handed_on)
@@ -150,7 +155,7 @@ fn run_steps(
                     return found;
                 }
             }
-            kernel.excuse(step, &untried.why)
+            kernel.excuse(step, &untried)
         })
     })
 }
@@ -210,5 +215,5 @@ fn attempt(
     if step.is_long() {
         host.patience = Patience::default();
     }
-    kernel.interpret(step, Experiment::ON_THE_HOST.try_step(host, step))
+    kernel.interpret(step, kernel.experiment().try_step(host, step))
 }

@@ -8,7 +8,7 @@ use super::subject::{Error, memlock_limit};
 use crate::experiment::call::Call;
 use crate::experiment::failure::Failure;
 use crate::experiment::report::Finding;
-use crate::{Backing, Obstacle, Step};
+use crate::{Backing, Experiment, Obstacle, Step};
 
 type Version = (u32, u32);
 
@@ -17,9 +17,12 @@ const TRUSTED_SINCE: Version = (5, 12);
 /// Until `PG_anon_exclusive`, a store to a pinned page that had been read-only made a copy of it.
 const LOSES_PINS_WITHOUT_FORK: Range<Version> = TRUSTED_SINCE..(5, 19);
 
-/// A step could not run, for a reason that is no fault of the kernel's.
+/// A step could not run, for a reason that need be no fault of the kernel's.
 pub(super) struct Untried {
-    pub(super) why: String,
+    why: String,
+    /// Something ran out or is absent, as it often is on Linux. Otherwise a call was refused that
+    /// Linux grants, so its version vouches for nothing.
+    is_shortage: bool,
     /// Another pin source might do better.
     pub(super) is_about_the_source: bool,
 }
@@ -28,6 +31,7 @@ impl Untried {
     pub(super) fn by_the_source(why: impl Into<String>) -> Self {
         Self {
             why: why.into(),
+            is_shortage: true,
             is_about_the_source: true,
         }
     }
@@ -62,6 +66,14 @@ impl Kernel {
         self.version() >= TRUSTED_SINCE
     }
 
+    /// The one for the next step, which leaves out of the walk what is known to fail.
+    pub(super) fn experiment(&self) -> Experiment {
+        match self.loses_protected_pins.get() {
+            true => Experiment::ON_THE_HOST_UNPROTECTED,
+            false => Experiment::ON_THE_HOST,
+        }
+    }
+
     pub(super) fn interpret(
         &self,
         step: Step,
@@ -71,7 +83,7 @@ impl Kernel {
             let is_lost = result.as_ref().is_err_and(Failure::is_refuted_without_fork);
             self.loses_protected_pins.set(is_lost);
         }
-        let protects = matches!(step, Step::Protect | Step::SplitMapping | Step::Walk);
+        let protects = matches!(step, Step::Protect | Step::SplitMapping);
         let failure = match result {
             Ok(()) => return Ok(Finding::Passed),
             // Such a kernel says 1 itself, and a 0 would not save the page, since no fork loses it.
@@ -85,14 +97,8 @@ impl Kernel {
             Err(failure) => failure,
         };
         let advice = match &failure {
-            Failure::Error(call, error) => match shortage(step, &failure, *call, error) {
-                Some(why) => {
-                    let is_about_the_source = *call == Call::Pin;
-                    return Err(Untried {
-                        why,
-                        is_about_the_source,
-                    });
-                }
+            Failure::Error(call, error) => match untried(step, &failure, *call, error) {
+                Some(untried) => return Err(untried),
                 None => advice(error),
             },
             _ => TRY_AGAIN.to_owned(),
@@ -102,9 +108,9 @@ impl Kernel {
     }
 
     /// What follows when no source could try `step`.
-    pub(super) fn excuse(&self, step: Step, why: &str) -> Finding {
-        let (major, minor) = TRUSTED_SINCE;
-        if self.is_trusted() {
+    pub(super) fn excuse(&self, step: Step, untried: &Untried) -> Finding {
+        let ((major, minor), why) = (TRUSTED_SINCE, &untried.why);
+        if self.is_trusted() && untried.is_shortage {
             return Finding::Assumed(format!(
                 "{why}; Linux has handled the case since {major}.{minor}"
             ));
@@ -125,10 +131,22 @@ impl Kernel {
     }
 }
 
-/// Whether a step stopped only because the host could not spare what it needs.
-fn shortage(step: Step, failure: &Failure<Error>, call: Call, error: &Error) -> Option<String> {
+/// `None` if the host has failed in the middle of something, and not merely declined it.
+fn untried(step: Step, failure: &Failure<Error>, call: Call, error: &Error) -> Option<Untried> {
+    use libc::{EAGAIN, EFBIG, EMFILE, ENFILE, ENOMEM};
+    let untried = |why: String, is_shortage: bool| Untried {
+        why,
+        is_shortage,
+        is_about_the_source: call == Call::Pin,
+    };
     let why = match (step.backing(), call, error.raw_os_error()) {
-        (Backing::Base, ..) => return failure.may_be_a_limit(step).then(|| failure.to_string()),
+        // The child has died, or has lost its memory.
+        (_, Call::ChildStore, _) => return None,
+        (Backing::Base, _, errno) => {
+            let is_shortage = matches!(errno, Some(ENOMEM | EAGAIN | EMFILE | ENFILE | EFBIG));
+            return (failure.may_be_a_limit(step))
+                .then(|| untried(failure.to_string(), is_shortage));
+        }
         (_, Call::Map, _) => "no such page could be had",
         (_, Call::Pin, Some(libc::ENOMEM)) => "the memlock limit has no room for one",
         // libibverbs' workaround cannot advise on part of a hugetlb page.
@@ -138,7 +156,7 @@ fn shortage(step: Step, failure: &Failure<Error>, call: Call, error: &Error) -> 
         }
         _ => return None,
     };
-    Some(why.to_owned())
+    Some(untried(why.to_owned(), true))
 }
 
 const TRY_AGAIN: &str = "try again, or with another pin source";
@@ -147,6 +165,10 @@ pub(super) fn advice(error: &Error) -> String {
     let kind = match error {
         Error::Pin(error) => Some(error.kind()),
         Error::FollowsAddresses => return "use a pin source that takes real pins".to_owned(),
+        Error::NamespaceWithoutInit => {
+            return "confirm before unshare(CLONE_NEWPID), or give `unshare` the option --fork"
+                .to_owned();
+        }
         Error::Io(_) => None,
     };
     match (kind, error.raw_os_error(), memlock_limit()) {
@@ -181,10 +203,14 @@ mod tests {
     use super::*;
 
     fn failed(step: Step, call: Call, release: &str) -> Finding {
-        let error = Rc::new(io::Error::from_raw_os_error(libc::ENOMEM).into());
+        failed_with(libc::ENOMEM, step, call, release)
+    }
+
+    fn failed_with(errno: i32, step: Step, call: Call, release: &str) -> Finding {
+        let error = Rc::new(io::Error::from_raw_os_error(errno).into());
         let kernel = Kernel::of(release);
         let tried = kernel.interpret(step, Err(Failure::Error(call, error)));
-        tried.unwrap_or_else(|untried| kernel.excuse(step, &untried.why))
+        tried.unwrap_or_else(|untried| kernel.excuse(step, &untried))
     }
 
     #[test]
@@ -213,6 +239,15 @@ mod tests {
     }
 
     #[test]
+    fn a_version_vouches_for_a_shortage_but_not_for_a_refusal() {
+        let found = |errno| failed_with(errno, Step::Remap, Call::Change, "6.12.0");
+        assert!(matches!(found(libc::ENOMEM), Finding::Assumed(_)));
+        for errno in [libc::EINVAL, libc::ENOSYS, libc::EFAULT, libc::EPERM] {
+            assert!(matches!(found(errno), Finding::LeftOut(_)), "{errno}");
+        }
+    }
+
+    #[test]
     fn no_version_excuses_any_other_failure() {
         for (step, call) in [
             (Step::ParentWrites, Call::Map),
@@ -220,6 +255,7 @@ mod tests {
             (Step::TransparentHugePage, Call::Fork),
             (Step::HugetlbPage, Call::ChildLoad),
             (Step::Walk, Call::ChildLoad),
+            (Step::ManyForks, Call::ChildStore),
         ] {
             let found = failed(step, call, "6.12.0");
             assert!(matches!(found, Finding::Blocked(_)), "{step:?}");
@@ -232,8 +268,8 @@ mod tests {
             let kernel = Kernel::of(release);
             [
                 (Step::Protect, needs_a_fork),
+                (Step::SplitMapping, true),
                 (Step::Walk, true),
-                (Step::Remap, true),
             ]
             .map(|(step, forks)| {
                 let found = kernel.interpret(step, Err(Failure::of_protect(forks)));

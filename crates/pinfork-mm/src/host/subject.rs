@@ -32,6 +32,8 @@ pub(super) enum Error {
     Io(#[from] io::Error),
     #[error("the pin source follows addresses instead of holding frames, so it can show nothing")]
     FollowsAddresses,
+    #[error("this process's next child would be the init of a new PID namespace, and end it")]
+    NamespaceWithoutInit,
 }
 
 type Result<T> = std::result::Result<T, Error>;
@@ -41,7 +43,7 @@ impl Error {
         match self {
             Self::Pin(error) => error.raw_os_error(),
             Self::Io(error) => error.raw_os_error(),
-            Self::FollowsAddresses => None,
+            Self::FollowsAddresses | Self::NamespaceWithoutInit => None,
         }
     }
 }

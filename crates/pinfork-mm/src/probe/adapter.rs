@@ -41,18 +41,26 @@ impl<S: Sandbox> Probe<S> {
         Ok(probe)
     }
 
-    /// Whether `MAP_HUGETLB` means anything to the kernel.
+    /// Whether the kernel takes `MAP_HUGETLB`. From outside, ignoring the flag can look just like
+    /// honouring it, so such a kernel is tried on whatever it gives.
     fn finds_hugetlb(&mut self) -> Result<S, bool> {
         let Some(huge) = self.page_size(Backing::Hugetlb) else {
             return Ok(false);
         };
-        let address = match self.mmap(LAUNCHER, 0, 1, hugetlb_flags(huge), NO_FILE) {
-            Err(ProbeError::Call { errno, .. }) => return Ok(errno == ENOMEM),
-            mapped => mapped?,
-        };
-        // The byte took a whole huge page only if less than that cannot be unmapped.
-        let mut unmap = |len| self.call(LAUNCHER, "munmap", number::MUNMAP, [address, len]);
-        Ok(unmap(1).is_err() && unmap(huge as u64).is_ok())
+        match self.mmap(LAUNCHER, 0, huge, hugetlb_flags(huge), NO_FILE) {
+            Err(ProbeError::Call { errno, .. }) => Ok(errno == ENOMEM),
+            mapped => self.munmap(LAUNCHER, mapped?, huge).map(|()| true),
+        }
+    }
+
+    /// Maps `len` bytes at a multiple of `page`, where the kernel would not by itself.
+    fn mmap_aligned(&mut self, seat: usize, len: usize, page: usize, flags: u64) -> Result<S, u64> {
+        let room = self.mmap(seat, 0, len + page, flags, NO_FILE)?;
+        Ok(room.checked_next_multiple_of(page as u64).unwrap_or(room))
+    }
+
+    fn munmap(&mut self, seat: usize, at: u64, len: usize) -> Result<S> {
+        (self.call(seat, "munmap", number::MUNMAP, [at, len as u64])).map(drop)
     }
 
     fn call<const N: usize>(
@@ -126,10 +134,15 @@ impl<S: Sandbox> Subject for Probe<S> {
         let (seat, page) = (process.0, self.page_size(backing).unwrap_or(1));
         match backing {
             Backing::Base => self.mmap(seat, 0, len, MAP_PRIVATE_ANONYMOUS, NO_FILE),
-            Backing::Hugetlb => self.mmap(seat, 0, len, hugetlb_flags(page), NO_FILE),
+            Backing::Hugetlb => match self.mmap(seat, 0, len, hugetlb_flags(page), NO_FILE)? {
+                start if start.is_multiple_of(page as u64) => Ok(start),
+                unaligned => {
+                    self.munmap(seat, unaligned, len)?;
+                    self.mmap_aligned(seat, len, page, hugetlb_flags(page))
+                }
+            },
             Backing::TransparentHuge => {
-                let room = self.mmap(seat, 0, len + page, MAP_PRIVATE_ANONYMOUS, NO_FILE)?;
-                let start = room.checked_next_multiple_of(page as u64).unwrap_or(room);
+                let start = self.mmap_aligned(seat, len, page, MAP_PRIVATE_ANONYMOUS)?;
                 // A kernel that refuses the advice gives what it gives any large mapping.
                 let advice = [start, len as u64, MADV_HUGEPAGE];
                 match self.call(seat, "madvise", number::MADVISE, advice) {

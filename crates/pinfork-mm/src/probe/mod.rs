@@ -88,7 +88,8 @@ pub trait Sandbox {
 
     /// The size of a page. The default is 4 KiB, and 2 MiB for a huge one.
     ///
-    /// A kernel that ignores `MAP_HUGETLB`, or does not know it, need not say so here.
+    /// A kernel that refuses `MAP_HUGETLB` need not say so here. One that ignores it saves some steps
+    /// with `None`.
     fn page_size(&self, backing: Backing) -> Option<usize> {
         Some(match backing {
             Backing::Base => 4 << 10,

@@ -7,7 +7,8 @@ use std::{fs, thread};
 
 use pinfork_mm::host::{self, DevicePin, PinError, PinSource, PinSources, Property, Span};
 use pinfork_mm::{Access, Verdict};
-use pinfork_testkit::run;
+use pinfork_testkit::{Need, require, run};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{again_alone, confirm, has_io_uring, is_alone, sys};
 
@@ -65,6 +66,31 @@ fn it_works_with_sigchld_ignored() {
     alone(|| {
         sys::ignore_sigchld();
         assert_confirmed();
+    });
+}
+
+#[test]
+fn a_limit_on_file_sizes_does_not_kill_it() {
+    alone(|| {
+        let own = getrlimit(Resource::Fsize);
+        for current in [Some(0), Some(4096)] {
+            setrlimit(Resource::Fsize, Rlimit { current, ..own }).unwrap();
+            let found = confirm("io_uring");
+            setrlimit(Resource::Fsize, own).unwrap();
+            assert!(found.verdict().evidence().is_some(), "{found:#?}");
+        }
+    });
+}
+
+#[test]
+fn it_does_not_end_a_new_pid_namespace() {
+    require!(Need::Root);
+    alone(|| {
+        assert!(sys::in_child(|| {
+            sys::unshare_pid_namespace();
+            let verdict = confirm("io_uring").verdict().to_string();
+            verdict.contains("PID namespace") && sys::in_child(|| std::process::id() == 1)
+        }));
     });
 }
 

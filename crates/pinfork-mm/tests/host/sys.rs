@@ -27,6 +27,11 @@ pub(crate) fn ignore_sigchld() {
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
 }
 
+pub(crate) fn unshare_pid_namespace() {
+    // SAFETY: it changes only where later children go.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWPID) }, 0);
+}
+
 /// Whether there is any child at all, living or not.
 pub(crate) fn has_children() -> bool {
     // SAFETY: a null status is allowed.

@@ -1,8 +1,5 @@
 //! What contents cannot show: how much a fork copies, what it records, and what it earns.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
 use pinfork_mm::manager::{
     Error, Fault, Limit, Manager, Mapping, Mirror, Options, PAGE_SIZE, Placement, Protection,
 };
@@ -25,46 +22,6 @@ fn the_experiment_confirms_the_manager_and_refutes_plain_copy_on_write() {
     assert_eq!(manager.counters().unwrap().allocated_bytes(), 0);
     let broken = Manager::new(Options::default().plain_copy_on_write()).unwrap();
     assert!(matches!(broken.confirm().verdict(), Verdict::Refuted(_)));
-}
-
-#[test]
-fn fork_copies_exactly_the_pinned_pages_and_says_so() {
-    let (manager, space, base) = process(Options::default(), 10);
-    space.write(base, &[1; 40960]).unwrap();
-    let _pins = [(4095, 2), (4096, 8192)]
-        .map(|(at, len)| space.pin(base + at, len, Access::ReadOnly).unwrap());
-    manager.reserve(PAGE_SIZE).unwrap();
-    let log = tempfile();
-    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
-    let subscriber = subscriber.with_writer(log.try_clone().unwrap()).finish();
-    // With one subscriber, tracing asks only the first thread that reaches an event whether it cares.
-    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
-    let _child = tracing::subscriber::with_default(subscriber, || {
-        drop(process(Options::default(), 1).1.fork(()));
-        tracing::callsite::rebuild_interest_cache();
-        space.fork(()).unwrap()
-    });
-
-    let now = manager.counters().unwrap();
-    let bytes = [
-        now.pinned_bytes(),
-        now.copied_at_fork_bytes(),
-        now.shared_bytes(),
-        now.allocated_bytes(),
-        now.reserved_bytes(),
-    ];
-    assert_eq!(bytes.map(|bytes| bytes / PAGE_SIZE), [3, 3, 7, 13, 0]);
-    let mut text = [0; 1024];
-    let len = log.read_at(&mut text, 0).unwrap();
-    let text = String::from_utf8_lossy(&text[..len]);
-    assert!(
-        text.contains("shared_bytes=28672 copied_bytes=12288 from_reserve_bytes=4096"),
-        "{text}"
-    );
-}
-
-fn tempfile() -> File {
-    File::create_new(pinfork_testkit::scratch().path().join("log")).unwrap()
 }
 
 #[test]

@@ -19,13 +19,19 @@ use launched::Launched;
 struct ByAddress {
     guest: Launched,
     lacks: Option<Feature>,
+    has_hugetlb: bool,
 }
 
 impl ByAddress {
     fn launch() -> Self {
+        Self::of(Launched::new(|program| Command::new(program)))
+    }
+
+    fn of(guest: Launched) -> Self {
         Self {
-            guest: Launched::new(|program| Command::new(program)),
+            guest,
             lacks: None,
+            has_hugetlb: false,
         }
     }
 }
@@ -55,7 +61,7 @@ impl Sandbox for ByAddress {
         match backing {
             Backing::Base => Some(rustix::param::page_size()),
             Backing::TransparentHuge => Some(2 << 20),
-            _ => None,
+            _ => self.has_hugetlb.then_some(2 << 20),
         }
     }
 
@@ -114,7 +120,13 @@ fn a_kernel_earns_its_1_by_lacking_fork_only_if_the_guest_cannot_fork() {
     require!(Need::Program("strace"));
     let verdict = |guest| {
         let lacks = Some(Feature::Fork);
-        let report = confirm(&mut Probe::new(ByAddress { guest, lacks }).unwrap());
+        let report = confirm(
+            &mut Probe::new(ByAddress {
+                lacks,
+                ..ByAddress::of(guest)
+            })
+            .unwrap(),
+        );
         report.verdict().clone()
     };
     let forks = verdict(Launched::new(|program| Command::new(program)));
@@ -132,4 +144,21 @@ fn a_kernel_earns_its_1_by_lacking_fork_only_if_the_guest_cannot_fork() {
         cannot.evidence().is_some_and(|e| e.is_complete()),
         "{cannot}"
     );
+}
+
+#[test]
+fn hugetlb_is_tried_on_any_kernel_that_takes_the_flag() {
+    require!(Need::Program("strace"));
+    // This one grants the mapping, and would let any part of it be unmapped.
+    let guest = Launched::new(|program| {
+        let mut strace = Command::new("strace");
+        strace.args(["-o/dev/null", "-emmap,munmap", "-einject=munmap:retval=0"]);
+        strace.arg("-einject=mmap:retval=0x40000000").arg(program);
+        strace
+    });
+    let probe = Probe::new(ByAddress {
+        has_hugetlb: true,
+        ..ByAddress::of(guest)
+    });
+    assert_eq!(probe.unwrap().page_size(Backing::Hugetlb), Some(2 << 20));
 }

@@ -8,6 +8,9 @@
 //!
 //! Other threads may have held any lock at the fork, so the child makes only raw system calls.
 
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -60,7 +63,7 @@ impl Child {
             pid: None,
             shared: Mapping::anonymous(size_of::<Mailbox>() + CAPACITY, MapFlags::SHARED)?,
         };
-        let page = page_size();
+        let (page, parent) = (page_size(), process::getpid());
         // The embedder's signal handlers must not run in the child.
         let mask = set_signal_mask(u64::MAX);
         let (flags, none) = (libc::CLONE_FILES as c_ulong, 0 as c_ulong);
@@ -73,7 +76,7 @@ impl Child {
         // SAFETY: the child gets a copy of this stack, and never returns from `serve`.
         let pid = check(unsafe { libc::syscall(libc::SYS_clone, first, second, none, none, none) });
         if let Ok(0) = pid {
-            child.serve(page);
+            child.serve(page, parent);
         }
         set_signal_mask(mask);
         child.pid = pid?.try_into().ok().and_then(Pid::from_raw);
@@ -170,15 +173,19 @@ impl Child {
     }
 
     /// The whole life of the child.
-    fn serve(&self, page: usize) -> ! {
+    fn serve(&self, page: usize, parent: Pid) -> ! {
         let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+        // An orphan would keep all of the caller's descriptors open.
+        if process::getppid().is_some_and(|now| now != parent) {
+            post(&self.mailbox().state, EXIT);
+        }
         // A hugetlb pool that runs dry kills it with SIGBUS, which is not worth a core file.
         let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
         let mailbox = self.mailbox();
         loop {
             match mailbox.state.load(Acquire) {
                 request @ (LOAD | STORE) => post(&mailbox.state, self.copy(request, page)),
-                // The time limit is for a parent that died before PR_SET_PDEATHSIG.
+                // The time limit is for a parent that died unseen, in another PID namespace.
                 idle @ (IDLE | UNMAPPED) if wait(&mailbox.state, idle, PATIENCE) => {}
                 // SAFETY: `_exit` runs nothing of the embedder's.
                 _ => unsafe { libc::_exit(0) },
@@ -212,6 +219,22 @@ impl Drop for Child {
         // Where a filter forbids `kill`, the child still leaves when told to.
         post(&self.mailbox().state, EXIT);
         self.kill();
+    }
+}
+
+/// Whether the next child would be the init of a new PID namespace, as after `unshare(CLONE_NEWPID)`.
+/// Once that has ended, this process could never fork again.
+pub(in crate::host) fn next_child_is_init() -> bool {
+    const NS_GET_PID_FROM_PIDNS: libc::Ioctl = libc::_IOR::<libc::c_int>(0xb7, 6);
+    let link = Path::new("/proc/thread-self/ns/pid_for_children");
+    match File::open(link) {
+        Ok(namespace) => {
+            // SAFETY: the request takes a process id by value.
+            let init = unsafe { libc::ioctl(namespace.as_raw_fd(), NS_GET_PID_FROM_PIDNS, 1) };
+            check(init).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
+        }
+        // Older kernels let no such namespace be opened.
+        Err(error) => error.kind() == io::ErrorKind::NotFound && link.is_symlink(),
     }
 }
 

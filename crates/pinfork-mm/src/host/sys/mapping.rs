@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::NonNull;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
 
 use super::check;
 use super::span::Mapped;
@@ -36,18 +38,32 @@ impl Pinnable {
         Ok(mapping)
     }
 
+    /// Memory that no fork makes copy-on-write, even on a kernel that loses private pins.
+    pub(in crate::host) fn shared(len: usize) -> io::Result<Self> {
+        let mapping = Self(Mapping::anonymous(len, MapFlags::SHARED)?);
+        mapping.keep_pages_small();
+        Ok(mapping)
+    }
+
     /// One transparent huge page of `len` bytes, or an error if the kernel gave ordinary ones.
     pub(in crate::host) fn transparent_huge(len: usize) -> io::Result<Self> {
         let mapping = Self(Mapping::anonymous(2 * len, MapFlags::PRIVATE)?.aligned(len, len));
         mapping.0.advise(Advice::LinuxHugepage)?;
+        // Under `mlockall`, ordinary pages are all there before the touch.
+        let was_resident = mapping.is_resident()?;
         mapping.touch()?;
-        let (start, mut resident) = (mapping.start(), vec![0; len / page_size()]);
-        // SAFETY: `resident` has a byte for each page.
-        check(unsafe { libc::mincore(start, len, resident.as_mut_ptr()) })?;
-        match resident.iter().all(|page| page & 1 == 1) {
+        match mapping.is_resident()? && !was_resident {
             true => Ok(mapping),
             false => Err(io::Error::other("the kernel gave no huge page")),
         }
+    }
+
+    fn is_resident(&self) -> io::Result<bool> {
+        let len = self.0.whole().len();
+        let mut resident = vec![0; len.div_ceil(page_size())];
+        // SAFETY: `resident` has a byte for each page.
+        check(unsafe { libc::mincore(self.start(), len, resident.as_mut_ptr()) })?;
+        Ok(resident.iter().all(|page| page & 1 == 1))
     }
 
     /// One hugetlb page of `len` bytes.
@@ -64,6 +80,10 @@ impl Pinnable {
 
     /// A new file of `contents`.
     pub(in crate::host) fn file(contents: &[u8], sharing: Sharing) -> io::Result<Self> {
+        // Going ahead would kill the process with SIGXFSZ.
+        if (getrlimit(Resource::Fsize).current).is_some_and(|limit| contents.len() as u64 > limit) {
+            return Err(io::Error::from_raw_os_error(libc::EFBIG));
+        }
         let mut file = File::from(memfd_create("pinfork-experiment", MemfdFlags::CLOEXEC)?);
         file.write_all(contents)?;
         let mapping = Self(Mapping::anonymous(contents.len(), MapFlags::PRIVATE)?);
@@ -111,9 +131,11 @@ impl Pinnable {
         );
         // The spare page keeps the moved ones from ever continuing another mapping.
         let (target, len) = (Self::private(part.len() + page_size())?, part.len());
+        // A call that fails may have unmapped the target, so its addresses are then given up.
+        let target = ManuallyDrop::new(target);
         // SAFETY: both ranges are ours, and both are mapped afterwards.
         unsafe { mm::mremap_fixed(part.as_ptr().cast(), len, len, flags, target.start()) }?;
-        Ok(target)
+        Ok(ManuallyDrop::into_inner(target))
     }
 
     fn start(&self) -> *mut libc::c_void {

@@ -34,6 +34,10 @@ impl Plots {
         mapping: &Pages,
         needs: &mut Vec<Need>,
     ) {
+        // It will be refused, and its parts could be millions.
+        if count(&need.pages) > frames.options.get(Limit::Memory) / PAGE_SIZE {
+            return needs.push(need);
+        }
         while !need.pages.is_empty() {
             let goal = (self.free_place(frames, &need.pages))
                 .or_else(|| self.replace(frames, &need.pages, mapping));
@@ -101,5 +105,27 @@ impl Plots {
 impl fmt::Debug for Plots {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Plots").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::manager::Options;
+    use crate::manager::sys::Memory;
+
+    #[test]
+    fn a_need_for_more_than_all_memory_is_not_cut_into_parts() {
+        let options = Options::default().limit(Limit::Memory, 2 * BLOCK * PAGE_SIZE);
+        let frames = Frames::new(Arc::new(Memory::new(2 * BLOCK).unwrap()), options);
+        let (pages, mut needs) = (0..1000 * BLOCK, Vec::new());
+        let need = Need {
+            pages: pages.clone(),
+            ..Need::default()
+        };
+        Plots::default().place(&frames, need, &pages, &mut needs);
+        assert_eq!(needs.len(), 1);
     }
 }

@@ -60,7 +60,7 @@ impl Loopback {
     fn connect(device: &Arc<Device>, address: AhAttr, mtu: c_uint) -> Result<Self, PinError> {
         let f = &device.functions;
         let failed = |call| move |error| PinError::at_setup(call, &error);
-        let buffer = Pinnable::private(BUFFER).and_then(|m| Span::new(Arc::new(m), 0..BUFFER));
+        let buffer = Pinnable::shared(BUFFER).and_then(|m| Span::new(Arc::new(m), 0..BUFFER));
         let buffer = buffer.map_err(failed("mmap"))?;
         let buffer = Registration::with_flags(device, buffer, abi::ACCESS_LOCAL_WRITE | REMOTE)
             .map_err(failed("ibv_reg_mr"))?;
