@@ -20,6 +20,7 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -135,17 +136,28 @@ static void race(long times) {
     puts("0 lost");
 }
 
-static void *wait_in_accept(void *listener) { return (void *)(long)accept((long)listener, NULL, NULL); }
+static atomic_int acceptor, may_accept;
+
+static void *wait_in_accept(void *listener) {
+    acceptor = gettid();
+    while (!may_accept) usleep(1000);
+    return (void *)(long)accept((long)listener, NULL, NULL);
+}
 
 static void reserve(void) {
     struct sockaddr_un address;
     socklen_t len;
     pthread_t thread;
     int listener = listen_on(&address, &len), first = dup(listener);
-    while (dup(listener) < 991) {}
     MUST(!pthread_create(&thread, NULL, wait_in_accept, (void *)(long)listener));
-    /* dup2 fails with EBUSY once the number is reserved. */
-    while (dup2(listener, 992) == 992) close(992), usleep(100000);
+    while (!acceptor) usleep(1000);
+    char path[64], call[32] = "";
+    snprintf(path, sizeof path, "/proc/self/task/%d/syscall", acceptor);
+    int state = open(path, O_RDONLY);
+    while (dup(listener) < 991) {}
+    may_accept = 1;
+    while (atoi(call) != SYS_accept) MUST(!usleep(1000) && pread(state, call, sizeof call - 1, 0) > 0);
+    MUST(dup2(listener, 992) < 0 && errno == EBUSY);
     for (int fd = first; fd < 992; fd++) close(fd);
     ask(100);
 }

@@ -19,4 +19,4 @@ pub use gpu::{cuda_toolkit, stand_in_for_cuda, stand_in_for_gdrcopy};
 pub use need::{Need, available, cannot_run};
 pub use output::{Ran, run};
 pub use tempfile::TempDir;
-pub use tools::{compile, compile_with_conda, conda, fixture, scratch, unpack, vm};
+pub use tools::{compile, compile_with_conda, conda, copy_program, fixture, scratch, unpack, vm};

@@ -72,3 +72,10 @@ pub fn unpack(suite: &str, packages: &[&str]) -> PathBuf {
     let mut command = Command::new(fixture("vm/unpack-from-debian"));
     PathBuf::from(run(command.arg(suite).args(packages)).success().trim_end())
 }
+
+/// Copies a file that is to be executed. With `fs::copy`, another test's fork could inherit the open
+/// copy, and so make it busy.
+#[track_caller]
+pub fn copy_program(from: impl AsRef<Path>, to: impl AsRef<Path>) {
+    run(Command::new("cp").arg(from.as_ref()).arg(to.as_ref())).success();
+}

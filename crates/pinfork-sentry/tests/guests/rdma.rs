@@ -101,8 +101,13 @@ fn copy_rdma_core_tests(copy: &Path) {
     let source = fs::read_to_string(&file).unwrap();
     let next_step = "        with self.assertRaises(PyverbsRDMAError) as ex:\n            self.client.cq.resize(";
     assert_eq!(source.matches(next_step).count(), 1);
-    let paused = format!("        import time; time.sleep(0.3)\n{next_step}");
+    let paused = format!("        import time; [time.sleep(0.01) for _ in range(30)]\n{next_step}");
     fs::write(file, source.replace(next_step, &paused)).unwrap();
+
+    // Many tests choose their sizes and flags at random.
+    let file = copy.join("__init__.py");
+    let source = fs::read_to_string(&file).unwrap();
+    fs::write(file, source + "\nimport random; random.seed(1)\n").unwrap();
 
     run(Command::new("/usr/bin/python3")
         .args(["-m", "compileall"])

@@ -7,7 +7,9 @@ use std::process::{Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use pinfork_testkit::{Need, compile, deny_in, fixture, require, run, scratch, unpack, vm};
+use pinfork_testkit::{
+    Need, compile, copy_program, deny_in, fixture, require, run, scratch, unpack, vm,
+};
 
 use crate::{PINFORK, pinfork};
 
@@ -79,18 +81,14 @@ fn a_command_killed_by_a_signal_is_seen_so() {
 #[test]
 fn signals_reach_the_command() {
     require!(PYTHON);
-    let script = "trap 'echo caught; exit 3' TERM; echo ready; while read -r _; do :; done";
+    let script = "trap 'echo caught; exit 3' TERM; echo ready; while :; do sleep 0.05; done";
     for wrapper in [IN_PLACE, RELAYED] {
         for (signal, rest, code) in [
             (Signal::SIGTERM, "caught\n", Some(3)),
             (Signal::SIGKILL, "", None),
         ] {
             let mut command = under(wrapper, &["sh", "-c", script]);
-            let mut child = command
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()
-                .unwrap();
+            let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
             let mut output = BufReader::new(child.stdout.take().unwrap());
             output.read_line(&mut String::new()).unwrap();
             kill(Pid::from_raw(child.id().cast_signed()), signal).unwrap();
@@ -246,7 +244,7 @@ fn under_yama_a_rootless_daemon_is_still_served() {
         folder.path().join("guest"),
         &["-libverbs"],
     );
-    fs::copy(PINFORK, folder.path().join("pinfork")).unwrap();
+    copy_program(PINFORK, folder.path());
     // This kernel says 1 by itself. Listing no devices shows that pinfork is what answers.
     let script = r#"
         mkfifo -m 666 go answer

@@ -8,7 +8,8 @@ use pinfork_mm::Access;
 use pinfork_mm::host::{PinSources, Property};
 use pinfork_mm::manager::{Manager, Mapping, Mirror, Options, Placement, Protection};
 use pinfork_testkit::{
-    Deny, Need, TempDir, compile, compile_with_conda, deny_in, fixture, require, run, scratch, vm,
+    Deny, Need, TempDir, compile, compile_with_conda, copy_program, deny_in, fixture, require, run,
+    scratch, vm,
 };
 use serde_json::{Value, json};
 
@@ -108,8 +109,7 @@ struct Rootless(TempDir, u32);
 impl Rootless {
     fn new(number: u32) -> Self {
         let folder = scratch();
-        // Not `fs::copy`: a fork by another test would inherit the open file and make it busy.
-        run(Command::new("install").arg(PINFORK).arg(folder.path())).success();
+        copy_program(PINFORK, folder.path());
         Self(folder, 50_000 + 2 * (process::id() % 5_000) + number)
     }
 

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use pinfork_testkit::{Need, Ran, TempDir, compile, deny_in, run, scratch};
+use pinfork_testkit::{Need, Ran, TempDir, compile, copy_program, deny_in, run, scratch};
 
 use crate::PINFORK;
 
@@ -14,8 +14,7 @@ pub(crate) fn stage(name: &str) -> TempDir {
     let source = format!("clients/{name}.c");
     compile(&source, folder.path().join("guest"), &["-libverbs"]);
     deny_in(&folder);
-    // Not `fs::copy`: another test's fork could inherit its descriptor, and make the file busy.
-    run(Command::new("cp").arg(PINFORK).arg(folder.path())).success();
+    copy_program(PINFORK, folder.path());
     folder
 }
 

@@ -140,13 +140,13 @@ fn a_container_that_starts_as_the_agent_is_killed_is_served() {
     let node = Node::new();
     let (profile, agent) = (node.profile(&[]), node.agent(&[]));
     // With these stopped, the handshake is sent and not yet read.
-    let acceptors = node.processes("pinfork-accept");
-    acceptors.iter().for_each(|pid| signal("STOP", pid));
+    let acceptor = node.acceptor();
+    signal("STOP", &acceptor);
     signal("STOP", agent.0.id());
     let mut container = node.start(&profile);
     let started = container.ask("nothing");
     drop(agent);
-    acceptors.iter().for_each(|pid| signal("CONT", pid));
+    signal("CONT", &acceptor);
     assert_eq!(started, "unknown command");
     assert_eq!(container.ask("fork-status"), "UNNEEDED");
 
@@ -164,7 +164,7 @@ fn a_killed_acceptor_is_replaced_and_no_container_is_refused_meanwhile() {
     let node = Node::new();
     let (profile, _agent) = (node.profile(&[]), node.agent(&[]));
     node.image();
-    signal("KILL", node.processes("pinfork-accept").remove(0));
+    signal("KILL", node.acceptor());
     assert_eq!(node.start(&profile).ask("fork-status"), "UNNEEDED");
     assert!(node.log().contains("is started again"));
 }
@@ -224,7 +224,7 @@ fn fifty_containers_at_once_are_all_right_and_leave_nothing() {
     }
     let node = Node::new();
     let (profile, _agent) = (node.profile(&[]), node.agent(&[]));
-    let acceptor = node.processes("pinfork-accept").remove(0);
+    let acceptor = node.acceptor();
     assert_eq!(
         node.run(&profile, &["/guest", "fork-status"]).success(),
         "UNNEEDED\n"

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pinfork_testkit::{compile, run};
+use pinfork_testkit::{compile, copy_program, run};
 use serde_json::{Value, json};
 
 /// A libfabric job that aborts at its fork unless it has heard 1. It needs [`Image::add_efa_job`].
@@ -78,7 +78,7 @@ impl Image {
     fn copy(&self, path: &str) {
         let target: PathBuf = self.0.join(path.trim_start_matches('/'));
         fs::create_dir_all(target.parent().unwrap()).unwrap();
-        fs::copy(path, target).unwrap();
+        copy_program(path, target);
     }
 
     /// A `config.json` for an unprivileged process with namespaces of its own.

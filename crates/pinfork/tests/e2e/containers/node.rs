@@ -112,6 +112,16 @@ impl Node {
         processes.filter(serves).map(pid).collect()
     }
 
+    /// The agent is ready a moment before this process shows its command line.
+    pub(super) fn acceptor(&self) -> String {
+        let mut found = Vec::new();
+        super::wait_until("the acceptor has started", || {
+            found = self.processes("pinfork-accept");
+            found.len() == 1
+        });
+        found.remove(0)
+    }
+
     /// What the agent's folder holds for containers: a socket and a record each.
     pub(super) fn server_files(&self) -> usize {
         fs::read_dir(self.path("run/agent.sock.d")).unwrap().count()

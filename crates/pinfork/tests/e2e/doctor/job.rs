@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use pinfork_testkit::{Need, compile, conda, require, run, scratch, vm};
+use pinfork_testkit::{Need, compile, conda, copy_program, require, run, scratch, vm};
 use serde_json::{Value, json};
 
 use super::diagnose;
@@ -91,7 +91,7 @@ fn a_user_examines_a_rootless_container_with_a_static_libibverbs() {
     ];
     let program = build(folder.path(), &flags);
     let doctor = folder.path().join("pinfork");
-    fs::copy(PINFORK, &doctor).unwrap();
+    copy_program(PINFORK, &doctor);
     let as_nobody = || {
         let mut command = Command::new("setpriv");
         command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]);
@@ -245,7 +245,8 @@ fn a_dead_server_is_the_headline() {
         .flatten()
         .map(|entry| entry.path());
     let server = processes.find(is_its_server).unwrap();
-    let kill = "kill -9 \"${0##*/}\"; while [ -e \"$0/exe\" ]; do sleep 0.01; done";
+    let kill =
+        "kill -9 \"${0##*/}\"; while grep -qs '^State:.[^Z]' \"$0/status\"; do sleep 0.01; done";
     run(Command::new("sh").args(["-c", kill]).arg(server)).success();
     let found = job.diagnose();
     assert_eq!(found["job"]["server"], "dead");
