@@ -103,12 +103,22 @@ fn copies_in_wheels_and_environments_come_first() {
 #[test]
 fn an_image_needs_no_loader_cache() {
     require!(Need::Package("libibverbs1"), Need::UserNamespaces);
-    let script = "mount --bind /dev/null /etc/ld.so.cache && exec \"$0\" \"$@\"";
-    let found = diagnose(
-        Command::new("unshare").args(["-rm", "sh", "-c", script, PINFORK]),
-        &[],
+    // The second image has built its own rdma-core, and has no other.
+    let move_it = format!(
+        "mount -t tmpfs own /usr/local/lib && cd /usr/local/lib && mkdir upper work \
+         && cp -a {DEBIAN}/libibverbs.so.1* . \
+         && mount -t overlay own -o lowerdir={DEBIAN},upperdir=upper,workdir=work {DEBIAN} \
+         && rm {DEBIAN}/libibverbs.so*"
     );
-    assert_eq!(found["rdma_core"]["version"], 44);
+    for (prepare, folder) in [("true", DEBIAN), (&move_it, "/usr/local/lib")] {
+        let script =
+            format!("mount --bind /dev/null /etc/ld.so.cache && {prepare} && exec \"$0\" \"$@\"");
+        let mut image = Command::new("unshare");
+        let found = diagnose(image.args(["-rm", "sh", "-c", &script, PINFORK]), &[]);
+        assert_eq!(found["rdma_core"]["version"], 44);
+        let path = found["rdma_core"]["path"].as_str().unwrap();
+        assert!(path.starts_with(folder), "{path}");
+    }
 }
 
 #[test]
