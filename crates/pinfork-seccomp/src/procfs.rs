@@ -11,7 +11,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use crate::Error;
+use crate::{Error, sys};
 
 const READ: OFlag = OFlag::O_RDONLY.union(OFlag::O_CLOEXEC);
 
@@ -82,7 +82,11 @@ impl Procfs {
     ) -> Option<RawFd> {
         // Not through `recent_folder`, which looks empty if it was that of an earlier thread.
         let link = |fd| readlinkat(&self.root, format!("{thread}/fd/{fd}").as_str());
-        numbers.find(|&fd| link(fd) == Err(Errno::ENOENT))
+        // A miss in `/proc` also evicts the entry that `socket_inode` is about to need, and the two
+        // are a tenth of a query. But a kernel may lack kcmp, and Docker's profile denies it.
+        numbers.find(|&fd| {
+            sys::has_file(thread, fd).map_or_else(|_| link(fd) == Err(Errno::ENOENT), |has| !has)
+        })
     }
 
     /// The inode of the socket that `thread` has open as `fd`, if it is one.

@@ -96,6 +96,18 @@ pub(crate) fn unread_memory(socket: BorrowedFd<'_>) -> nix::Result<usize> {
     Ok(bytes.try_into().unwrap_or(0))
 }
 
+/// Whether `thread` has a file open as `fd`.
+pub(crate) fn has_file(thread: Pid, fd: RawFd) -> nix::Result<bool> {
+    const KCMP_FILE: libc::c_long = 0;
+    let (thread, fd) = (libc::c_long::from(thread.as_raw()), libc::c_long::from(fd));
+    // SAFETY: this comparison takes only numbers.
+    match Errno::result(unsafe { libc::syscall(libc::SYS_kcmp, thread, thread, KCMP_FILE, fd, fd) })
+    {
+        Err(Errno::EBADF) => Ok(false),
+        compared => compared.map(|_| true),
+    }
+}
+
 /// Returns the RLIMIT_NOFILE of `thread`, and in the same step replaces it if given a `new` one.
 /// rustix's `prlimit` cannot only read.
 pub(crate) fn swap_file_limit(thread: Pid, new: Option<libc::rlimit>) -> nix::Result<libc::rlimit> {
