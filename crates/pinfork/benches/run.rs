@@ -43,7 +43,8 @@ fn main() {
     });
 }
 
-/// Takes turns, so that both sides meet the same noise, and prints the medians.
+/// Takes turns, so that both sides meet the same noise, and prints the medians. The ratio is taken
+/// within each turn, since a machine's speed can change more from turn to turn than the sides differ.
 fn compare(
     label: &str,
     target: &str,
@@ -51,12 +52,14 @@ fn compare(
     ours: impl Fn() -> f64,
     base: impl Fn() -> f64,
 ) {
-    let samples: (Vec<f64>, Vec<f64>) = (0..turns).map(|_| (ours(), base())).unzip();
-    let [ours, base] = [samples.0, samples.1].map(|mut times| {
-        times.sort_by(f64::total_cmp);
-        times[turns / 2] / 1000.0
-    });
-    let ratio = ours / base;
+    let samples: Vec<(f64, f64)> = (0..turns).map(|_| (ours(), base())).collect();
+    let median = |figure: fn(&(f64, f64)) -> f64| {
+        let mut figures: Vec<f64> = samples.iter().map(figure).collect();
+        figures.sort_by(f64::total_cmp);
+        figures[turns / 2]
+    };
+    let (ours, base) = (median(|t| t.0 / 1000.0), median(|t| t.1 / 1000.0));
+    let ratio = median(|(ours, base)| ours / base);
     println!("| {label} | {ours:.3} µs | {base:.3} µs | {ratio:.2} | {target} |");
 }
 
