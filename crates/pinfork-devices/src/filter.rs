@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use pinfork_provider::Device;
 
+use crate::monitor::{HostEvent, REGISTER, UNREGISTER};
+
 type Test = Box<dyn Fn(&Device) -> bool + Send + Sync>;
 
 #[derive(Default)]
@@ -12,6 +14,9 @@ pub(crate) struct Filter {
     /// The index and the GUID of each device that passed by name, which it may since have lost.
     /// An index alone will not do, since they start again when `ib_core` is reloaded.
     followed: BTreeSet<(u32, u64)>,
+    /// The indices of those that were registered under an allowed name, and have not been read yet.
+    /// udev may rename one first.
+    arrived: BTreeSet<u32>,
     tests: Vec<Test>,
 }
 
@@ -20,6 +25,7 @@ impl Filter {
         names.retain(|name| self.allows_name(name));
         self.names = Some(names);
         self.followed.clear();
+        self.arrived.clear();
     }
 
     pub(crate) fn narrow(&mut self, test: Test) {
@@ -28,6 +34,19 @@ impl Filter {
 
     pub(crate) fn follow(&mut self, devices: &[Device]) {
         self.followed = devices.iter().map(identity).collect();
+        for device in devices {
+            self.arrived.remove(&device.index());
+        }
+    }
+
+    pub(crate) fn note(&mut self, event: &HostEvent) {
+        match (&event.device, event.kind) {
+            (Some((index, name)), Some(REGISTER)) if self.allows_name(name) => {
+                self.arrived.insert(*index);
+            }
+            (Some((index, _)), Some(REGISTER | UNREGISTER)) => _ = self.arrived.remove(index),
+            _ => {}
+        }
     }
 
     pub(crate) fn has_names(&self) -> bool {
@@ -43,7 +62,9 @@ impl Filter {
     }
 
     pub(crate) fn by_name(&self, device: &Device) -> bool {
-        self.allows_name(device.name()) || self.followed.contains(&identity(device))
+        self.allows_name(device.name())
+            || self.followed.contains(&identity(device))
+            || self.arrived.contains(&device.index())
     }
 
     pub(crate) fn by_tests(&self, device: &Device) -> bool {
@@ -57,4 +78,29 @@ impl Filter {
 
 fn identity(device: &Device) -> (u32, u64) {
     (device.index(), device.node_guid())
+}
+
+#[cfg(test)]
+mod tests {
+    use pinfork_nldev::Messages;
+
+    use super::*;
+    use crate::recording::steps;
+
+    #[test]
+    fn a_device_that_is_renamed_before_it_is_first_read_stays_in_view() {
+        let steps = steps("6.12");
+        let datagrams = steps.iter().flat_map(|step| &step.datagrams);
+        let mut events = datagrams
+            .flat_map(|each| Messages::new(each))
+            .filter_map(HostEvent::new);
+        let arrival = events.find(|event| event.kind == Some(REGISTER)).unwrap();
+        let (index, name) = arrival.device.clone().unwrap();
+        for (only, is_seen) in [(name, true), ("another".into(), false)] {
+            let mut filter = Filter::default();
+            filter.only([only].into());
+            filter.note(&arrival);
+            assert_eq!(filter.allows(&Device::new(index, "renamed")), is_seen);
+        }
+    }
 }

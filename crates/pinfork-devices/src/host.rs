@@ -132,13 +132,18 @@ impl Host {
         if inventory.devices().is_empty() {
             return Ok(inventory);
         }
-        if hides_some && !std::mem::replace(&mut self.has_warned_of_sysfs, true) {
+        if !hides_some {
+            return Ok(inventory.into_unlisted());
+        }
+        // Only a list of ours can hide a card, since libibverbs would find them all in sysfs.
+        if !std::mem::replace(&mut self.has_warned_of_sysfs, true) {
             tracing::warn!(
-                "no device can be hidden by name: only sysfs lists them here, and libibverbs reads \
-                 that itself. To hide one, do not give the guest its node under /dev/infiniband"
+                "only sysfs lists the devices here, so those that are not hidden get guessed \
+                 indices, and librdmacm may not find them. If the job needs it, hide a device by \
+                 not giving the guest its node under /dev/infiniband, and not by name"
             );
         }
-        Ok(inventory.into_unlisted())
+        Ok(inventory)
     }
 }
 

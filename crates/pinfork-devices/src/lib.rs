@@ -22,6 +22,7 @@
 //!
 //! Where only sysfs shows the cards, no index is known. The inventory is then
 //! [unlisted](pinfork_provider::Inventory::unlisted), and the guests' libibverbs reads sysfs too.
+//! But if [`Devices::only`] hides a card there, the others are listed with guessed indices.
 //!
 //! [`Netlink`] asks the host's kernel directly, for example what it says of copy-on-fork.
 

@@ -10,6 +10,11 @@ use pinfork_provider::Event;
 
 use crate::netlink::Netlink;
 
+/// Of Linux's `rdma_nl_notify_event_type`.
+pub(crate) const REGISTER: u8 = 0;
+pub(crate) const UNREGISTER: u8 = 1;
+pub(crate) const RENAME: u8 = 4;
+
 /// Taken in one call. The descriptor stays readable if there are more.
 const MAX_BATCH: usize = 4096;
 /// `NLMSG_GOODSIZE` is less.

@@ -5,12 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pinfork_provider::{Device, Event, Inventory};
 
 use crate::filter::Filter;
-use crate::monitor::HostEvent;
-
-/// Of Linux's `rdma_nl_notify_event_type`.
-const REGISTER: u8 = 0;
-const UNREGISTER: u8 = 1;
-const RENAME: u8 = 4;
+use crate::monitor::{HostEvent, REGISTER, RENAME, UNREGISTER};
 
 /// The devices that guests have been told of, until they are told that one is gone.
 ///

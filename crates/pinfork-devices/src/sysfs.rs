@@ -34,7 +34,7 @@ impl Sysfs {
         exists("class/infiniband") == Some(false) && exists("class") == Some(true)
     }
 
-    /// The devices whose names `keep` accepts. sysfs has no indices, so theirs only give an order.
+    /// The devices whose names `keep` accepts. sysfs has no indices, so each gets its place among all.
     pub(crate) fn read(
         &self,
         detail: Detail,
@@ -53,13 +53,13 @@ impl Sysfs {
 
     fn devices(&self, mut keep: impl FnMut(&str) -> bool) -> Result<Vec<Device>, Error> {
         let class = self.root.join("class/infiniband");
-        let mut names = list(&class).map_err(|error| Error::Sysfs(class.clone(), error))?;
-        names.retain(|name| keep(name));
-        let kept = names.iter().collect();
+        let names = list(&class).map_err(|error| Error::Sysfs(class.clone(), error))?;
+        let names: Vec<_> = (0..).zip(names).filter(|(_, name)| keep(name)).collect();
+        let kept = names.iter().map(|(_, name)| name).collect();
         let mut nodes = self.nodes("infiniband_verbs", &["uverbs"], &kept);
         nodes.extend(self.nodes("infiniband_mad", &["umad", "issm"], &kept));
         let mut devices = Vec::new();
-        for (index, name) in (0..).zip(names) {
+        for (index, name) in names {
             let node = |kind, port| nodes.get(&(kind, name.clone(), port)).cloned();
             let folder = class.join(&name);
             let numbers = port_numbers(&folder);

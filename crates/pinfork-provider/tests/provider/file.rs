@@ -108,8 +108,25 @@ fn a_name_suggests_the_driver_and_the_protocol_that_linux_and_udev_give_it() {
 #[test]
 fn only_what_no_other_port_shows_makes_a_port_infiniband() {
     let zeros = json!({"sm_lid": 0, "lid": "0x0", "lmc": "0x01", "cap_flags": "0x04010000"});
+    let intel = json!([{"lid": 1, "sm_lid": 0}]);
+    let disabled =
+        json!([{"lid": 0, "sm_lid": 0, "cap_flags": "0x2651e848", "phys_state": "disabled"}]);
     for (mut entry, ports, protocol) in [
         (json!({"name": "rdmap16s27"}), json!([zeros]), None),
+        (json!({"name": "mlx5_0"}), disabled, Some("ib")),
+        (json!({"name": "mlx5_0"}), intel.clone(), Some("ib")),
+        (json!({"name": "irdma0"}), intel.clone(), Some("roce")),
+        (json!({"name": "rocep59s0f0"}), intel.clone(), Some("roce")),
+        (
+            json!({"name": "a", "node_type": "rnic"}),
+            intel.clone(),
+            Some("iw"),
+        ),
+        (
+            json!({"name": "a", "protocol": "roce"}),
+            intel,
+            Some("roce"),
+        ),
         (
             json!({"name": "mlx5_6"}),
             json!([zeros, zeros]),

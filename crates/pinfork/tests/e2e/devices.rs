@@ -117,8 +117,13 @@ fn cards_that_only_sysfs_shows_are_left_to_sysfs_and_get_no_invented_index() {
         "{table}"
     );
 
-    let only = on_host(&["--only", "mlx5_1"]);
-    assert!(only.stderr.contains("no device can be hidden"), "{only:?}");
+    let only = on_host(&["--only", "mlx5_1", "--", "rdma", "dev"]);
+    assert!(only.stderr.contains("guessed indices"), "{only:?}");
+    let only = only.success();
+    assert!(
+        only.starts_with("1: mlx5_1:") && only.lines().count() == 1,
+        "{only}"
+    );
     let unknown = on_host(&["--only", "mlx5_2"]).stderr;
     assert!(
         unknown.contains("the devices are mlx5_0, mlx5_1"),
