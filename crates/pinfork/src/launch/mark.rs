@@ -3,7 +3,8 @@
 //! Linux shows that a process has a filter, but not whose, and a dead supervisor leaves no trace. So
 //! the guest carries a mark that children inherit, that anyone may read, and that is neither in its
 //! environment nor among its limits: its `coredump_filter` asks for private DAX pages but not for
-//! shared ones. Hardly any process has such pages, and neither the default nor "all" asks for that.
+//! shared ones. Hardly any process has such pages, and of the values that people set, only 0xff, which
+//! is no mark, asks for that.
 
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
@@ -62,7 +63,9 @@ pub(super) fn set() {
 /// `None` unless `process` is a guest of `run`. It only reads `/proc`.
 pub(crate) fn server_of(process: u32) -> Option<Server> {
     let ancestors = iter::successors(Some(process), |&process| parent(process));
-    let eldest_guest = ancestors.take_while(|&process| is_marked(process)).last()?;
+    // A filter is inherited for good, but a guest can overwrite its mark.
+    let filtered = ancestors.take_while(|&process| is_filtered(process));
+    let eldest_guest = filtered.filter(|&process| is_marked(process)).last()?;
     let its_parent = parent(eldest_guest);
     if let Some(server) = its_parent.filter(|&parent| is_server(parent)) {
         return Some(Server::alive(server));
@@ -87,8 +90,11 @@ pub(crate) fn server_of(process: u32) -> Option<Server> {
 
 fn is_marked(process: u32) -> bool {
     let filter = coredump_filter(&process.to_string()).unwrap_or(0);
-    filter & (PRIVATE_DAX | SHARED_DAX) == PRIVATE_DAX
-        && field(process, "status", "Seccomp:").as_deref() == Some("2")
+    filter & (PRIVATE_DAX | SHARED_DAX) == PRIVATE_DAX && filter != 0xff
+}
+
+fn is_filtered(process: u32) -> bool {
+    field(process, "status", "Seccomp:").as_deref() == Some("2")
 }
 
 fn coredump_filter(process: &str) -> Option<u32> {

@@ -48,6 +48,12 @@ impl Findings {
                  so the doctor cannot tell whether that lives.",
                 ["Examine the job's first process if that still runs, as root if root started it.".into()],
             )
+        } else if self.is_supervised() && self.job.as_ref().is_some_and(|job| !job.is_filtered) {
+            advice(
+                "The doctor runs under pinfork and this job does not, so it cannot tell what the \
+                 job hears.",
+                ["Run the doctor outside `pinfork run`, and on the host.".into()],
+            )
         } else if self.hears.is_1() {
             self.when_hearing_1()
         } else {
@@ -94,10 +100,17 @@ impl Findings {
         let is_pressed = |job: &Job| job.mappings.is_near_limit() || job.memlock.is_near_limit();
         let conclusion = match &self.job {
             Some(job) if is_pressed(job) => "This job hears 1, but is close to one of its limits.",
+            Some(_) if self.libraries.has_unread => {
+                "This job hears 1, but has mapped code that the doctor could not read."
+            }
             Some(_) => "This job hears 1, and nothing needs doing.",
             None => "Programs hear 1, and nothing needs doing.",
         };
         let hint = match &self.job {
+            Some(_) if self.libraries.has_unread => Some(
+                "That may be a libfabric that never asks, so keep any fork variable. If the file has \
+                 been deleted or replaced, root can still read it: run this as root.",
+            ),
             Some(_) if self.libraries.verbs.is_empty() => Some(
                 "It has mapped no libibverbs so far. If it is a launcher, examine one of its workers.",
             ),
@@ -218,7 +231,7 @@ impl Findings {
         let all_ask = !self.libraries.has_unread
             && (self.libraries.verbs.iter()).all(|verbs| verbs.asks == Some(true));
         let otherwise = match (variable, &self.job) {
-            (Some(name), Some(_)) if all_ask => format!(
+            (Some(name), Some(job)) if all_ask && self.is_sure_to_hear(job) => format!(
                 " Or unset {name}, which this process's libraries do not need, unless it loads more \
                  later or passes it to a process with older ones."
             ),
@@ -232,6 +245,11 @@ impl Findings {
              later: older ones, as {} may be, hide registered memory from children even after a 1.{otherwise}",
             verbs.path.display()
         ))
+    }
+
+    /// Whether nothing that we cannot see, such as a profile that denies the socket, can be in the way.
+    fn is_sure_to_hear(&self, job: &Job) -> bool {
+        (job.server.is_some() || !job.is_filtered) && !self.hears_is_inferred
     }
 
     fn about_limits(&self) -> impl Iterator<Item = String> {

@@ -57,7 +57,7 @@ pub(super) struct Findings {
     pub(super) job: Option<Job>,
     /// The rest are about the job if there is one, and otherwise about one started from here.
     pub(super) hears: Answer,
-    /// Whether `hears` is our own namespace's answer, since we may not enter the job's.
+    /// Whether `hears` is our own answer, since we cannot ask from where the job is.
     pub(super) hears_is_inferred: bool,
     pub(super) libraries: Libraries,
     pub(super) variables: Vec<Variable>,
@@ -66,12 +66,17 @@ pub(super) struct Findings {
 impl Findings {
     pub(super) fn gather(sources: &PinSources, mut job: Option<Job>) -> Self {
         let answer = Answer::through(Netlink::open());
+        let run_obstacle = pinfork_seccomp::probe().err();
         let heard = job.as_ref().map(|job| match job.server {
             Some(Server::Answers(answer)) => Some(Answer::Says(answer)),
             Some(Server::Dead) => Some(Answer::Silent("its pinfork server has died".into())),
             Some(Server::Unknown) => {
                 Some(Answer::Silent("its pinfork server cannot be found".into()))
             }
+            // Every socket of ours is then answered by our own server, which it may or may not share.
+            _ if has_listener(run_obstacle.as_ref()) => (!job.is_filtered).then(|| {
+                Answer::Silent("the doctor is under a pinfork that the job is not".into())
+            }),
             Some(Server::StepsAside) | None => job.netlink().map(Answer::through),
         });
         let (libraries, variables) = match &mut job {
@@ -89,7 +94,7 @@ impl Findings {
             hears_is_inferred: matches!(heard, Some(None)),
             hears: heard.flatten().unwrap_or_else(|| answer.clone()),
             answer,
-            run_obstacle: pinfork_seccomp::probe().err(),
+            run_obstacle,
             host: host::confirm_thoroughly(sources),
             job,
             libraries,
@@ -99,10 +104,7 @@ impl Findings {
 
     /// Whether this process has a seccomp listener, so that its answer may be another pinfork's.
     pub(super) fn is_supervised(&self) -> bool {
-        matches!(
-            self.run_obstacle,
-            Some(pinfork_seccomp::Error::ListenerInUse)
-        )
+        has_listener(self.run_obstacle.as_ref())
     }
 
     /// gVisor makes up its kernel's build date, and it is always the same.
@@ -118,6 +120,10 @@ impl Findings {
         let causes = anyhow::Chain::new(self.run_obstacle.as_ref()?).map(ToString::to_string);
         Some(causes.collect::<Vec<_>>().join(": "))
     }
+}
+
+fn has_listener(run_obstacle: Option<&pinfork_seccomp::Error>) -> bool {
+    matches!(run_obstacle, Some(pinfork_seccomp::Error::ListenerInUse))
 }
 
 /// One word for an outcome, and what there is to add.

@@ -30,6 +30,8 @@ pub(super) struct Job {
     pub(super) mappings: Usage,
     /// In bytes.
     pub(super) memlock: Usage,
+    /// Whether it has a seccomp filter, which may keep it from asking.
+    pub(super) is_filtered: bool,
     pub(super) server: Option<Server>,
 }
 
@@ -100,6 +102,7 @@ impl Job {
                 .filter(|line| !line.is_empty())
         };
         let most_mappings = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+        let is_filtered = number_after("Seccomp:", &status) == Some(FILTERED);
         Ok(Self {
             pid,
             name: text("comm")?.trim_end().to_owned(),
@@ -115,9 +118,8 @@ impl Job {
                 limit: number_after("Max locked memory", &text("limits")?),
                 is_exempt: may_lock_any_amount(&status, &text("uid_map").unwrap_or_default()),
             },
-            server: (number_after("Seccomp:", &status) == Some(FILTERED))
-                .then(|| Server::of(pid))
-                .flatten(),
+            is_filtered,
+            server: is_filtered.then(|| Server::of(pid)).flatten(),
         })
     }
 

@@ -48,6 +48,7 @@ pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>) -> Value {
         "rdma_core": libraries.verbs.first().map(verbs),
         "libibverbs": libraries.verbs.iter().map(verbs).collect::<Value>(),
         "libfabric": libraries.fabric.iter().map(fabric).collect::<Value>(),
+        "has_unread_code": libraries.has_unread,
         "environment": variables.collect::<Map<_, _>>(),
         "job": findings.job.as_ref().map(|found| job(findings, found)),
         "gpu": gpu.map(GpuFindings::json),

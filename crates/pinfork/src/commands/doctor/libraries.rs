@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{Read, Seek};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use elf::ElfStream;
@@ -47,7 +47,7 @@ pub(super) struct Fabric {
 pub(super) struct Libraries {
     pub(super) verbs: Vec<Verbs>,
     pub(super) fabric: Vec<Fabric>,
-    /// Whether a file could not be opened, which may then be either library.
+    /// Whether a file could not be read, which may then be either library.
     pub(super) has_unread: bool,
 }
 
@@ -55,13 +55,16 @@ impl Libraries {
     /// Adds the file that its user calls `path`, and that we can read at `source` if at all.
     pub(super) fn add(&mut self, path: &Path, source: Option<&Path>) {
         let mut file = source.and_then(open);
-        self.has_unread |= file.is_none();
-        let symbols = file.as_mut().and_then(Symbols::read).unwrap_or_default();
+        let symbols = file.as_mut().and_then(Symbols::read);
+        self.has_unread |= symbols.is_none() && file.as_ref().is_none_or(is_elf);
+        let symbols = symbols.unwrap_or_default();
         let may_be_fabric = symbols.fabric || symbols.may_hold_fabric;
         let version = release_in_name(path);
         if !(symbols.verbs || may_be_fabric || version.is_some()) {
             return;
         }
+        let size = file.as_ref().and_then(|file| file.metadata().ok());
+        self.has_unread |= size.is_some_and(|file| file.len() > READ_LIMIT);
         let text = file.and_then(text).unwrap_or_default();
         if symbols.verbs || version.is_some() {
             let by_name = |since| version.map(|version| version >= since);
@@ -115,6 +118,12 @@ fn open(path: &Path) -> Option<File> {
         .custom_flags(flags)
         .open(path)
         .ok()
+}
+
+/// A compiler that runs inside the job maps other files as code.
+fn is_elf(file: &File) -> bool {
+    let mut magic = [0; 4];
+    file.read_exact_at(&mut magic, 0).is_ok() && magic == elf::abi::ELFMAGIC
 }
 
 fn text(mut file: File) -> Option<String> {

@@ -16,8 +16,11 @@ pub(super) fn libraries() -> Libraries {
         .collect::<Vec<_>>();
     let (own, folders) = (python_folders(), loader_folders());
     for name in ["libibverbs", "libfabric"] {
-        paths.extend(own.iter().filter_map(|folder| copy_in(folder, name)));
+        let either = |folder: &PathBuf| copy_in(folder, name).or_else(|| renamed_in(folder, name));
+        paths.extend(own.iter().filter_map(either));
         paths.extend(folders.iter().find_map(|folder| copy_in(folder, name)));
+        let listed = listed("LD_LIBRARY_PATH");
+        paths.extend(listed.iter().filter_map(|folder| renamed_in(folder, name)));
     }
     let (mut libraries, mut seen) = (Libraries::default(), Vec::new());
     for path in paths.iter().filter_map(|path| path.canonicalize().ok()) {
@@ -29,14 +32,17 @@ pub(super) fn libraries() -> Libraries {
     libraries
 }
 
-/// The library under its own name, or under the one that a wheel gives it.
 fn copy_in(folder: &Path, name: &str) -> Option<PathBuf> {
-    let plain = Some(folder.join(format!("{name}.so.1"))).filter(|path| path.exists());
+    Some(folder.join(format!("{name}.so.1"))).filter(|path| path.exists())
+}
+
+/// The library under the name that a wheel gives it. Only that wheel's programs load it.
+fn renamed_in(folder: &Path, name: &str) -> Option<PathBuf> {
     let is_renamed = |file: &str| {
         let rest = file.strip_prefix(name).unwrap_or_default();
         rest.starts_with('-') && rest.contains(".so")
     };
-    plain.or_else(|| entries(folder, is_renamed).pop())
+    entries(folder, is_renamed).pop()
 }
 
 /// In the loader's order.

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use pinfork_testkit::{Need, compile, conda, copy_program, require, run, scratch, vm};
+use pinfork_testkit::{Need, compile, conda, copy_program, deny_in, require, run, scratch, vm};
 use serde_json::{Value, json};
 
 use super::diagnose;
@@ -172,6 +172,66 @@ fn a_job_is_advised_on_its_own_libraries() {
             "{found:#}"
         );
     }
+}
+
+#[test]
+fn a_variable_stays_unless_the_job_is_sure_to_hear_1_and_all_its_code_was_read() {
+    require!(Need::Package("libibverbs1"));
+    let folder = scratch();
+    let (program, deny) = (build(folder.path(), &[]), deny_in(&folder));
+    let served = [PINFORK, "run", "--always-serve", "--"];
+    let start = |wrapper: &[&str], libraries: &[&Path]| {
+        let mut command = Command::new("env");
+        command.arg("RDMAV_FORK_SAFE=1").args(wrapper).arg(&program);
+        Job::start(command.arg("libibverbs.so.1").args(libraries))
+    };
+    let advises_unsetting = |found: &Value| found["next_steps"].to_string().contains("unset");
+    assert!(advises_unsetting(&start(&served, &[]).diagnose()));
+
+    // The doctor hears its own server, and these jobs hear nothing.
+    for (wrapper, answer) in [
+        (&[][..], Value::Null),
+        (&[&deny, "netlink-rdma", "--"], json!(1)),
+    ] {
+        let job = start(wrapper, &[]);
+        let found = diagnose(pinfork(&served[1..]).arg(PINFORK), &["--pid", &job.pid]);
+        let hears = &found["job"]["hears"];
+        assert_eq!(
+            (&hears["answer"], &hears["inferred"]),
+            (&answer, &json!(!answer.is_null()))
+        );
+        assert!(!advises_unsetting(&found), "{found:#}");
+    }
+
+    // The loader needs no section headers, which these fields describe.
+    let mut library = fs::read(format!("{DEBIAN}/libm.so.6")).unwrap();
+    library[40..48].fill(0);
+    library[60..64].fill(0);
+    let bare = folder.path().join("bare.so");
+    fs::write(&bare, library).unwrap();
+    let found = start(&served, &[&bare]).diagnose();
+    assert_eq!(found["has_unread_code"], true);
+    assert!(found["conclusion"].to_string().contains("could not read"));
+    assert!(!advises_unsetting(&found), "{found:#}");
+}
+
+#[test]
+fn a_jobs_own_coredump_filter_neither_invents_nor_hides_a_server() {
+    let folder = scratch();
+    let (program, deny) = (build(folder.path(), &[]), deny_in(&folder));
+    let server = |wrapper: &[&str], script: &str| {
+        let mut command = Command::new("env");
+        command
+            .args(wrapper)
+            .args(["sh", "-c", script])
+            .arg(&program);
+        Job::start(&mut command).diagnose()["job"]["server"].take()
+    };
+    let all = "echo 0xff >/proc/self/coredump_filter; exec \"$0\"";
+    assert_eq!(server(&[&deny, "io_uring", "--"], all), Value::Null);
+    let in_a_child = format!("({all}); exit");
+    let served = [PINFORK, "run", "--always-serve", "--"];
+    assert_eq!(server(&served, &in_a_child), "serving");
 }
 
 #[test]

@@ -101,6 +101,17 @@ fn copies_in_wheels_and_environments_come_first() {
 }
 
 #[test]
+fn a_renamed_copy_on_the_loaders_path_hides_no_other() {
+    require!(Need::Package("libibverbs1"));
+    let folder = scratch();
+    let renamed = folder.path().join("libibverbs-3fa1c2d4.so.1.14.48.0");
+    fs::copy(format!("{DEBIAN}/libibverbs.so.1"), renamed).unwrap();
+    let found = diagnose(pinfork(&[]).env("LD_LIBRARY_PATH", folder.path()), &[]);
+    let versions = [0, 1].map(|copy| &found["libibverbs"][copy]["version"]);
+    assert_eq!(versions, [44, 48]);
+}
+
+#[test]
 fn an_image_needs_no_loader_cache() {
     require!(Need::Package("libibverbs1"), Need::UserNamespaces);
     // The second image has built its own rdma-core, and has no other.
