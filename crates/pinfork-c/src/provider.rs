@@ -48,9 +48,15 @@ impl Provider {
         })
     }
 
-    /// Ties it to `subject`, and lets `report` decide what it says. Returns why, if that is 0.
-    pub(crate) fn heed(&self, subject: &Identity, report: &Report) -> Result<Option<String>> {
+    /// Ties it to `subject`, and lets the `experiment` decide what it says. Returns why, if that is 0.
+    pub(crate) fn confirm(
+        &self,
+        subject: &Identity,
+        experiment: impl FnOnce() -> Result<Report>,
+    ) -> Result<Option<String>> {
+        // First, so that another subject's 1 outlasts neither the experiment nor a failure to start it.
         self.inner.tie_to(subject)?;
+        let report = experiment()?;
         if let Some(earlier) = self.inner.evidence()? {
             earlier.withdraw();
         }
@@ -98,8 +104,8 @@ impl Provider {
     }
 
     pub(crate) fn confirm_host(&self) -> Result<Option<String>> {
-        let found = pinfork_mm::host::confirm(&Default::default());
-        self.heed(&Identity::HOST, found.report())
+        let found = || pinfork_mm::host::confirm(&Default::default());
+        self.confirm(&Identity::HOST, || Ok(found().report().clone()))
     }
 
     /// Returns the descriptor that says when to do this again.

@@ -1,7 +1,7 @@
 //! A guest's open `/dev/infiniband/uverbsN`.
 
 use std::fmt;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use pinfork_provider::Errno;
@@ -9,8 +9,9 @@ use pinfork_provider::Errno;
 use crate::abi::VERBS_IOCTL;
 use crate::call::Call;
 use crate::context::{Context, Made};
+use crate::limits::Charge;
 use crate::translate::translate;
-use crate::{PinMemory, Process};
+use crate::{Limit, PinMemory, Process};
 
 /// An open device, whose methods are the guest's system calls. A clone is a `dup`, or the copy
 /// that a forked child gets. Any thread may call it, and no call waits for an event.
@@ -22,6 +23,18 @@ use crate::{PinMemory, Process};
 pub struct DeviceFile {
     context: Arc<Context>,
     opener: u64,
+}
+
+/// One mapping. It counts as an object, since it keeps a queue's memory even once that is destroyed.
+struct Queue {
+    context: Arc<Context>,
+    _charge: Charge,
+}
+
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.context.as_fd()
+    }
 }
 
 impl DeviceFile {
@@ -81,7 +94,10 @@ impl DeviceFile {
     /// A private mapping gets `EINVAL`, since a store would part it from the queue.
     pub fn mmap(&self, flags: i32) -> Result<Arc<dyn AsFd + Send + Sync>, Errno> {
         match flags & libc::MAP_TYPE {
-            libc::MAP_SHARED | libc::MAP_SHARED_VALIDATE => Ok(self.context.clone()),
+            libc::MAP_SHARED | libc::MAP_SHARED_VALIDATE => Ok(Arc::new(Queue {
+                context: self.context.clone(),
+                _charge: self.context.budget.charge(Limit::Objects, 1)?,
+            })),
             _ => Err(Errno::EINVAL),
         }
     }

@@ -12,8 +12,8 @@ pub enum Limit {
     /// Open devices and event files, each of which is a descriptor of this process: 512 unless
     /// set. Past it, `ENFILE`.
     Files,
-    /// Protection domains, regions, windows, address handles and queues: 65,536 unless set. Past
-    /// it, `ENOMEM`.
+    /// Protection domains, regions, windows, address handles, queues and mappings of queues: 65,536
+    /// unless set. Past it, `ENOMEM`.
     Objects,
     /// Registered bytes, in whole pages of 4 KiB for each registration: 64 GiB unless set. Past
     /// it, `ENOMEM`.

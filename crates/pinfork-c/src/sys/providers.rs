@@ -148,18 +148,15 @@ pub unsafe extern "C" fn pinfork_provider_confirm_manager(
 ) -> c_int {
     let body = |message: &mut String| {
         // SAFETY: the embedder's pointers are as the header says.
-        let (provider, manager) = unsafe {
-            (
-                shared(provider, "provider")?,
-                structure(manager, "manager")?,
-            )
+        let provider = unsafe { shared(provider, "provider") }?;
+        let experiment = || {
+            // SAFETY: as above.
+            let manager = unsafe { structure(manager, "manager") }?;
+            // SAFETY: so are its callbacks.
+            Ok(unsafe { Callbacks::new(manager, provider.manager.clone()) }?.confirm())
         };
-        // SAFETY: so are its callbacks.
-        let report = unsafe { Callbacks::new(manager, provider.manager.clone()) }?.confirm();
-        Ok(one_or_why(
-            provider.heed(&provider.manager, &report)?,
-            message,
-        ))
+        let why_not = provider.confirm(&provider.manager, experiment)?;
+        Ok(one_or_why(why_not, message))
     };
     // SAFETY: as above.
     unsafe { boundary(message, body) }

@@ -193,6 +193,7 @@ static void the_host(int experiment) {
     struct pinfork_manager manager = toy_manager(&(struct toy){.copies_pinned_pages = 1});
     if (experiment) {
         MUST(pinfork_provider_confirm_host(provider, message) == 1 && heard(provider) == 1);
+        MUST(pinfork_provider_confirm_manager(provider, NULL, message) == -EINVAL && heard(provider) == 0);
         SAYS(pinfork_provider_confirm_manager(provider, &manager, message), 0, "something other");
     }
     MUST(heard(provider) == 0);

@@ -4,7 +4,7 @@ use std::thread;
 
 use pinfork_mm::Access;
 use pinfork_provider::{Errno, GuestMemory};
-use pinfork_uverbs::{PinMemory, Pinned, Proxy};
+use pinfork_uverbs::{Limit, PinMemory, Pinned, Proxy};
 
 use crate::mock::RXE;
 use crate::mock::card::{Extent, Mood};
@@ -227,6 +227,17 @@ fn mapping_keeps_the_pins_after_close_and_an_event_file_does_not() {
         drop(queue);
         assert_eq!((sandbox.held(), descriptors.open.len()), ((0, 0), 1));
     });
+}
+
+#[test]
+fn a_mapping_counts_as_an_object_for_as_long_as_it_lives() {
+    let sandbox = Sandbox::new(Proxy::new().with_limit(Limit::Objects, 3));
+    let client = sandbox.open(RXE);
+    let map = || client.file.mmap(libc::MAP_SHARED);
+    let mut queues: Vec<_> = (0..4).map_while(|_| map().ok()).collect();
+    assert_eq!(map().err(), Some(Errno::ENOMEM));
+    queues.pop().unwrap();
+    assert!(map().is_ok());
 }
 
 #[test]
