@@ -28,6 +28,8 @@ use crate::uverbs::HostDevices;
 /// The system calls and faults of one turn. Counting these, and not time, keeps the order in which
 /// processes run the same on a busy host.
 const STOPS_PER_TURN: u32 = 64;
+/// How often one turn can start over. Without a bound, a process that keeps forking keeps the CPU.
+const RENEWALS_PER_TURN: u32 = 4;
 
 pub(crate) struct Kernel {
     pub(crate) manager: Manager,
@@ -46,6 +48,7 @@ pub(crate) struct Kernel {
     idle_turns: usize,
     /// Of the current turn.
     stops_left: u32,
+    renewals_left: u32,
     /// The first process's status for `wait4`.
     first_status: i32,
 }
@@ -64,6 +67,7 @@ impl Kernel {
             tasks: VecDeque::new(),
             idle_turns: 0,
             stops_left: 0,
+            renewals_left: 0,
             first_status: 0,
         }
     }
@@ -93,8 +97,8 @@ impl Kernel {
             self.sleep()?;
             self.idle_turns = 0;
         }
-        if let Some(host) = &mut self.host_devices {
-            host.forward_events(&self.provider);
+        if (self.host_devices.as_mut()).is_some_and(|host| host.forward_events(&self.provider)) {
+            self.wake();
         }
         let mut task = self.tasks.pop_front().context("the guest has ended")?;
         // The host may kill a stub, or refuse to restore registers that the guest has set.
@@ -116,7 +120,9 @@ impl Kernel {
 
     /// Starts the current turn over.
     pub(crate) fn renew_turn(&mut self) {
-        self.stops_left = STOPS_PER_TURN;
+        if let Some(left) = self.renewals_left.checked_sub(1) {
+            (self.stops_left, self.renewals_left) = (STOPS_PER_TURN, left);
+        }
     }
 
     /// Ends a process that is not in `tasks`.
@@ -151,7 +157,7 @@ impl Kernel {
             }
         }
         self.wake();
-        self.renew_turn();
+        (self.stops_left, self.renewals_left) = (STOPS_PER_TURN, RENEWALS_PER_TURN);
         while status.is_none() && !task.blocked && self.stops_left > 0 {
             self.stops_left -= 1;
             let last_violation = task.last_violation.take();
@@ -190,7 +196,8 @@ impl Kernel {
     fn sleep(&self) -> Result<()> {
         let awaited = self.tasks.iter().flat_map(|task| &task.wait.files);
         let hosts = awaited.filter_map(|(open, events)| Some((open.file.host()?, *events)));
-        let devices = self.host_devices.as_ref().and_then(HostDevices::events);
+        let devices = (self.host_devices.as_ref().and_then(HostDevices::events))
+            .filter(|_| self.tasks.iter().any(Task::waits_for_netlink));
         // Each descriptor once, since `poll` takes no more than a process may open.
         let mut merged = BTreeMap::new();
         for (fd, events) in hosts.chain(devices.map(|fd| (fd, PollFlags::IN))) {

@@ -27,6 +27,18 @@ impl File for Memfd {
         Ok(bytes.len())
     }
 
+    fn seek(&self, offset: u64, whence: i32) -> CallResult {
+        let start = match whence {
+            libc::SEEK_SET => 0,
+            libc::SEEK_CUR => self.position.get(),
+            libc::SEEK_END => self.file.size()?,
+            _ => return Err(INVALID),
+        };
+        let position = start.checked_add_signed(offset.cast_signed());
+        (self.position).set(position.filter(|at| at.cast_signed() >= 0).ok_or(INVALID)?);
+        Ok(self.position.get())
+    }
+
     fn map(&self, _: &Manager, task: &Task, request: MapRequest) -> CallResult<Address> {
         match request.shared {
             true => task.map(request, Mapping::SharedFile(&self.file, request.offset)),

@@ -80,3 +80,11 @@ impl Kernel {
         task.descriptors.open(socket, libc::O_RDWR | close_on_exec)
     }
 }
+
+impl Task {
+    /// Whether an event of the host's devices could end its wait.
+    pub(crate) fn waits_for_netlink(&self) -> bool {
+        self.wait.netlink.is_some()
+            || (self.wait.files.iter()).any(|(open, _)| open.as_a::<Netlink>().is_some())
+    }
+}

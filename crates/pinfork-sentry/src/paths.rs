@@ -1,4 +1,4 @@
-//! `open` and `stat`. The sentry's own devices come first, and the host's files if they are shared.
+//! `open`, `access` and `stat`. The sentry's own devices come first, and the host's files if they are shared.
 
 use pinfork_provider::CharDevice;
 
@@ -31,6 +31,16 @@ impl Kernel {
             Target::Dma => task.descriptors.open(Dma::new(&self.pin_sources), flags),
             Target::Uverbs(host, node) => host.open(task, &node, flags),
             Target::Host => share::open(task, folder, &path, flags),
+        }
+    }
+
+    /// `faccessat`. Every guest may read and write the sentry's own devices.
+    pub(crate) fn access(&self, task: &Task, folder: i32, path: u64, mode: i32) -> CallResult {
+        let path = task.read_path(path)?;
+        match self.look_up(&path)? {
+            Target::Host => share::access(task, folder, &path, mode),
+            _ if mode & libc::X_OK != 0 => Err(CallError::Errno(libc::EACCES)),
+            _ => Ok(0),
         }
     }
 

@@ -29,6 +29,8 @@ struct Process {
     parent: u32,
     /// Whether it was made without `SIGCHLD`, which hides it from a plain `wait`.
     is_clone: bool,
+    /// It ignores `SIGCHLD`, so its children leave no status.
+    ignores_children: bool,
     /// Its status for `wait4`, once it has ended.
     status: Option<i32>,
 }
@@ -53,10 +55,28 @@ impl Processes {
         let process = Process {
             parent,
             is_clone,
+            ignores_children: self.ignores_children(parent),
             status: None,
         };
         self.table.insert(pid, process);
         self.last_pid = pid;
+    }
+
+    fn ignores_children(&self, pid: u32) -> bool {
+        (self.table.get(&pid)).is_some_and(|process| process.ignores_children)
+    }
+
+    /// `rt_sigaction`.
+    pub(crate) fn sigaction(
+        &mut self,
+        task: &mut Task,
+        [signal, new_at, old_at]: [u64; 3],
+    ) -> CallResult {
+        let result = task.sigaction(signal, new_at, old_at);
+        if let Some(process) = self.table.get_mut(&task.pid) {
+            process.ignores_children = task.ignores(libc::SIGCHLD);
+        }
+        result
     }
 
     fn next_pid(&self) -> Option<u32> {
@@ -70,8 +90,12 @@ impl Processes {
 
     /// Keeps the status for the parent, and gives the children to the sentry, which wants none.
     pub(crate) fn record_exit(&mut self, ended: u32, status: i32) {
+        let is_unwanted = self.ignores_children(self.parent_of(ended));
         self.table.retain(|&pid, process| {
             if pid == ended {
+                if is_unwanted && !process.is_clone {
+                    return false;
+                }
                 process.status = Some(status);
             }
             if process.parent == ended {
@@ -88,6 +112,7 @@ impl Processes {
         wanted: i32,
         status_at: u64,
         options: i32,
+        usage_at: u64,
     ) -> CallResult {
         let is_wanted = |&(&pid, process): &(&u32, &Process)| {
             process.parent == task.pid
@@ -103,6 +128,7 @@ impl Processes {
                 if status_at != 0 {
                     task.write(status_at, &status.to_ne_bytes())?;
                 }
+                task.write_words_if_asked(usage_at, [0; size_of::<libc::rusage>() / 8])?;
                 Ok(pid.into())
             }
             None if options & libc::WNOHANG != 0 => Ok(0),
@@ -174,14 +200,18 @@ impl Kernel {
 impl Task {
     /// Ends the process, unless it ignores `signal` or that is harmless. No handler is ever run.
     pub(crate) fn raise(&self, signal: i32) -> CallResult {
-        if HARMLESS_SIGNALS.contains(&signal) || self.ignored_signals & 1 << (signal - 1) != 0 {
+        if HARMLESS_SIGNALS.contains(&signal) || self.ignores(signal) {
             return Ok(0);
         }
         Err(CallError::Exit(signal))
     }
 
-    /// `rt_sigaction`, which keeps only whether the signal is ignored.
-    pub(crate) fn sigaction(&mut self, signal: u64, new_at: u64, old_at: u64) -> CallResult {
+    fn ignores(&self, signal: i32) -> bool {
+        self.ignored_signals & 1 << (signal - 1) != 0
+    }
+
+    /// It keeps only whether the signal is ignored.
+    fn sigaction(&mut self, signal: u64, new_at: u64, old_at: u64) -> CallResult {
         let (signal, ignore) = (int(signal), libc::SIG_IGN as u64);
         let is_fixed = [libc::SIGKILL, libc::SIGSTOP].contains(&signal);
         if !(1..=LAST_SIGNAL).contains(&signal) || is_fixed && new_at != 0 {

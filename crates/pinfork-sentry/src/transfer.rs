@@ -36,6 +36,10 @@ impl Task {
         if buffer.is_empty() {
             return Ok(0);
         }
+        // What a file gives cannot be put back.
+        if let Some(&[address, _]) = vectors.iter().find(|&&[_, len]| len > 0) {
+            self.write(address, &self.read(address, 1)?)?;
+        }
         let len = match open.file.read(&mut buffer) {
             Err(NOT_READY) => return Err(self.not_ready(open, PollFlags::IN, flags)),
             result => result?,

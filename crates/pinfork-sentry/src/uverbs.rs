@@ -49,13 +49,14 @@ impl HostDevices {
         self.devices.events()
     }
 
-    pub(crate) fn forward_events(&mut self, provider: &Provider) {
-        if self
-            .events()
-            .is_some_and(|fd| !file::host_events(fd, PollFlags::IN).is_empty())
-        {
+    /// Returns whether there were any.
+    pub(crate) fn forward_events(&mut self, provider: &Provider) -> bool {
+        let is_ready = |fd| !file::host_events(fd, PollFlags::IN).is_empty();
+        let has_events = self.events().is_some_and(is_ready);
+        if has_events {
             self.devices.update(provider);
         }
+        has_events
     }
 
     /// The node called `name` in [`FOLDER`], if the guest may see its device.

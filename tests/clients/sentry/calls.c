@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -190,11 +191,56 @@ static void devices(void) {
     puts(memmem(reply, len, "mlx5_7", 7) ? "mlx5_7" : "none");
 }
 
+/* These pass on Linux too, given a device that can be written. */
+static void everyday(const char *device) {
+    /* A process that keeps forking lets the others run. */
+    volatile char *flag = map(PAGE, MAP_SHARED);
+    if (fork() == 0) _exit(*flag = 1);
+    for (int round = 0, child; !*flag; round++) {
+        assert(round < 10000);
+        if ((child = fork()) == 0) pause();
+        assert(!kill(child, SIGKILL) && waitpid(child, NULL, 0) == child);
+    }
+    struct rusage usage = {.ru_nswap = 1};
+    assert(wait4(-1, NULL, 0, &usage) > 0 && usage.ru_nswap == 0);
+
+    signal(SIGCHLD, SIG_IGN);
+    if (fork() == 0) _exit(0);
+    FAILS(wait(NULL), ECHILD);
+
+    char bytes[4] = "";
+    int ends[2], file = memfd_create("file", 0);
+    assert(!pipe(ends) && write(ends[1], "abc", 3) == 3);
+    FAILS(syscall(SYS_read, ends[0], 8, 3), EFAULT);
+    assert(!close(ends[1]) && read(ends[0], bytes, 3) == 3);
+    assert(write(file, "def", 3) == 3 && lseek(file, -2, SEEK_END) == 1 && read(file, bytes, 3) == 2 && *bytes == 'e');
+    FAILS(lseek(file, -4, SEEK_CUR), EINVAL);
+
+    assert(!access(device, R_OK | W_OK));
+    FAILS(access(device, X_OK), EACCES);
+    struct rlimit limit = {0};
+    assert(!syscall(SYS_getrlimit, RLIMIT_NOFILE, &limit) && limit.rlim_cur > 0);
+}
+
+/* Waits for one monitor event in poll, and then in recv for one about rxe9. */
+static void monitor(void) {
+    char event[4096];
+    int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA), len;
+    assert(!bind(fd, (void *)&(struct sockaddr_nl){AF_NETLINK, .nl_groups = 1 << 3}, sizeof(struct sockaddr_nl)));
+    assert(write(1, "rxe8\n", 5) == 5 && poll(&(struct pollfd){fd, POLLIN}, 1, -1) == 1);
+    assert(write(1, "rxe9\n", 5) == 5);
+    do assert((len = recv(fd, event, sizeof event, 0)) > 0);
+    while (!memmem(event, len, "rxe9", 4));
+}
+
 int main(int argc, char **argv) {
     assert(argc > 1);
     if (!strcmp(argv[1], "memory")) memory();
     else if (!strcmp(argv[1], "waits")) waits();
     else if (!strcmp(argv[1], "refusals")) refusals(argv[2]);
+    else if (!strcmp(argv[1], "everyday")) everyday(argv[2]);
+    else if (!strcmp(argv[1], "monitor")) monitor();
+    else if (!strcmp(argv[1], "pause")) pause();
     else if (!strcmp(argv[1], "wild")) wild();
     else if (!strcmp(argv[1], "unrestorable")) unrestorable();
     else if (!strcmp(argv[1], "devices")) devices();

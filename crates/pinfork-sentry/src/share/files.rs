@@ -185,10 +185,10 @@ pub(crate) fn stat(task: &Task, folder: i32, path: &[u8], flags: i32) -> CallRes
     )?)?))
 }
 
-pub(super) fn access(task: &Task, folder: i32, path: u64, mode: i32) -> CallResult {
-    let found = find(task, folder, &task.read_path(path)?, OFlags::empty())?;
+pub(crate) fn access(task: &Task, folder: i32, path: &[u8], mode: i32) -> CallResult {
+    let found = find(task, folder, path, OFlags::empty())?;
     let mode = Access::from_bits_retain(mode.cast_unsigned());
-    if mode.contains(Access::WRITE_OK) {
+    if mode.contains(Access::WRITE_OK) && rustix::fs::fstat(&found)?.st_rdev != NULL {
         return Err(READ_ONLY);
     }
     rustix::fs::access(proc_path(&found), mode)?;

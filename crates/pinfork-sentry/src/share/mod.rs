@@ -12,11 +12,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use rustix::fs::{Access, access};
+use rustix::fs::Access;
 
 use crate::task::{CallError, CallResult, NOT_SERVED, Task, int};
 
-pub(crate) use files::{open, stat};
+pub(crate) use files::{access, open, stat};
 
 pub(crate) struct Share {
     /// What `/proc/self/exe` points to, where the dynamic loader finds `$ORIGIN`.
@@ -30,7 +30,8 @@ pub(crate) fn find_program(name: &OsStr) -> PathBuf {
         .iter()
         .flat_map(env::split_paths)
         .map(|folder| folder.join(name));
-    let found = candidates.find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok());
+    let found =
+        candidates.find(|path| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok());
     found.unwrap_or_else(|| name.into())
 }
 
@@ -56,8 +57,6 @@ impl Share {
         let [a, b, c, d, e, f] = arguments;
         let (fd, here) = (int(a), libc::AT_FDCWD);
         match number {
-            libc::SYS_access => files::access(task, here, a, int(b)),
-            libc::SYS_faccessat | libc::SYS_faccessat2 => files::access(task, fd, b, int(c)),
             libc::SYS_readlink => files::readlink(task, &self.program, here, a, [b, c]),
             libc::SYS_readlinkat => files::readlink(task, &self.program, fd, b, [c, d]),
             libc::SYS_getcwd => files::getcwd(task, [a, b]),

@@ -84,6 +84,14 @@ fn a_process_that_waits_or_spins_stalls_no_other() {
 }
 
 #[test]
+fn forks_waits_reads_and_paths_behave_as_on_linux() {
+    let guest = Guest::new("calls", &["-static"]);
+    run(Command::new(&guest.program).args(["everyday", "/dev/null"])).success();
+    guest.run(&[], &["everyday", "/dev/dma"]).success();
+    (guest.run(&["--share-host"], &["everyday", "/dev/null"])).success();
+}
+
+#[test]
 fn the_evidence_is_complete_and_the_experiment_leaves_no_frame_behind() {
     let ran = Guest::new("calls", &["-static"]).run(&["--verbose"], &["0"]);
     assert!(ran.stderr.contains("COPY_ON_FORK=1; confirmed"), "{ran:?}");
@@ -169,6 +177,11 @@ fn status_is_the_guests_or_says_why_not() {
     expect(guest.run(&[], &["42"]), 42, "");
     expect(guest.run(&[], &["crash"]), 139, "signal 11");
     expect(guest.run(&[], &["deadlock"]), 125, "waiting for ever");
+    expect(
+        guest.run(&["--devices", "host"], &["pause"]),
+        125,
+        "waiting for ever",
+    );
     expect(
         Guest::new("calls", &[]).run(&[], &["0"]),
         126,

@@ -51,6 +51,7 @@ static RESULTS: LazyLock<BTreeMap<String, Ran>> = LazyLock::new(|| {
     }
     let wrapped = [&STATIC_LIBIBVERBS[..], &["-Wl,--wrap=mmap"]].concat();
     compile("clients/sentry/lifetimes.c", at("lifetimes"), &wrapped);
+    compile("clients/sentry/calls.c", at("calls"), &["-static"]);
     // Without their debugging information, they load several times faster there.
     for program in [Path::new(SENTRY), &pinfork()]
         .into_iter()
@@ -177,6 +178,12 @@ fn a_hidden_device_is_neither_listed_nor_opened() {
         case("only").success(),
         "1\nNo such file or directory\nPermission denied\nopened\n"
     );
+}
+
+#[test]
+fn the_hosts_monitor_events_wake_a_guest_in_poll_and_in_recv() {
+    require_soft_roce!();
+    assert_eq!(case("monitor").success(), "rxe8\nrxe9\n");
 }
 
 #[test]
