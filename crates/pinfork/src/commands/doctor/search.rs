@@ -14,13 +14,18 @@ pub(super) fn libraries() -> Libraries {
     let mut paths = preloaded
         .map(|path| PathBuf::from(OsStr::from_bytes(path)))
         .collect::<Vec<_>>();
-    let (own, folders) = (python_folders(), loader_folders());
+    let (own, named, folders) = (
+        python_folders(),
+        listed("LD_LIBRARY_PATH"),
+        loader_folders(),
+    );
     for name in ["libibverbs", "libfabric"] {
         let either = |folder: &PathBuf| copy_in(folder, name).or_else(|| renamed_in(folder, name));
         paths.extend(own.iter().filter_map(either));
-        paths.extend(folders.iter().find_map(|folder| copy_in(folder, name)));
-        let listed = listed("LD_LIBRARY_PATH");
-        paths.extend(listed.iter().filter_map(|folder| renamed_in(folder, name)));
+        let plain = |folders: &[PathBuf]| folders.iter().find_map(|folder| copy_in(folder, name));
+        paths.extend(plain(&named));
+        paths.extend(named.iter().filter_map(|folder| renamed_in(folder, name)));
+        paths.extend(plain(&folders));
     }
     let (mut libraries, mut seen) = (Libraries::default(), Vec::new());
     for path in paths.iter().filter_map(|path| path.canonicalize().ok()) {

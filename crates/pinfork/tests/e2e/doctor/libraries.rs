@@ -106,9 +106,15 @@ fn a_renamed_copy_on_the_loaders_path_hides_no_other() {
     let folder = scratch();
     let renamed = folder.path().join("libibverbs-3fa1c2d4.so.1.14.48.0");
     fs::copy(format!("{DEBIAN}/libibverbs.so.1"), renamed).unwrap();
-    let found = diagnose(pinfork(&[]).env("LD_LIBRARY_PATH", folder.path()), &[]);
-    let versions = [0, 1].map(|copy| &found["libibverbs"][copy]["version"]);
-    assert_eq!(versions, [44, 48]);
+    let wheel = folder.path().display();
+    for (path, expected) in [
+        (format!("{wheel}:{DEBIAN}"), [44, 48]),
+        (format!("{wheel}"), [48, 44]),
+    ] {
+        let found = diagnose(pinfork(&[]).env("LD_LIBRARY_PATH", path), &[]);
+        let versions = [0, 1].map(|copy| &found["libibverbs"][copy]["version"]);
+        assert_eq!(versions, expected);
+    }
 }
 
 #[test]
