@@ -132,10 +132,9 @@ impl Devices {
         let mut heard = Vec::new();
         if let Some(host) = &mut self.host {
             let batch = host.monitor.take();
-            batch
-                .events
-                .iter()
-                .for_each(|event| self.filter.note(event));
+            for event in &batch.events {
+                self.filter.note(event);
+            }
             let matters = |event| self.shown.may_concern(event, &self.filter);
             if batch.has_gap || batch.events.iter().any(matters) {
                 self.cache.expire();

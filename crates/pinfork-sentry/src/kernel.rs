@@ -118,7 +118,7 @@ impl Kernel {
         self.idle_turns = 0;
     }
 
-    /// Starts the current turn over.
+    /// Starts the current turn over, unless it has done that too often.
     pub(crate) fn renew_turn(&mut self) {
         if let Some(left) = self.renewals_left.checked_sub(1) {
             (self.stops_left, self.renewals_left) = (STOPS_PER_TURN, left);

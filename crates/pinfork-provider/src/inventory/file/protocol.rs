@@ -23,11 +23,11 @@ pub(super) fn implied(
         if let Some(named) = first.protocol {
             return Some(named.0);
         }
-        let is_open = driver == Driver::USUAL;
+        let may_be_either = driver == Driver::USUAL;
         let is_ethernet = name.starts_with("roce") || node_type == Some(NodeType::RNIC);
         let shows_subnet = |port: &PortEntry| {
             let hints = port.awaits_subnet() || port.has_intels_lids() && !is_ethernet;
-            port.protocol.is_none() && (port.needs_subnet() || is_open && hints)
+            port.protocol.is_none() && (port.needs_subnet() || may_be_either && hints)
         };
         if first.has_subnet_fields() && ports.iter().any(shows_subnet) {
             return infiniband;
