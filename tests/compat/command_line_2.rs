@@ -55,7 +55,7 @@ fn doctor_gives_its_grounds_when_asked() {
 fn doctor_keeps_its_members() {
     let report = json("doctor --json");
     has(&report, "conclusion", "string");
-    has(&report, "sequence left_out assumed", "array");
+    has(&report, "sequence assumed", "array");
     has(&report, "job gpu", "null");
     has(&report["kernel"], "answer", "number or null");
     has(&report["kernel"], "reason", "string or null");

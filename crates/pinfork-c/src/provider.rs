@@ -64,10 +64,9 @@ impl Provider {
             return Ok(Some(format!("{}", report.verdict())));
         };
         self.inner.set_evidence(evidence.clone())?;
-        Ok(match (self.answer()?, evidence.left_out()) {
-            (Answer::On, _) => None,
-            (Answer::Incomplete, [first, ..]) => Some(format!("incomplete: it left out {first}")),
-            (answer, _) => Some(format!("{answer}")),
+        Ok(match self.answer()? {
+            Answer::On => None,
+            answer => Some(format!("{answer}")),
         })
     }
 

@@ -7,7 +7,7 @@
 //! stores and compares bytes on any memory manager that implements [`Subject`]. Only a passed
 //! experiment yields [`Evidence`], which `pinfork-provider` needs in order to say `COPY_ON_FORK=1`.
 //!
-//! Evidence names its subject, and says what was left out. Confirm whatever forks the guest: a
+//! Evidence names its subject, and says what was assumed. Confirm whatever forks the guest: a
 //! sandbox kernel is best confirmed through module `probe`. For a process that the host kernel forks:
 //!
 //! ```
@@ -20,7 +20,7 @@
 //!     println!("{step}: {outcome:?}");
 //! }
 //! match found.verdict() {
-//!     Verdict::Confirmed(evidence) => println!("complete: {}", evidence.is_complete()),
+//!     Verdict::Confirmed(evidence) => println!("assumed: {:?}", evidence.assumed()),
 //!     // Refuted, with the bytes that differed, or unconfirmed, with what to do about it.
 //!     verdict => eprintln!("copy-on-fork is {verdict}"),
 //! }
@@ -58,6 +58,7 @@ mod sys;
 pub use experiment::evidence::{Evidence, Gap};
 pub use experiment::identity::Identity;
 pub use experiment::report::{Obstacle, Outcome, Refutation, Report, Verdict};
+pub use experiment::request::{Feature, Request};
 pub use experiment::steps::Step;
-pub use experiment::subject::{Access, Backing, Feature, Sharing, Subject};
+pub use experiment::subject::{Access, Backing, Processes, Sharing, Subject};
 pub use experiment::{Experiment, confirm};

@@ -57,8 +57,6 @@ impl Facts {
             Answer::Withdrawn
         } else if self.subjects.iter().any(|tied| tied != evidence.subject()) {
             Answer::OtherSubject
-        } else if self.requires_complete && !evidence.is_complete() {
-            Answer::Incomplete
         } else {
             Answer::On
         }

@@ -24,7 +24,9 @@ pub(crate) struct Responder {
 impl Responder {
     pub(crate) fn new(provider: Provider) -> Result<Self, Error> {
         let evidence = provider.evidence().ok().flatten();
-        if evidence.is_some_and(|evidence| evidence.stands() && !evidence.is_about_host()) {
+        if evidence.is_some_and(|evidence| {
+            evidence.stands() && *evidence.subject() != pinfork_mm::Identity::HOST
+        }) {
             return Err(Error::WrongSubject);
         }
         let procfs = Procfs::open()?;

@@ -1,18 +1,39 @@
 //! The host kernel forks a seccomp guest, so evidence about anything else must not yield a 1.
 
+use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::mpsc;
 use std::thread;
 
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 use nix::sys::socket::{recv, send, socket};
-use pinfork_mm::manager::{Manager, Options};
-use pinfork_mm::{Evidence, host};
+use pinfork_mm::manager::{Address, AddressSpace, Cpu, Manager, Options};
+use pinfork_mm::{Evidence, Experiment, host};
 use pinfork_provider::{Inventory, Provider};
 use pinfork_seccomp::{Error, Supervisor, install};
 
+/// Loads and stores as the manager's own calls do, with no page tables.
+struct NoTables;
+
+impl Cpu for NoTables {
+    type Platform = ();
+
+    fn platform(&self) {}
+
+    fn load(&mut self, space: &AddressSpace, address: Address, bytes: &mut [u8]) -> io::Result<()> {
+        Ok(space.read(address, bytes)?)
+    }
+
+    fn store(&mut self, space: &AddressSpace, address: Address, bytes: &[u8]) -> io::Result<()> {
+        Ok(space.write(address, bytes)?)
+    }
+}
+
 fn managers_evidence() -> Evidence {
-    let report = Manager::new(Options::default()).unwrap().confirm();
+    let manager = Manager::new(Options::default()).unwrap();
+    let report = Experiment::default()
+        .brief()
+        .run(&mut manager.subject(|| Ok(NoTables)));
     report.verdict().evidence().unwrap().clone()
 }
 

@@ -91,7 +91,9 @@ impl ToyCpu {
 }
 
 impl Cpu for ToyCpu {
-    fn platform(&self) -> impl Platform {
+    type Platform = PageTables;
+
+    fn platform(&self) -> PageTables {
         self.tables.clone()
     }
 

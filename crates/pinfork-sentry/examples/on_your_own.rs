@@ -1,15 +1,14 @@
 //! A sandbox kernel that keeps its memory manager: here a toy whose pages are `Rc`s.
 
 use std::cell::Cell;
-use std::convert::Infallible;
 use std::rc::Rc;
 
-use pinfork_mm::{Access, Backing, Feature, Identity, Subject};
+use pinfork_mm::{Access, Backing, Feature, Identity, Processes, Request, Subject};
 use pinfork_provider::{Inventory, Provider};
 
 const PAGE: usize = 64;
 type Frame = Rc<[Cell<u8>; PAGE]>;
-type Result<T> = std::result::Result<T, Infallible>;
+type Result<T> = std::result::Result<T, &'static str>;
 
 #[derive(Clone)]
 struct Page {
@@ -48,22 +47,13 @@ fn index(address: u64) -> usize {
     address.try_into().expect("an address that `map` gave")
 }
 
-impl Subject for Toy {
+impl Processes for Toy {
     type Space = Space;
-    type Pin = Pin;
-    type Error = Infallible;
-
-    fn identity(&self) -> Option<Identity> {
-        Some(self.identity.clone())
-    }
+    type Error = &'static str;
 
     /// Its guests have no `mprotect`, `mremap` or files, and running out of memory ends them.
     fn lacks(&self, feature: Feature) -> bool {
-        use Feature::{MemoryLimit, PrivateFiles, Protect, Remap, SharedFiles};
-        matches!(
-            feature,
-            Protect | Remap | SharedFiles | PrivateFiles | MemoryLimit
-        )
+        feature != Feature::Fork
     }
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
@@ -80,9 +70,9 @@ impl Subject for Toy {
         Ok(start as u64)
     }
 
-    fn replace(&mut self, space: &mut Space, address: u64, len: usize) -> Result<Option<()>> {
+    fn replace(&mut self, space: &mut Space, address: u64, len: usize) -> Result<()> {
         space[index(address) / PAGE..][..len / PAGE].fill_with(Page::zeros);
-        Ok(Some(()))
+        Ok(())
     }
 
     fn read(&mut self, space: &mut Space, address: u64, bytes: &mut [u8]) -> Result<()> {
@@ -114,6 +104,26 @@ impl Subject for Toy {
             child
         };
         Ok(parent.iter_mut().map(inherit).collect())
+    }
+
+    fn exit(&mut self, _: Space) -> Result<()> {
+        Ok(())
+    }
+
+    fn request(&mut self, _: &mut Space, _: Request<'_>) -> Result<u64> {
+        Err("no such call")
+    }
+}
+
+impl Subject for Toy {
+    type Pin = Pin;
+
+    fn unpin(&mut self, _: Pin) -> Result<()> {
+        Ok(())
+    }
+
+    fn identity(&self) -> Identity {
+        self.identity.clone()
     }
 
     fn pin(&mut self, space: &mut Space, address: u64, len: usize, _: Access) -> Result<Pin> {

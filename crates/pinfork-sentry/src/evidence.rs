@@ -2,10 +2,10 @@
 //!
 //! So the experiment's loads, stores and forks take the same faults and system calls as a guest's.
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use pinfork_mm::manager::{Address, AddressSpace, Manager, PAGE_SIZE, Pin};
-use pinfork_mm::probe::{self, Probe, Sandbox};
-use pinfork_mm::{Access, Experiment, Identity, Report};
+use pinfork_mm::probe::{self, Pinner, Probe, Runner};
+use pinfork_mm::{Access, Backing, Experiment, Feature, Identity, Report, Request};
 use pinfork_provider::{Answer, Inventory, Provider};
 
 use crate::file::{Descriptors, File};
@@ -75,13 +75,8 @@ impl ProbeSandbox {
     }
 }
 
-impl Sandbox for ProbeSandbox {
-    type Pin = Pin;
+impl Runner for ProbeSandbox {
     type Error = Error;
-
-    fn identity(&self) -> Option<Identity> {
-        Some(self.kernel.manager.identity().clone())
-    }
 
     fn exchange(&mut self, mut request: &[u8], mut reply: &mut [u8]) -> Result<()> {
         while !request.is_empty() || !reply.is_empty() {
@@ -106,6 +101,39 @@ impl Sandbox for ProbeSandbox {
         Ok(())
     }
 
+    fn lacks(&self, _: Feature) -> bool {
+        false
+    }
+
+    fn page_size(&self, backing: Backing) -> Option<usize> {
+        Some(if backing == Backing::Base {
+            4 << 10
+        } else {
+            2 << 20
+        })
+    }
+
+    fn request(&mut self, pid: u32, request: Request<'_>) -> Result<u64> {
+        let Request::LimitMemory { pages } = request else {
+            bail!("the sentry does not know {request:?}");
+        };
+        let bytes = pages.map(|pages| pages as u64 * PAGE_SIZE);
+        self.space(pid)?.set_fork_copy_limit(bytes)?;
+        Ok(0)
+    }
+}
+
+impl Pinner for ProbeSandbox {
+    type Pin = Pin;
+
+    fn unpin(&mut self, _: Pin) -> Result<()> {
+        Ok(())
+    }
+
+    fn identity(&self) -> Identity {
+        self.kernel.manager.identity().clone()
+    }
+
     fn pin(&mut self, pid: u32, address: u64, len: usize, access: Access) -> Result<Pin> {
         Ok(self
             .space(pid)?
@@ -118,10 +146,5 @@ impl Sandbox for ProbeSandbox {
 
     fn device_write(&mut self, pin: &mut Pin, offset: usize, bytes: &[u8]) -> Result<()> {
         Ok(pin.write(offset as u64, bytes)?)
-    }
-
-    fn limit_memory(&mut self, pid: u32, pages: Option<usize>) -> Result<Option<()>> {
-        let bytes = pages.map(|pages| pages as u64 * PAGE_SIZE);
-        Ok(Some(self.space(pid)?.set_fork_copy_limit(bytes)?))
     }
 }

@@ -4,10 +4,6 @@
 mod command_line;
 #[path = "../../../tests/compat/command_line_2.rs"]
 mod command_line_2;
-#[path = "../../../tests/compat/evidence.rs"]
-mod evidence;
-#[path = "../../../tests/compat/manager.rs"]
-mod manager;
 #[path = "../../../tests/compat/oci.rs"]
 mod oci;
 #[path = "../../../tests/compat/provider.rs"]

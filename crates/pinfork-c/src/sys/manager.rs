@@ -4,7 +4,9 @@ use alloc::format;
 use core::ffi::{c_int, c_void};
 use core::ptr;
 
-use pinfork_mm::{Access, Backing, Experiment, Feature, Identity, Report, Sharing, Subject};
+use pinfork_mm::{
+    Access, Backing, Experiment, Feature, Identity, Processes, Report, Request, Sharing, Subject,
+};
 use pinfork_provider::Errno;
 
 use crate::failure::Failure;
@@ -252,17 +254,12 @@ fn writable(access: Access) -> c_int {
 
 type Handle = *mut c_void;
 
-impl Subject for Callbacks {
+impl Processes for Callbacks {
     type Space = Handle;
-    type Pin = Handle;
     type Error = Errno;
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
         Some(self.manager.page_sizes[pages(backing)? as usize]).filter(|&size| size != 0)
-    }
-
-    fn identity(&self) -> Option<Identity> {
-        Some(self.identity.clone())
     }
 
     fn lacks(&self, feature: Feature) -> bool {
@@ -273,7 +270,7 @@ impl Subject for Callbacks {
             Feature::SharedFiles => PINFORK_LACKS_SHARED_FILES,
             Feature::PrivateFiles => PINFORK_LACKS_PRIVATE_FILES,
             Feature::MemoryLimit => PINFORK_LACKS_MEMORY_LIMIT,
-            _ => 0,
+            _ => return true,
         };
         self.manager.lacks & flag != 0
     }
@@ -305,6 +302,44 @@ impl Subject for Callbacks {
         required!(self.fork(*parent, &mut child)).map(|()| child)
     }
 
+    fn replace(&mut self, space: &mut Handle, address: u64, len: usize) -> Result<()> {
+        required!(self.replace(*space, address, len))
+    }
+
+    fn request(&mut self, space: &mut Handle, request: Request<'_>) -> Result<u64> {
+        let mut result = 0;
+        match request {
+            Request::Protect {
+                address,
+                len,
+                access,
+            } => required!(self.protect(*space, address, len, writable(access))),
+            Request::Remap { address, len } => {
+                required!(self.remap(*space, address, len, &mut result))
+            }
+            Request::MapFile { contents, sharing } => {
+                let (bytes, shared) = (
+                    contents.as_ptr().cast(),
+                    (sharing == Sharing::Shared).into(),
+                );
+                required!(self.map_file(*space, bytes, contents.len(), shared, &mut result))
+            }
+            Request::LimitMemory { pages } => {
+                required!(self.limit_memory(*space, pages.unwrap_or(usize::MAX)))
+            }
+            _ => Err(Errno::ENOSYS),
+        }?;
+        Ok(result)
+    }
+}
+
+impl Subject for Callbacks {
+    type Pin = Handle;
+
+    fn identity(&self) -> Identity {
+        self.identity.clone()
+    }
+
     fn pin(
         &mut self,
         space: &mut Handle,
@@ -316,10 +351,6 @@ impl Subject for Callbacks {
         required!(self.pin(*space, address, len, writable(access), &mut pin)).map(|()| pin)
     }
 
-    fn unpin(&mut self, pin: Handle) -> Result<()> {
-        required!(self.unpin(pin))
-    }
-
     fn device_read(&mut self, pin: &mut Handle, offset: usize, bytes: &mut [u8]) -> Result<()> {
         required!(self.device_read(*pin, offset, bytes.as_mut_ptr().cast(), bytes.len()))
     }
@@ -328,46 +359,7 @@ impl Subject for Callbacks {
         required!(self.device_write(*pin, offset, bytes.as_ptr().cast(), bytes.len()))
     }
 
-    fn replace(&mut self, space: &mut Handle, address: u64, len: usize) -> Result<Option<()>> {
-        optional!(self.replace(*space, address, len))
-    }
-
-    fn protect(
-        &mut self,
-        space: &mut Handle,
-        address: u64,
-        len: usize,
-        access: Access,
-    ) -> Result<Option<()>> {
-        optional!(self.protect(*space, address, len, writable(access)))
-    }
-
-    fn remap(&mut self, space: &mut Handle, address: u64, len: usize) -> Result<Option<u64>> {
-        let mut moved_to = 0;
-        Ok(optional!(self.remap(*space, address, len, &mut moved_to))?.map(|()| moved_to))
-    }
-
-    fn map_file(
-        &mut self,
-        space: &mut Handle,
-        contents: &[u8],
-        sharing: Sharing,
-    ) -> Result<Option<u64>> {
-        let (shared, feature) = match sharing {
-            Sharing::Shared => (1, Feature::SharedFiles),
-            Sharing::Private => (0, Feature::PrivateFiles),
-            _ => return Ok(None),
-        };
-        // One callback serves both kinds, and a kernel may have only one of them.
-        if self.lacks(feature) {
-            return Ok(None);
-        }
-        let (bytes, mut address) = (contents.as_ptr().cast(), 0);
-        let mapped = optional!(self.map_file(*space, bytes, contents.len(), shared, &mut address));
-        Ok(mapped?.map(|()| address))
-    }
-
-    fn limit_memory(&mut self, space: &mut Handle, pages: Option<usize>) -> Result<Option<()>> {
-        optional!(self.limit_memory(*space, pages.unwrap_or(usize::MAX)))
+    fn unpin(&mut self, pin: Handle) -> Result<()> {
+        required!(self.unpin(pin))
     }
 }

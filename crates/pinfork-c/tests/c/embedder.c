@@ -82,7 +82,7 @@ static void only_a_sound_and_complete_manager_earns_1(void) {
     MUST(heard(provider) == 0);
 
     toy.copies_pinned_pages = 1, manager.remap = NULL;
-    SAYS(pinfork_provider_confirm_manager(provider, &manager, message), 0, "incomplete");
+    SAYS(pinfork_provider_confirm_manager(provider, &manager, message), 0, "unconfirmed");
     MUST(heard(provider) == 0);
     manager.lacks = PINFORK_LACKS_REMAP;
     MUST(pinfork_provider_confirm_manager(provider, &manager, message) == 1);

@@ -1,11 +1,11 @@
 //! Asking a subject for the memory of an area.
 
 use super::call::Call;
-use super::failure::{Failure, StepResult, failed, implemented};
+use super::failure::{Failure, StepResult, failed, request};
 use super::family::page_size;
 use super::model::{Model, Page, TABLE, is_landmark};
 use super::op::{Layout, Pages};
-use crate::{Backing, Feature, Sharing, Subject};
+use crate::{Backing, Request, Sharing, Subject};
 
 /// No area is larger, so a subject with large ordinary pages gets fewer of them.
 const MAX_LEN: usize = 128 << 20;
@@ -72,12 +72,11 @@ fn map_file<S: Subject + ?Sized>(
 ) -> StepResult<S> {
     let all = 0..area.range.len() * model.page_size;
     let contents = model.next_stamp()(&all);
-    let feature = match sharing {
-        Sharing::Private => Feature::PrivateFiles,
-        Sharing::Shared => Feature::SharedFiles,
+    let map = Request::MapFile {
+        contents: &contents,
+        sharing,
     };
-    let mapped = subject.map_file(space, &contents, sharing);
-    let address = implemented(mapped, Call::Map, "map_file", Some(feature))?;
+    let address = request(subject, space, map, Call::Map)?;
     end_of(address, all.len(), model.page_size)?;
     let mut pages = model.mapping(address, area.range.len());
     (pages.iter_mut()).for_each(|page| page.shared = sharing == Sharing::Shared);

@@ -2,7 +2,6 @@
 
 use alloc::string::String;
 use alloc::sync::Arc;
-use alloc::vec::Vec;
 use core::fmt;
 use core::sync::atomic::{AtomicBool, Ordering};
 
@@ -42,15 +41,15 @@ use crate::{Identity, Step};
 pub struct Evidence {
     stands: Arc<AtomicBool>,
     subject: Identity,
-    gaps: Arc<Gaps>,
+    assumed: Arc<[Gap]>,
 }
 
 impl Evidence {
-    pub(super) fn new(subject: Identity, gaps: Arc<Gaps>) -> Self {
+    pub(super) fn new(subject: Identity, assumed: Arc<[Gap]>) -> Self {
         Self {
             stands: Arc::new(AtomicBool::new(true)),
             subject,
-            gaps,
+            assumed,
         }
     }
 
@@ -73,26 +72,10 @@ impl Evidence {
         &self.subject
     }
 
-    /// Whether the subject was the kernel that runs this process, through `host::confirm`.
-    pub fn is_about_host(&self) -> bool {
-        self.subject == Identity::HOST
-    }
-
-    /// Whether nothing was [left out](Self::left_out).
-    #[inline]
-    pub fn is_complete(&self) -> bool {
-        self.gaps.left_out.is_empty()
-    }
-
-    /// What guests may be able to do, and the experiment could not try.
-    pub fn left_out(&self) -> &[Gap] {
-        &self.gaps.left_out
-    }
-
     /// What was not tried because it was vouched for: the subject declared that no guest can do
     /// it, or the host's version of Linux is known to get it right.
     pub fn assumed(&self) -> &[Gap] {
-        &self.gaps.assumed
+        &self.assumed
     }
 }
 
@@ -122,10 +105,4 @@ impl fmt::Display for Gap {
             None => f.write_str(&self.reason),
         }
     }
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Gaps {
-    pub(crate) left_out: Vec<Gap>,
-    pub(crate) assumed: Vec<Gap>,
 }

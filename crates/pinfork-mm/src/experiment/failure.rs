@@ -6,9 +6,9 @@ use alloc::vec::Vec;
 
 use super::call::Call;
 use super::op::Op;
-use crate::{Feature, Refutation, Step, Subject};
+use crate::{Feature, Processes, Refutation, Request, Step};
 
-pub(crate) type StepResult<S, T = ()> = Result<T, Failure<<S as Subject>::Error>>;
+pub(crate) type StepResult<S, T = ()> = Result<T, Failure<<S as Processes>::Error>>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure<E> {
@@ -18,9 +18,8 @@ pub(crate) enum Failure<E> {
     /// The error is shared because one fork may serve several steps.
     #[error("{0} failed: {1}")]
     Error(Call, Rc<E>),
-    /// A method is not implemented. Declaring that the kernel lacks the feature would excuse it.
-    #[error("the subject does not implement `{0}`")]
-    Missing(&'static str, Option<Feature>),
+    #[error("the subject lacks {0:?}")]
+    Lacking(Feature),
     #[error("the subject gave {0}")]
     Nonsense(&'static str),
 }
@@ -67,7 +66,7 @@ impl<E> Clone for Failure<E> {
         match self {
             Self::Refuted(refutation, ops) => Self::Refuted(refutation.clone(), ops.clone()),
             Self::Error(call, error) => Self::Error(*call, error.clone()),
-            Self::Missing(method, feature) => Self::Missing(method, *feature),
+            Self::Lacking(feature) => Self::Lacking(*feature),
             Self::Nonsense(what) => Self::Nonsense(what),
         }
     }
@@ -83,7 +82,7 @@ pub(super) fn graver<E>(
     let gravity = |result: &Result<(), Failure<E>>| match result {
         Ok(()) => 0,
         Err(Failure::Refuted(..)) => 3,
-        Err(Failure::Missing(..)) => 1,
+        Err(Failure::Lacking(_)) => 1,
         Err(failure) if failure.may_be_a_limit(step) => 1,
         Err(_) => 2,
     };
@@ -97,12 +96,15 @@ pub(super) fn failed<E>(call: Call) -> impl FnOnce(E) -> Failure<E> {
     move |error| Failure::Error(call, Rc::new(error))
 }
 
-/// The result of one of the methods that a subject may leave unwritten.
-pub(super) fn implemented<T, E>(
-    result: Result<Option<T>, E>,
+/// Makes `request`, unless the subject lacks its feature.
+pub(super) fn request<S: Processes + ?Sized>(
+    subject: &mut S,
+    space: &mut S::Space,
+    request: Request<'_>,
     call: Call,
-    method: &'static str,
-    feature: Option<Feature>,
-) -> Result<T, Failure<E>> {
-    (result.map_err(failed(call))?).ok_or(Failure::Missing(method, feature))
+) -> StepResult<S, u64> {
+    if subject.lacks(request.feature()) {
+        return Err(Failure::Lacking(request.feature()));
+    }
+    subject.request(space, request).map_err(failed(call))
 }

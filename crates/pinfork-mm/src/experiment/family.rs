@@ -3,9 +3,9 @@
 use alloc::collections::BTreeMap;
 
 use super::call::Call;
-use super::failure::{Failure, StepResult, failed, implemented};
+use super::failure::{Failure, StepResult, failed, request};
 use super::op::FIRST;
-use crate::{Backing, Feature, Subject};
+use crate::{Backing, Request, Subject};
 
 /// A first process and its descendants, each under a key that is never used again.
 pub(super) struct Family<'a, S: Subject + ?Sized> {
@@ -64,8 +64,12 @@ impl<'a, S: Subject + ?Sized> Family<'a, S> {
     ) -> StepResult<S, Option<usize>> {
         let limit = |family: &mut Self, pages| {
             let (subject, parent) = family.enter(parent);
-            let (limited, feature) = (subject.limit_memory(parent, pages), Feature::MemoryLimit);
-            implemented(limited, Call::LimitMemory, "limit_memory", Some(feature))
+            request(
+                subject,
+                parent,
+                Request::LimitMemory { pages },
+                Call::LimitMemory,
+            )
         };
         limit(self, Some(spare))?;
         let child = self.fork(parent).ok();

@@ -12,6 +12,7 @@ pub(crate) mod identity;
 mod model;
 mod op;
 pub(crate) mod report;
+pub(crate) mod request;
 mod script;
 mod short;
 mod shrink;
@@ -23,7 +24,6 @@ mod walk;
 mod writer;
 
 use alloc::format;
-use alloc::string::ToString;
 use alloc::vec;
 use alloc::vec::Vec;
 
@@ -114,12 +114,14 @@ impl Experiment {
 
     /// Runs it on `subject`.
     pub fn run<S: Subject + ?Sized>(&self, subject: &mut S) -> Report {
-        let identity = subject.identity().filter(|named| *named != Identity::HOST);
-        self.findings(subject)
-            .judge(identity.unwrap_or_else(Identity::unique))
+        let mut identity = subject.identity();
+        if identity == Identity::HOST {
+            identity = Identity::unique();
+        }
+        self.findings(subject).judge(identity)
     }
 
-    pub(crate) fn findings<S: Subject + ?Sized>(&self, subject: &mut S) -> Findings {
+    fn findings<S: Subject + ?Sized>(&self, subject: &mut S) -> Findings {
         if subject.lacks(Feature::Fork) {
             return self.findings_without_fork(subject);
         }
@@ -143,7 +145,7 @@ impl Experiment {
         });
         if self.brief {
             let why = "this was the brief experiment, which stands for the whole one";
-            findings.gaps.assumed.push(Gap::new(None, why));
+            findings.assumed.push(Gap::new(None, why));
         }
         findings
     }
@@ -175,22 +177,22 @@ impl Experiment {
         match tried {
             Ok(()) => Finding::Passed,
             Err(Failure::Refuted(refutation, ops)) => Finding::Refuted(refutation, ops),
-            Err(Failure::Missing(_, Some(feature))) if subject.lacks(feature) => {
+            Err(Failure::Lacking(_)) => {
                 Finding::Assumed("the subject declares that no guest can do this".into())
             }
-            Err(missing @ Failure::Missing(..)) => Finding::LeftOut(missing.to_string()),
             // A limit is met again, and a passing error is not.
-            Err(failure) if failure.may_be_a_limit(step) => match self.try_step(subject, step) {
+            Err(failure) if failure.may_be_a_limit(step) && step.seeks_limits() => match self
+                .try_step(subject, step)
+            {
                 Err(Failure::Refuted(refutation, ops)) => Finding::Refuted(refutation, ops),
                 // One that has broken down, or has leaked all that it had, refuses everything.
-                Err(again) if again.may_be_a_limit(step) && step.seeks_limits() => {
+                Err(again) if again.may_be_a_limit(step) => {
                     match self.try_step(subject, Step::ParentWrites) {
                         Ok(()) => Finding::Assumed(format!("the subject has a limit: {failure}")),
                         Err(Failure::Refuted(refutation, ops)) => Finding::Refuted(refutation, ops),
-                        Err(_) => Finding::LeftOut(format!("the subject gave out: {failure}")),
+                        Err(_) => blocked(step, &format_args!("the subject gave out: {failure}")),
                     }
                 }
-                Err(again) if again.may_be_a_limit(step) => Finding::LeftOut(failure.to_string()),
                 _ => blocked(step, &failure),
             },
             Err(failure) => blocked(step, &failure),
@@ -289,7 +291,7 @@ impl Experiment {
 
 const NO_FORK: &str = "the subject has no fork";
 
-fn blocked(step: Step, failure: &Failure<impl core::fmt::Display>) -> Finding {
+fn blocked(step: Step, failure: &impl core::fmt::Display) -> Finding {
     Finding::Blocked(Obstacle::new(
         format!("in step {}, {failure}", step.name()),
         "mend the subject, or give it what it lacks, and confirm again",

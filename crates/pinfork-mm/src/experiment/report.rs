@@ -7,7 +7,6 @@ use alloc::vec::Vec;
 use core::fmt;
 
 use super::call::Call;
-use super::evidence::Gaps;
 use super::op::Op;
 use crate::{Evidence, Experiment, Gap, Identity, Step, Subject};
 
@@ -20,7 +19,6 @@ pub(crate) enum Finding {
     /// With the operations that were carried out.
     Refuted(Box<Refutation>, Vec<Op>),
     Blocked(Obstacle),
-    LeftOut(String),
     Assumed(String),
 }
 
@@ -28,7 +26,7 @@ pub(crate) enum Finding {
 #[derive(Default)]
 pub(crate) struct Findings {
     steps: Vec<(Step, Outcome)>,
-    pub(crate) gaps: Gaps,
+    pub(crate) assumed: Vec<Gap>,
 }
 
 impl Findings {
@@ -44,15 +42,12 @@ impl Findings {
             let mut outcomes = findings.steps.iter().map(|(_, outcome)| outcome);
             let is_settled =
                 outcomes.any(|o| matches!(o, Outcome::Refuted(_) | Outcome::Blocked(_)));
-            let skip = |gaps: &mut Vec<Gap>, why: String| {
-                gaps.push(Gap::new(Some(step), &why));
-                Outcome::Skipped(why)
-            };
-            let finding = match is_settled && step.is_long() {
-                true => Finding::LeftOut("an earlier step has ruled out a confirmation".into()),
-                false => find(subject, step),
-            };
-            let outcome = match finding {
+            if is_settled && step.is_long() {
+                let why = "an earlier step has ruled out a confirmation";
+                findings.steps.push((step, Outcome::Skipped(why.into())));
+                continue;
+            }
+            let outcome = match find(subject, step) {
                 Finding::Passed => Outcome::Passed,
                 Finding::Refuted(refutation, ops) => {
                     let mut earlier = findings.steps.iter();
@@ -60,12 +55,20 @@ impl Findings {
                     Outcome::Refuted(experiment.shrink(subject, *refutation, ops, is_first))
                 }
                 Finding::Blocked(obstacle) => Outcome::Blocked(obstacle),
-                Finding::LeftOut(why) => skip(&mut findings.gaps.left_out, why),
-                Finding::Assumed(why) => skip(&mut findings.gaps.assumed, why),
+                Finding::Assumed(why) => {
+                    findings.assumed.push(Gap::new(Some(step), &why));
+                    Outcome::Skipped(why)
+                }
             };
             findings.steps.push((step, outcome));
         }
         findings
+    }
+
+    /// Adds a step that could not be tried, and that nothing vouches for.
+    #[cfg(feature = "host")]
+    pub(crate) fn add_blocked(&mut self, step: Step, by: Obstacle) {
+        self.steps.push((step, Outcome::Blocked(by)));
     }
 
     #[cfg(feature = "host")]
@@ -75,13 +78,13 @@ impl Findings {
             .map(|&step| (step, Outcome::Blocked(by.clone())));
         Self {
             steps: steps.collect(),
-            gaps: Gaps::default(),
+            assumed: Vec::new(),
         }
     }
 
     /// Draws the verdict. This is the only place that makes evidence.
     pub(crate) fn judge(self, subject: Identity) -> Report {
-        let (steps, gaps) = (self.steps, Arc::new(self.gaps));
+        let (steps, assumed) = (self.steps, Arc::<[Gap]>::from(self.assumed));
         let mut obstacle = None;
         let mut refutation = None;
         for (_, outcome) in &steps {
@@ -94,12 +97,12 @@ impl Findings {
         let verdict = match (refutation, obstacle) {
             (Some(refutation), _) => Verdict::Refuted(refutation.clone()),
             (None, Some(obstacle)) => Verdict::Unconfirmed(obstacle.clone()),
-            (None, None) => Verdict::Confirmed(Evidence::new(subject, gaps.clone())),
+            (None, None) => Verdict::Confirmed(Evidence::new(subject, assumed.clone())),
         };
         Report {
             steps,
             verdict,
-            gaps,
+            assumed,
         }
     }
 }
@@ -110,7 +113,7 @@ impl Findings {
 pub struct Report {
     steps: Vec<(Step, Outcome)>,
     verdict: Verdict,
-    gaps: Arc<Gaps>,
+    assumed: Arc<[Gap]>,
 }
 
 impl Report {
@@ -124,14 +127,9 @@ impl Report {
         self.steps.iter().map(|(step, outcome)| (*step, outcome))
     }
 
-    /// As [`Evidence::left_out`], whatever the verdict.
-    pub fn left_out(&self) -> &[Gap] {
-        &self.gaps.left_out
-    }
-
     /// As [`Evidence::assumed`], whatever the verdict.
     pub fn assumed(&self) -> &[Gap] {
-        &self.gaps.assumed
+        &self.assumed
     }
 }
 
@@ -187,8 +185,8 @@ pub enum Outcome {
     Refuted(Refutation),
     /// The step could not run to its end, which rules out a confirmation.
     Blocked(Obstacle),
-    /// The step did not run in full, and the text says why. It is among the report's
-    /// [`left_out`](Report::left_out) or [`assumed`](Report::assumed).
+    /// The step did not run in full, and the text says why. Either it is
+    /// [assumed](Report::assumed), or an earlier step has ruled out a confirmation.
     Skipped(String),
 }
 

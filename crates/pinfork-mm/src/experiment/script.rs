@@ -30,8 +30,8 @@ pub(super) fn run_alone<S: Subject + ?Sized>(subject: &mut S, script: &Script) -
     for op in &script.ops {
         match trial.apply(op, &mut family) {
             Ok(()) => {}
-            // The short step for that method reports it.
-            Err(Failure::Missing(..)) if script.step.is_long() => {}
+            // The short step for that feature reports it.
+            Err(Failure::Lacking(_)) if script.step.is_long() => {}
             // A fault may lie just short of a limit, so the script goes on without what was refused.
             Err(refusal @ Failure::Error(Call::Map | Call::Pin | Call::Fork, _))
                 if script.step.is_long() =>

@@ -2,40 +2,39 @@
 
 use core::fmt::Display;
 
-use crate::Identity;
+use crate::{Feature, Identity, Request};
 
-/// A memory manager, as the experiment sees it: map, CPU access, pin, device access and fork.
+/// What a kernel's guests do with their memory: map, load, store, fork and exit.
 ///
 /// The verdict is only as true as this adapter. Each method must go through the code that a
-/// guest's request goes through: [`write`](Self::write) takes the fault that a guest's store
-/// would, and a device reaches the frames that its pin holds, never the page tables.
+/// guest's request goes through, so [`write`](Self::write) takes the fault that a guest's store
+/// would.
 ///
-/// The methods from [`replace`](Self::replace) on answer `Ok(None)` unless you write them. The
-/// evidence is then not [complete](crate::Evidence::is_complete), except where you declare that the
-/// kernel [`lacks`](Self::lacks) the feature.
+/// An error leaves the verdict unconfirmed. Only the steps that try large counts and sizes excuse
+/// one: a request that is refused again when the step is repeated counts as one of the subject's
+/// limits, and the evidence says so. None is met with 48 MiB of 4 KiB pages, 1,030 pins and 257
+/// address spaces.
 ///
-/// An error leaves the verdict unconfirmed. But after [`Step::HugetlbPage`](crate::Step), a request
-/// that is refused again when the step is repeated counts as one of the subject's limits, and the
-/// evidence says so. None is met with 48 MiB of 4 KiB pages, 1,030 pins and 257 address spaces.
-///
-/// Any space may be asked to pin and to fork, and a parent may exit before its children. The
-/// experiment hands a space's pins to [`unpin`](Self::unpin) before it hands the space to
-/// [`exit`](Self::exit), and it releases everything, even after an error, before it asks for a
-/// [`new_space`](Self::new_space).
-pub trait Subject {
+/// Any space may be asked to fork, and a parent may exit before its children. The experiment
+/// releases everything, even after an error, before it asks for a [`new_space`](Self::new_space).
+pub trait Processes {
     /// An address space.
     type Space;
-    /// A long-term pin, as `ibv_reg_mr` takes.
-    type Pin;
     /// Why an operation failed. The text ends up in the report.
     type Error: Display;
+
+    /// Declares that no guest can ever use `feature`. All others must work.
+    ///
+    /// The evidence lists it as [assumed](crate::Evidence::assumed). A small kernel names the few
+    /// that it has, as in `!matches!(feature, Feature::Fork | Feature::Protect)`.
+    fn lacks(&self, feature: Feature) -> bool;
 
     /// The size in bytes of a page of `backing`: a power of two from 64 bytes to 2 MiB, or to
     /// 1 GiB for a huge page.
     ///
-    /// `None` declares that no guest can ever get such memory, and leaves out the step for it.
-    /// It is also the answer for a backing that you do not know. If guests can get it but there
-    /// is none to spare, give the size and fail in [`map`](Self::map).
+    /// `None` declares that no guest can ever get such memory. It is also the answer for a backing
+    /// that you do not know. If guests can get it but there is none to spare, give the size and
+    /// fail in [`map`](Self::map).
     fn page_size(&self, backing: Backing) -> Option<usize>;
 
     /// Makes an empty address space.
@@ -70,6 +69,43 @@ pub trait Subject {
     /// Forks `parent`. The child lives until it is handed to [`exit`](Self::exit).
     fn fork(&mut self, parent: &mut Self::Space) -> Result<Self::Space, Self::Error>;
 
+    /// Ends an address space, as a process's exit does.
+    fn exit(&mut self, space: Self::Space) -> Result<(), Self::Error>;
+
+    /// Puts new private pages of zeros in place of whole pages, as `mmap` does with `MAP_FIXED`.
+    ///
+    /// Pins keep the old ones. This is the control that exposes a "device" that follows addresses,
+    /// so a kernel that forks cannot lack it.
+    fn replace(
+        &mut self,
+        space: &mut Self::Space,
+        address: u64,
+        len: usize,
+    ) -> Result<(), Self::Error>;
+
+    /// Carries out `request`, whose [feature](Request::feature) the kernel does not lack.
+    ///
+    /// Returns the address of the pages, if the request makes or moves any. Otherwise the number
+    /// is not used. Fail if you do not know the request.
+    fn request(
+        &mut self,
+        space: &mut Self::Space,
+        request: Request<'_>,
+    ) -> Result<u64, Self::Error>;
+}
+
+/// A memory manager, as the experiment sees it: its guests' [`Processes`], and its pins.
+///
+/// A device must reach the frames that its pin holds, never the page tables. Any space may be
+/// asked to pin.
+pub trait Subject: Processes {
+    /// A long-term pin, as `ibv_reg_mr` takes.
+    type Pin;
+
+    /// Whom the evidence will name. [`Identity::HOST`] is not yours to claim: in its place the
+    /// evidence names an identity that nobody else has.
+    fn identity(&self) -> Identity;
+
     /// Pins `len` bytes at `address`. They may be unaligned and may overlap other pins.
     fn pin(
         &mut self,
@@ -95,113 +131,8 @@ pub trait Subject {
         bytes: &[u8],
     ) -> Result<(), Self::Error>;
 
-    /// Releases a pin. The default drops it.
-    fn unpin(&mut self, pin: Self::Pin) -> Result<(), Self::Error> {
-        drop(pin);
-        Ok(())
-    }
-
-    /// Ends an address space, as a process's exit does. The default drops it.
-    fn exit(&mut self, space: Self::Space) -> Result<(), Self::Error> {
-        drop(space);
-        Ok(())
-    }
-
-    /// Whom the evidence will name. With `None`, the default, or with [`Identity::HOST`], it names
-    /// an identity that nobody else has.
-    fn identity(&self) -> Option<Identity> {
-        None
-    }
-
-    /// Declares that no guest can ever use `feature`. Say no to one that you do not know.
-    ///
-    /// The evidence lists it as [assumed](crate::Evidence::assumed).
-    fn lacks(&self, feature: Feature) -> bool {
-        let _ = feature;
-        false
-    }
-
-    /// Puts new private pages of zeros in place of whole pages, as `mmap` does with `MAP_FIXED`.
-    ///
-    /// Pins keep the old ones. This is the control that exposes a "device" that follows addresses,
-    /// so no evidence about a fork is complete without it.
-    fn replace(
-        &mut self,
-        space: &mut Self::Space,
-        address: u64,
-        len: usize,
-    ) -> Result<Option<()>, Self::Error> {
-        let _ = (space, address, len);
-        Ok(None)
-    }
-
-    /// Sets what the CPU may do to whole pages, as `mprotect` does.
-    fn protect(
-        &mut self,
-        space: &mut Self::Space,
-        address: u64,
-        len: usize,
-        access: Access,
-    ) -> Result<Option<()>, Self::Error> {
-        let _ = (space, address, len, access);
-        Ok(None)
-    }
-
-    /// Moves whole pages of one mapping to another address, as `mremap` does, and returns it.
-    fn remap(
-        &mut self,
-        space: &mut Self::Space,
-        address: u64,
-        len: usize,
-    ) -> Result<Option<u64>, Self::Error> {
-        let _ = (space, address, len);
-        Ok(None)
-    }
-
-    /// Makes a file of `contents`, which are whole pages, maps it writable and returns the address.
-    fn map_file(
-        &mut self,
-        space: &mut Self::Space,
-        contents: &[u8],
-        sharing: Sharing,
-    ) -> Result<Option<u64>, Self::Error> {
-        let _ = (space, contents, sharing);
-        Ok(None)
-    }
-
-    /// Leaves a fork of `space` the memory for only so many `pages`, until it is called with `None`.
-    ///
-    /// Only [`fork`](Self::fork) is called in between, and it may fail. So the limit can be on the
-    /// whole kernel.
-    fn limit_memory(
-        &mut self,
-        space: &mut Self::Space,
-        pages: Option<usize>,
-    ) -> Result<Option<()>, Self::Error> {
-        let _ = (space, pages);
-        Ok(None)
-    }
-}
-
-/// Something that a kernel can declare that it [lacks](Subject::lacks).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Feature {
-    /// Any call that copies an address space. [`Subject::fork`] must then fail, and only
-    /// [`Step::NoFork`](crate::Step::NoFork) runs.
-    Fork,
-    /// Changing the protection of pages.
-    #[doc(alias = "mprotect")]
-    Protect,
-    /// Moving pages to another address.
-    #[doc(alias = "mremap")]
-    Remap,
-    /// Shared mappings of files.
-    SharedFiles,
-    /// Private mappings of files.
-    PrivateFiles,
-    /// An allocation that can fail. A kernel lacks it if running out of memory ends the sandbox.
-    MemoryLimit,
+    /// Releases a pin.
+    fn unpin(&mut self, pin: Self::Pin) -> Result<(), Self::Error>;
 }
 
 /// Who sees the stores to a mapping of a file.

@@ -11,11 +11,11 @@ use core::ops::RangeBounds;
 
 use super::area::{self, end_of};
 use super::call::Call;
-use super::failure::{Failure, StepResult, failed, implemented};
+use super::failure::{Failure, StepResult, failed, request};
 use super::family::Family;
 use super::model::{Model, View};
 use super::op::{FIRST, Layout, Op, Pages};
-use crate::{Access, Feature, Refutation, Step, Subject};
+use crate::{Access, Refutation, Request, Step, Subject};
 
 /// How many bytes a refutation shows.
 const SHOWN: usize = 8;
@@ -286,7 +286,7 @@ impl<S: Subject + ?Sized> Trial<S> {
         let (subject, space) = family.enter(self.keys[&pages.process]);
         let (address, len) = (view.address(view.bytes.start), view.bytes.len());
         let replaced = subject.replace(space, address, len);
-        implemented(replaced, Call::Change, "replace", None)?;
+        replaced.map_err(failed(Call::Change))?;
         let zeros = self.model.mapping(address, len / self.model.page_size);
         for (page, mut new) in self.model.split(pages, &view).iter_mut().zip(zeros) {
             new.watched = page.watched;
@@ -300,8 +300,17 @@ impl<S: Subject + ?Sized> Trial<S> {
             return Ok(());
         };
         let (subject, space) = family.enter(self.keys[&pages.process]);
-        let changed = subject.protect(space, view.address(view.bytes.start), view.bytes.len(), to);
-        implemented(changed, Call::Change, "protect", Some(Feature::Protect))?;
+        let (address, len) = (view.address(view.bytes.start), view.bytes.len());
+        request(
+            subject,
+            space,
+            Request::Protect {
+                address,
+                len,
+                access: to,
+            },
+            Call::Change,
+        )?;
         for page in self.model.split(pages, &view) {
             page.writable = to == Access::ReadWrite;
         }
@@ -314,8 +323,12 @@ impl<S: Subject + ?Sized> Trial<S> {
         };
         let (subject, space) = family.enter(self.keys[&pages.process]);
         let (old, len) = (view.address(view.bytes.start), view.bytes.len());
-        let moved = subject.remap(space, old, len);
-        let new = implemented(moved, Call::Change, "remap", Some(Feature::Remap))?;
+        let new = request(
+            subject,
+            space,
+            Request::Remap { address: old, len },
+            Call::Change,
+        )?;
         end_of(new, len, self.model.page_size)?;
         if new == old {
             return Err(Failure::Nonsense(

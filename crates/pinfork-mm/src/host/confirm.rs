@@ -59,8 +59,8 @@ impl HostReport {
 ///
 /// The pins come from the first source that works, and a step that it cannot try goes to one that
 /// can. Linux 5.12 and later is [assumed](Report::assumed) to pass the steps that none can try, and
-/// the long ones, which only [`confirm_thoroughly`] runs there. An older kernel must pass every
-/// step up to [`Step::HugetlbPage`]. Memory that a GPU driver pins is not covered.
+/// the long ones, which only [`confirm_thoroughly`] runs there. An older kernel is refuted or
+/// unconfirmed. Memory that a GPU driver pins is not covered.
 ///
 /// Any thread may call it. It runs no fork handler, raises no `SIGCHLD`, and leaves no child,
 /// descriptor or pin behind. Still, call it early:
@@ -107,13 +107,17 @@ fn run(sources: &PinSources, thorough: bool) -> HostReport {
             Findings::all_blocked(&steps, &obstacle)
         }
     };
-    let gaps = match kernel.is_trusted() {
-        true => &mut findings.gaps.assumed,
-        false => &mut findings.gaps.left_out,
-    };
-    gaps.extend(BEYOND_REACH.map(|(step, why)| Gap::new(Some(step), why)));
+    for (step, why) in BEYOND_REACH {
+        if kernel.is_trusted() {
+            findings.assumed.push(Gap::new(Some(step), why));
+        } else {
+            findings.add_blocked(step, kernel.too_old(why));
+        }
+    }
     let long = Step::ALL.iter().filter(|step| is_short && step.is_long());
-    gaps.extend(long.map(|&step| Gap::new(Some(step), "only the thorough experiment runs it")));
+    findings
+        .assumed
+        .extend(long.map(|&step| Gap::new(Some(step), "only the thorough experiment runs it")));
     HostReport {
         report: findings.judge(Identity::HOST),
         provenance,

@@ -88,7 +88,7 @@ impl Kernel {
             Ok(()) => return Ok(Finding::Passed),
             // Such a kernel says 1 itself, and a 0 would not save the page, since no fork loses it.
             Err(failure @ Failure::Refuted(..)) if protects && self.loses_protected_pins.get() => {
-                return Ok(Finding::LeftOut(format!(
+                return Ok(Finding::Assumed(format!(
                     "Linux before 5.19 loses a pin on pages that are made read-only, fork or no \
                      fork: {failure}"
                 )));
@@ -115,19 +115,26 @@ impl Kernel {
                 "{why}; Linux has handled the case since {major}.{minor}"
             ));
         }
-        if !step.is_basic() {
-            return Finding::LeftOut(why.to_owned());
+        if !self.is_trusted() {
+            return Finding::Blocked(self.too_old(why));
         }
         Finding::Blocked(Obstacle::new(
+            format!("in step {}, {why}", step.name()),
+            "Linux grants that call, so look for a sandbox, a seccomp filter or a security module \
+             that forbids it",
+        ))
+    }
+
+    /// For a step that could not be tried on a kernel that nothing vouches for.
+    pub(super) fn too_old(&self, why: &str) -> Obstacle {
+        let (major, minor) = TRUSTED_SINCE;
+        Obstacle::new(
             format!(
                 "a step could not be tried ({why}), and Linux {} is too old to be trusted without it",
                 self.release.escape_debug()
             ),
-            format!(
-                "use Linux {major}.{minor} or later, or let every step run: that takes the verbs pin \
-                 source, transparent huge pages, 2 free pages in vm.nr_hugepages and `ulimit -l 8192`"
-            ),
-        ))
+            format!("use Linux {major}.{minor} or later"),
+        )
     }
 }
 
@@ -233,9 +240,9 @@ mod tests {
     }
 
     #[test]
-    fn an_old_kernel_that_cannot_try_a_later_step_has_incomplete_evidence() {
+    fn an_old_kernel_that_cannot_try_a_later_step_is_unconfirmed() {
         let found = failed(Step::Remap, Call::Change, "4.18.0-553.el8");
-        assert!(matches!(found, Finding::LeftOut(_)));
+        assert!(matches!(found, Finding::Blocked(_)));
     }
 
     #[test]
@@ -243,7 +250,7 @@ mod tests {
         let found = |errno| failed_with(errno, Step::Remap, Call::Change, "6.12.0");
         assert!(matches!(found(libc::ENOMEM), Finding::Assumed(_)));
         for errno in [libc::EINVAL, libc::ENOSYS, libc::EFAULT, libc::EPERM] {
-            assert!(matches!(found(errno), Finding::LeftOut(_)), "{errno}");
+            assert!(matches!(found(errno), Finding::Blocked(_)), "{errno}");
         }
     }
 

@@ -8,7 +8,7 @@
 //!     println!("{passed_over}");
 //! }
 //! match found.verdict().evidence() {
-//!     Some(evidence) => assert!(evidence.is_about_host()),
+//!     Some(evidence) => assert_eq!(evidence.subject(), &pinfork_mm::Identity::HOST),
 //!     None => println!("{}", found.verdict()),
 //! }
 //! ```

@@ -13,7 +13,7 @@ use rustix::process::{Resource, getrlimit};
 use super::sys::child::Child;
 use super::sys::mapping::Pinnable;
 use super::{HostPin, Mapped, PinError, PinSources, Span};
-use crate::{Access, Backing, Sharing, Subject};
+use crate::{Access, Backing, Feature, Identity, Processes, Request, Subject};
 
 /// How long to wait for the user's other processes to give back locked memory.
 const MEMLOCK_PATIENCE: Duration = Duration::from_secs(3);
@@ -114,9 +114,8 @@ fn huge_page(backing: Backing, len: usize) -> io::Result<Pinnable> {
     }
 }
 
-impl Subject for Host {
+impl Processes for Host {
     type Space = Space;
-    type Pin = HostPin;
     type Error = Error;
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
@@ -161,6 +160,57 @@ impl Subject for Host {
         })
     }
 
+    fn lacks(&self, feature: Feature) -> bool {
+        use Feature::{Fork, PrivateFiles, Protect, Remap, SharedFiles};
+        !matches!(feature, Fork | Protect | Remap | SharedFiles | PrivateFiles)
+    }
+
+    fn exit(&mut self, space: Space) -> Result<()> {
+        drop(space);
+        Ok(())
+    }
+
+    fn replace(&mut self, space: &mut Space, address: u64, len: usize) -> Result<()> {
+        let found = space.find(address, len)?;
+        Ok(found.mapping.replace(found.range)?)
+    }
+
+    fn request(&mut self, space: &mut Space, request: Request<'_>) -> Result<u64> {
+        match request {
+            Request::Protect {
+                address,
+                len,
+                access,
+            } => {
+                let found = space.find(address, len)?;
+                found.mapping.protect(found.range, access)?;
+                Ok(address)
+            }
+            Request::Remap { address, len } => {
+                let found = space.find(address, len)?;
+                let (moved, backing) = (found.mapping.move_out(found.range)?, found.backing);
+                Ok(space.add(moved, backing))
+            }
+            Request::MapFile { contents, sharing } => {
+                Ok(space.add(Pinnable::file(contents, sharing)?, None))
+            }
+            _ => Err(io::Error::from(io::ErrorKind::Unsupported).into()),
+        }
+    }
+}
+
+impl Subject for Host {
+    type Pin = HostPin;
+
+    fn identity(&self) -> Identity {
+        Identity::HOST
+    }
+
+    fn unpin(&mut self, pin: HostPin) -> Result<()> {
+        drop(pin);
+        Ok(())
+    }
+
     fn pin(&mut self, space: &mut Space, at: u64, len: usize, access: Access) -> Result<HostPin> {
         let found = space.find(at, len)?;
         let (mapping, backing, span) = (found.mapping, found.backing, found.span()?);
@@ -185,32 +235,6 @@ impl Subject for Host {
 
     fn device_write(&mut self, pin: &mut HostPin, at: usize, bytes: &[u8]) -> Result<()> {
         Ok(pin.write(at, bytes)?)
-    }
-
-    fn replace(&mut self, space: &mut Space, address: u64, len: usize) -> Result<Option<()>> {
-        let found = space.find(address, len)?;
-        Ok(Some(found.mapping.replace(found.range)?))
-    }
-
-    fn protect(
-        &mut self,
-        space: &mut Space,
-        at: u64,
-        len: usize,
-        to: Access,
-    ) -> Result<Option<()>> {
-        let found = space.find(at, len)?;
-        Ok(Some(found.mapping.protect(found.range, to)?))
-    }
-
-    fn remap(&mut self, space: &mut Space, address: u64, len: usize) -> Result<Option<u64>> {
-        let found = space.find(address, len)?;
-        let (moved, backing) = (found.mapping.move_out(found.range)?, found.backing);
-        Ok(Some(space.add(moved, backing)))
-    }
-
-    fn map_file(&mut self, space: &mut Space, bytes: &[u8], how: Sharing) -> Result<Option<u64>> {
-        Ok(Some(space.add(Pinnable::file(bytes, how)?, None)))
     }
 }
 

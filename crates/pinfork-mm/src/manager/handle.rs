@@ -71,6 +71,7 @@ impl Manager {
         Ok(self.shared.state()?.frames.counters())
     }
 
+    #[cfg(test)]
     pub(super) fn shared(&self) -> &Shared {
         &self.shared
     }

@@ -9,8 +9,6 @@
 //! use pinfork_mm::manager::{Manager, Mapping, Options, Placement, Protection};
 //!
 //! let manager = Manager::new(Options::default())?;
-//! assert!(manager.confirm().verdict().evidence().is_some());
-//!
 //! let parent = manager.address_space(())?;
 //! let buffer = parent.map(Placement::Anywhere, 8192, Protection::READ_WRITE, Mapping::Private)?;
 //! parent.write(buffer, b"old")?;
@@ -63,3 +61,4 @@ pub use pin::Pin;
 pub use platform::{DeviceMapping, DevicePlatform, Platform};
 pub use request::{Advice, Fault, Mapping, Placement, Protection, Remap};
 pub use space::AddressSpace;
+pub use subject::{CpuSpace, OnCpus};

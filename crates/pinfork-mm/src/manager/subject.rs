@@ -2,38 +2,19 @@
 
 use std::io;
 
-use super::cpu::SoftwareCpu;
 use super::{
     Address, AddressSpace, Advice, Cpu, Error, Manager, Mapping, PAGE_SIZE, Pin, Placement,
     Protection, Remap,
 };
-use crate::{Access, Backing, Experiment, Gap, Identity, Report, Sharing, Subject};
+use crate::{Access, Backing, Feature, Identity, Processes, Request, Sharing, Subject};
 
 /// What a guest gets for [`Advice::HugePage`].
 const HUGE_PAGE_SIZE: u64 = 2 << 20;
 
 impl Manager {
-    /// Runs the [brief](Experiment::brief) experiment on this manager alone, with page tables in software.
-    ///
-    /// That leaves out your [`Platform`](super::Platform), so the evidence is not
-    /// [complete](crate::Evidence::is_complete). Use [`subject`](Self::subject) or the
-    /// probe guest to cover it.
-    ///
-    /// Its forks count in the [`counters`](Self::counters) and draw on the reserve, as a guest's do.
-    pub fn confirm(&self) -> Report {
-        let mut subject = self.subject(|| Ok(SoftwareCpu::new(self)));
-        let mut findings = Experiment::default().brief().findings(&mut subject);
-        let why = "no load or store went through the Platform that guests run on";
-        findings.gaps.left_out.push(Gap::new(None, why));
-        findings.judge(self.identity().clone())
-    }
-
     /// This manager on your platform, for [`confirm`](crate::confirm). Each of the experiment's
     /// address spaces runs on a CPU from `new_cpu`.
-    pub fn subject<C: Cpu>(
-        &self,
-        new_cpu: impl FnMut() -> io::Result<C>,
-    ) -> impl Subject<Error = io::Error> {
+    pub fn subject<C: Cpu, F: FnMut() -> io::Result<C>>(&self, new_cpu: F) -> OnCpus<'_, F> {
         // The manager's options may leave no guest room for one. That there is no address space to
         // spare just now proves nothing.
         let space = self.address_space(()).ok();
@@ -45,19 +26,28 @@ impl Manager {
     }
 }
 
-struct OnCpus<'a, F> {
+/// A manager on an embedder's CPUs, from [`Manager::subject`].
+#[derive(Debug)]
+pub struct OnCpus<'a, F> {
     manager: &'a Manager,
     has_huge_pages: bool,
     new_cpu: F,
 }
 
-/// The space comes first, so that it is gone before its CPU.
-struct Running<C> {
+/// One of the experiment's address spaces, with the CPU that runs it.
+#[derive(Debug)]
+pub struct CpuSpace<C> {
+    /// It comes first, so that it is gone before its CPU.
     space: AddressSpace,
     cpu: C,
 }
 
-impl<C> Running<C> {
+impl<C> CpuSpace<C> {
+    /// The address space, for whoever supplies pins of their own.
+    pub fn address_space(&self) -> &AddressSpace {
+        &self.space
+    }
+
     fn map(&self, placement: Placement, len: u64, mapping: Mapping<'_>) -> io::Result<Address> {
         let mapped = (self.space).map(placement, len, Protection::READ_WRITE, mapping);
         Ok(mapped?)
@@ -72,14 +62,9 @@ fn map_huge(space: &AddressSpace, len: u64) -> Result<Address, Error> {
     Ok(start)
 }
 
-impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
-    type Space = Running<C>;
-    type Pin = Pin;
+impl<C: Cpu, F: FnMut() -> io::Result<C>> Processes for OnCpus<'_, F> {
+    type Space = CpuSpace<C>;
     type Error = io::Error;
-
-    fn identity(&self) -> Option<Identity> {
-        Some(self.manager.identity().clone())
-    }
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
         match backing {
@@ -89,13 +74,13 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
         }
     }
 
-    fn new_space(&mut self) -> io::Result<Running<C>> {
+    fn new_space(&mut self) -> io::Result<CpuSpace<C>> {
         let cpu = (self.new_cpu)()?;
         let space = self.manager.address_space(cpu.platform())?;
-        Ok(Running { space, cpu })
+        Ok(CpuSpace { space, cpu })
     }
 
-    fn map(&mut self, process: &mut Running<C>, len: usize, backing: Backing) -> io::Result<u64> {
+    fn map(&mut self, process: &mut CpuSpace<C>, len: usize, backing: Backing) -> io::Result<u64> {
         let address = match backing {
             Backing::Base => process.map(Placement::Anywhere, len as u64, Mapping::Private)?,
             _ => map_huge(&process.space, len as u64)?,
@@ -103,23 +88,96 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
         Ok(address.get())
     }
 
-    fn read(&mut self, process: &mut Running<C>, address: u64, bytes: &mut [u8]) -> io::Result<()> {
+    fn read(
+        &mut self,
+        process: &mut CpuSpace<C>,
+        address: u64,
+        bytes: &mut [u8],
+    ) -> io::Result<()> {
         (process.cpu).load(&process.space, Address::new(address), bytes)
     }
 
-    fn write(&mut self, process: &mut Running<C>, address: u64, bytes: &[u8]) -> io::Result<()> {
+    fn write(&mut self, process: &mut CpuSpace<C>, address: u64, bytes: &[u8]) -> io::Result<()> {
         (process.cpu).store(&process.space, Address::new(address), bytes)
     }
 
-    fn fork(&mut self, parent: &mut Running<C>) -> io::Result<Running<C>> {
+    fn fork(&mut self, parent: &mut CpuSpace<C>) -> io::Result<CpuSpace<C>> {
         let cpu = (self.new_cpu)()?;
         let space = parent.space.fork(cpu.platform())?;
-        Ok(Running { space, cpu })
+        Ok(CpuSpace { space, cpu })
+    }
+
+    fn lacks(&self, _: Feature) -> bool {
+        false
+    }
+
+    fn exit(&mut self, process: CpuSpace<C>) -> io::Result<()> {
+        drop(process);
+        Ok(())
+    }
+
+    fn replace(&mut self, process: &mut CpuSpace<C>, address: u64, len: usize) -> io::Result<()> {
+        let placement = Placement::Fixed(Address::new(address));
+        process.map(placement, len as u64, Mapping::Private)?;
+        Ok(())
+    }
+
+    fn request(&mut self, process: &mut CpuSpace<C>, request: Request<'_>) -> io::Result<u64> {
+        let space = &process.space;
+        match request {
+            Request::Protect {
+                address,
+                len,
+                access,
+            } => {
+                let protection = match access {
+                    Access::ReadOnly => Protection::READ,
+                    Access::ReadWrite => Protection::READ_WRITE,
+                };
+                space.protect(Address::new(address), len as u64, protection)?;
+                Ok(address)
+            }
+            Request::Remap { address, len } => {
+                let len = len as u64;
+                let target = process.map(Placement::Anywhere, len, Mapping::Private)?;
+                Ok(space
+                    .remap(Address::new(address), len, len, Remap::To(target))?
+                    .get())
+            }
+            Request::MapFile { contents, sharing } => {
+                let file = self.manager.file()?;
+                file.write(0, contents)?;
+                let mapping = match sharing {
+                    Sharing::Private => Mapping::PrivateFile(&file, 0),
+                    Sharing::Shared => Mapping::SharedFile(&file, 0),
+                };
+                Ok(process
+                    .map(Placement::Anywhere, contents.len() as u64, mapping)?
+                    .get())
+            }
+            Request::LimitMemory { pages } => {
+                space.set_fork_copy_limit(pages.map(|pages| pages as u64 * PAGE_SIZE))?;
+                Ok(0)
+            }
+        }
+    }
+}
+
+impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
+    type Pin = Pin;
+
+    fn unpin(&mut self, pin: Pin) -> io::Result<()> {
+        drop(pin);
+        Ok(())
+    }
+
+    fn identity(&self) -> Identity {
+        self.manager.identity().clone()
     }
 
     fn pin(
         &mut self,
-        process: &mut Running<C>,
+        process: &mut CpuSpace<C>,
         address: u64,
         len: usize,
         access: Access,
@@ -133,59 +191,6 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
 
     fn device_write(&mut self, pin: &mut Pin, offset: usize, bytes: &[u8]) -> io::Result<()> {
         Ok(pin.write(offset as u64, bytes)?)
-    }
-
-    fn replace(&mut self, process: &mut Running<C>, at: u64, len: usize) -> io::Result<Option<()>> {
-        let placement = Placement::Fixed(Address::new(at));
-        process.map(placement, len as u64, Mapping::Private)?;
-        Ok(Some(()))
-    }
-
-    fn protect(
-        &mut self,
-        process: &mut Running<C>,
-        address: u64,
-        len: usize,
-        access: Access,
-    ) -> io::Result<Option<()>> {
-        let protection = match access {
-            Access::ReadOnly => Protection::READ,
-            Access::ReadWrite => Protection::READ_WRITE,
-        };
-        (process.space).protect(Address::new(address), len as u64, protection)?;
-        Ok(Some(()))
-    }
-
-    fn remap(&mut self, process: &mut Running<C>, at: u64, len: usize) -> io::Result<Option<u64>> {
-        let len = len as u64;
-        let target = process.map(Placement::Anywhere, len, Mapping::Private)?;
-        let moved = (process.space).remap(Address::new(at), len, len, Remap::To(target))?;
-        Ok(Some(moved.get()))
-    }
-
-    fn map_file(
-        &mut self,
-        process: &mut Running<C>,
-        contents: &[u8],
-        sharing: Sharing,
-    ) -> io::Result<Option<u64>> {
-        let file = self.manager.file()?;
-        file.write(0, contents)?;
-        let mapping = match sharing {
-            Sharing::Private => Mapping::PrivateFile(&file, 0),
-            Sharing::Shared => Mapping::SharedFile(&file, 0),
-        };
-        let address = process.map(Placement::Anywhere, contents.len() as u64, mapping)?;
-        Ok(Some(address.get()))
-    }
-
-    fn limit_memory(
-        &mut self,
-        of: &mut Running<C>,
-        pages: Option<usize>,
-    ) -> io::Result<Option<()>> {
-        let bytes = pages.map(|pages| pages as u64 * PAGE_SIZE);
-        Ok(Some(of.space.set_fork_copy_limit(bytes)?))
     }
 }
 

@@ -2,8 +2,8 @@
 
 use super::guest::{Guest, LAUNCHER, Result, system_call};
 use super::sys::{DATA, DATA_LEN, number};
-use super::{ProbeError, Sandbox};
-use crate::{Access, Backing, Feature, Identity, Sharing, Subject};
+use super::{Pinner, ProbeError, Runner};
+use crate::{Access, Backing, Feature, Identity, Processes, Request, Sharing, Subject};
 
 const PROT_READ: u64 = 1;
 const PROT_READ_WRITE: u64 = 3;
@@ -16,21 +16,30 @@ const MAP_HUGE_SHIFT: u32 = 26;
 const MREMAP_MAYMOVE_FIXED: u64 = 3;
 const MADV_HUGEPAGE: u64 = 14;
 const ENOMEM: i32 = 12;
-const ENOSYS: i32 = 38;
 const NO_FILE: u64 = u64::MAX;
 
 /// A running probe guest, as a subject of the experiment. Dropping it ends the guest.
 #[derive(Debug)]
-pub struct Probe<S: Sandbox> {
+pub struct Probe<S: Runner> {
     guest: Guest<S>,
     has_hugetlb: bool,
 }
 
 /// One of the probe guest's processes.
 #[derive(Debug)]
-pub struct Process(usize);
+pub struct ProbeSpace {
+    seat: usize,
+    pid: u32,
+}
 
-impl<S: Sandbox> Probe<S> {
+impl ProbeSpace {
+    /// The id that the guest knows it by.
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+}
+
+impl<S: Runner> Probe<S> {
     /// Takes over the guest that has just been launched in `sandbox`.
     pub fn new(sandbox: S) -> core::result::Result<Self, ProbeError<S::Error>> {
         let mut probe = Self {
@@ -39,6 +48,36 @@ impl<S: Sandbox> Probe<S> {
         };
         probe.has_hugetlb = probe.finds_hugetlb()?;
         Ok(probe)
+    }
+
+    /// The kernel that runs the guest.
+    pub fn runner(&self) -> &S {
+        &self.guest.sandbox
+    }
+
+    /// As [`runner`](Self::runner). The guest's input and output are not yours to use.
+    pub fn runner_mut(&mut self) -> &mut S {
+        &mut self.guest.sandbox
+    }
+
+    fn space(&self, seat: usize) -> ProbeSpace {
+        ProbeSpace {
+            seat,
+            pid: self.guest.pid(seat),
+        }
+    }
+
+    fn map_file(&mut self, seat: usize, contents: &[u8], sharing: Sharing) -> Result<S, u64> {
+        let create = system_call(number::MEMFD_CREATE, [DATA, 0]);
+        let file = self.guest.call(seat, "memfd_create", create, b"probe\0")?;
+        let flags = match sharing {
+            Sharing::Private => MAP_PRIVATE,
+            Sharing::Shared => MAP_SHARED,
+        };
+        let filled = self.fill(seat, file, contents);
+        let mapped = filled.and_then(|()| self.mmap(seat, 0, contents.len(), flags, file));
+        self.call(seat, "close", number::CLOSE, [file])?;
+        mapped
     }
 
     /// Whether the kernel takes `MAP_HUGETLB`. From outside, ignoring the flag can look just like
@@ -95,24 +134,9 @@ fn hugetlb_flags(page_size: usize) -> u64 {
     MAP_PRIVATE_ANONYMOUS | MAP_HUGETLB | u64::from(page_size.trailing_zeros()) << MAP_HUGE_SHIFT
 }
 
-/// `None` if the kernel does not know the call.
-fn if_known<T, E>(
-    result: core::result::Result<T, ProbeError<E>>,
-) -> core::result::Result<Option<T>, ProbeError<E>> {
-    match result {
-        Err(ProbeError::Call { errno: ENOSYS, .. }) => Ok(None),
-        result => result.map(Some),
-    }
-}
-
-impl<S: Sandbox> Subject for Probe<S> {
-    type Space = Process;
-    type Pin = S::Pin;
+impl<S: Runner> Processes for Probe<S> {
+    type Space = ProbeSpace;
     type Error = ProbeError<S::Error>;
-
-    fn identity(&self) -> Option<Identity> {
-        self.guest.sandbox.identity()
-    }
 
     fn lacks(&self, feature: Feature) -> bool {
         self.guest.sandbox.lacks(feature)
@@ -123,15 +147,15 @@ impl<S: Sandbox> Subject for Probe<S> {
             .filter(|_| backing != Backing::Hugetlb || self.has_hugetlb)
     }
 
-    fn new_space(&mut self) -> Result<S, Process> {
+    fn new_space(&mut self) -> Result<S, ProbeSpace> {
         match self.lacks(Feature::Fork) {
-            true => Ok(Process(LAUNCHER)),
-            false => self.guest.fork(LAUNCHER).map(Process),
+            true => Ok(self.space(LAUNCHER)),
+            false => self.guest.fork(LAUNCHER).map(|seat| self.space(seat)),
         }
     }
 
-    fn map(&mut self, process: &mut Process, len: usize, backing: Backing) -> Result<S, u64> {
-        let (seat, page) = (process.0, self.page_size(backing).unwrap_or(1));
+    fn map(&mut self, process: &mut ProbeSpace, len: usize, backing: Backing) -> Result<S, u64> {
+        let (seat, page) = (process.seat, self.page_size(backing).unwrap_or(1));
         match backing {
             Backing::Base => self.mmap(seat, 0, len, MAP_PRIVATE_ANONYMOUS, NO_FILE),
             Backing::Hugetlb => match self.mmap(seat, 0, len, hugetlb_flags(page), NO_FILE)? {
@@ -153,27 +177,85 @@ impl<S: Sandbox> Subject for Probe<S> {
         }
     }
 
-    fn read(&mut self, process: &mut Process, address: u64, bytes: &mut [u8]) -> Result<S> {
-        self.guest.load(process.0, address, bytes)
+    fn read(&mut self, process: &mut ProbeSpace, address: u64, bytes: &mut [u8]) -> Result<S> {
+        self.guest.load(process.seat, address, bytes)
     }
 
-    fn write(&mut self, process: &mut Process, address: u64, bytes: &[u8]) -> Result<S> {
-        self.guest.store(process.0, address, bytes)
+    fn write(&mut self, process: &mut ProbeSpace, address: u64, bytes: &[u8]) -> Result<S> {
+        self.guest.store(process.seat, address, bytes)
     }
 
-    fn fork(&mut self, parent: &mut Process) -> Result<S, Process> {
-        self.guest.fork(parent.0).map(Process)
+    fn fork(&mut self, parent: &mut ProbeSpace) -> Result<S, ProbeSpace> {
+        self.guest.fork(parent.seat).map(|seat| self.space(seat))
     }
 
-    fn exit(&mut self, process: Process) -> Result<S> {
-        match process.0 {
+    fn exit(&mut self, process: ProbeSpace) -> Result<S> {
+        match process.seat {
             LAUNCHER => Ok(()),
             seat => self.guest.exit(seat),
         }
     }
 
-    fn pin(&mut self, of: &mut Process, at: u64, len: usize, access: Access) -> Result<S, S::Pin> {
-        let pid = self.guest.pid(of.0);
+    fn replace(&mut self, process: &mut ProbeSpace, address: u64, len: usize) -> Result<S> {
+        let flags = MAP_PRIVATE_ANONYMOUS | MAP_FIXED;
+        self.mmap(process.seat, address, len, flags, NO_FILE)
+            .map(drop)
+    }
+
+    fn request(&mut self, process: &mut ProbeSpace, request: Request<'_>) -> Result<S, u64> {
+        let seat = process.seat;
+        match request {
+            Request::Protect {
+                address,
+                len,
+                access,
+            } => {
+                let protection = match access {
+                    Access::ReadOnly => PROT_READ,
+                    Access::ReadWrite => PROT_READ_WRITE,
+                };
+                self.call(
+                    seat,
+                    "mprotect",
+                    number::MPROTECT,
+                    [address, len as u64, protection],
+                )
+            }
+            Request::Remap { address, len } => {
+                let target = self.mmap(seat, 0, len, MAP_PRIVATE_ANONYMOUS, NO_FILE)?;
+                let arguments = [
+                    address,
+                    len as u64,
+                    len as u64,
+                    MREMAP_MAYMOVE_FIXED,
+                    target,
+                ];
+                self.call(seat, "mremap", number::MREMAP, arguments)
+            }
+            Request::MapFile { contents, sharing } => self.map_file(seat, contents, sharing),
+            Request::LimitMemory { .. } => self
+                .runner_mut()
+                .request(process.pid, request)
+                .map_err(ProbeError::Sandbox),
+        }
+    }
+}
+
+impl<S: Pinner> Subject for Probe<S> {
+    type Pin = S::Pin;
+
+    fn identity(&self) -> Identity {
+        self.guest.sandbox.identity()
+    }
+
+    fn pin(
+        &mut self,
+        of: &mut ProbeSpace,
+        at: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<S, S::Pin> {
+        let pid = self.guest.pid(of.seat);
         (self.guest.sandbox.pin(pid, at, len, access)).map_err(ProbeError::Sandbox)
     }
 
@@ -187,57 +269,5 @@ impl<S: Sandbox> Subject for Probe<S> {
 
     fn unpin(&mut self, pin: S::Pin) -> Result<S> {
         self.guest.sandbox.unpin(pin).map_err(ProbeError::Sandbox)
-    }
-
-    fn replace(&mut self, process: &mut Process, at: u64, len: usize) -> Result<S, Option<()>> {
-        let flags = MAP_PRIVATE_ANONYMOUS | MAP_FIXED;
-        if_known(self.mmap(process.0, at, len, flags, NO_FILE).map(drop))
-    }
-
-    fn protect(
-        &mut self,
-        process: &mut Process,
-        address: u64,
-        len: usize,
-        access: Access,
-    ) -> Result<S, Option<()>> {
-        let protection = match access {
-            Access::ReadOnly => PROT_READ,
-            Access::ReadWrite => PROT_READ_WRITE,
-        };
-        let arguments = [address, len as u64, protection];
-        if_known((self.call(process.0, "mprotect", number::MPROTECT, arguments)).map(drop))
-    }
-
-    fn remap(&mut self, process: &mut Process, at: u64, len: usize) -> Result<S, Option<u64>> {
-        let target = self.mmap(process.0, 0, len, MAP_PRIVATE_ANONYMOUS, NO_FILE)?;
-        let arguments = [at, len as u64, len as u64, MREMAP_MAYMOVE_FIXED, target];
-        if_known(self.call(process.0, "mremap", number::MREMAP, arguments))
-    }
-
-    fn map_file(
-        &mut self,
-        process: &mut Process,
-        contents: &[u8],
-        sharing: Sharing,
-    ) -> Result<S, Option<u64>> {
-        let (seat, create) = (process.0, system_call(number::MEMFD_CREATE, [DATA, 0]));
-        let Some(file) = if_known(self.guest.call(seat, "memfd_create", create, b"probe\0"))?
-        else {
-            return Ok(None);
-        };
-        let flags = match sharing {
-            Sharing::Private => MAP_PRIVATE,
-            Sharing::Shared => MAP_SHARED,
-        };
-        let filled = self.fill(seat, file, contents);
-        let mapped = filled.and_then(|()| self.mmap(seat, 0, contents.len(), flags, file));
-        self.call(seat, "close", number::CLOSE, [file])?;
-        if_known(mapped)
-    }
-
-    fn limit_memory(&mut self, of: &mut Process, pages: Option<usize>) -> Result<S, Option<()>> {
-        let pid = self.guest.pid(of.0);
-        (self.guest.sandbox.limit_memory(pid, pages)).map_err(ProbeError::Sandbox)
     }
 }

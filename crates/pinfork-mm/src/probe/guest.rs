@@ -6,7 +6,7 @@
 use alloc::vec;
 use alloc::vec::Vec;
 
-use super::Sandbox;
+use super::Runner;
 use super::sys::{DATA, DATA_LEN, Request, number};
 
 /// Not counting the first, which only forks the experiment's. Each takes two descriptors.
@@ -19,7 +19,7 @@ pub(super) const LAUNCHER: usize = 0;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ProbeError<E> {
-    /// One of the [`Sandbox`]'s methods failed.
+    /// One of the [`Runner`]'s methods failed.
     #[error("{0}")]
     Sandbox(E),
     /// One of the guest's system calls failed.
@@ -34,12 +34,12 @@ pub enum ProbeError<E> {
     /// The guest has no room for another process.
     #[error("the probe guest has at most {MAX_PROCESSES} processes")]
     TooManyProcesses,
-    /// An earlier [`exchange`](Sandbox::exchange) failed.
+    /// An earlier [`exchange`](Runner::exchange) failed.
     #[error("the probe guest has stopped answering")]
     Lost,
 }
 
-pub(super) type Result<S, T = ()> = core::result::Result<T, ProbeError<<S as Sandbox>::Error>>;
+pub(super) type Result<S, T = ()> = core::result::Result<T, ProbeError<<S as Runner>::Error>>;
 
 /// A place for a process.
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +53,7 @@ struct Seat {
 }
 
 #[derive(Debug)]
-pub(super) struct Guest<S: Sandbox> {
+pub(super) struct Guest<S: Runner> {
     pub(super) sandbox: S,
     seats: Vec<Seat>,
     awake: usize,
@@ -69,7 +69,7 @@ pub(super) fn system_call<const N: usize>(number: i64, given: [u64; N]) -> Reque
     request
 }
 
-impl<S: Sandbox> Guest<S> {
+impl<S: Runner> Guest<S> {
     pub(super) fn new(sandbox: S) -> Result<S, Self> {
         let mut guest = Self {
             sandbox,
@@ -198,7 +198,7 @@ impl<S: Sandbox> Guest<S> {
     }
 }
 
-impl<S: Sandbox> Drop for Guest<S> {
+impl<S: Runner> Drop for Guest<S> {
     fn drop(&mut self) {
         // A guest that does not go is the embedder's to kill.
         for seat in (LAUNCHER + 1..self.seats.len()).rev() {

@@ -2,17 +2,17 @@
 //!
 //! It is a tiny Linux [`program`] that maps, loads, stores and forks when told to on its standard
 //! input. So the experiment goes through the kernel's own system calls, page faults and page tables.
-//! You launch it, carry its input and output, and supply the pin, by implementing [`Sandbox`]. The
-//! bytes are compared outside the guest.
+//! You launch it, carry its input and output, and supply the pin, by implementing [`Runner`] and
+//! [`Pinner`]. The bytes are compared outside the guest.
 //!
 //! ```no_run
-//! use pinfork_mm::probe::{self, Probe, Sandbox};
+//! use pinfork_mm::probe::{self, Pinner, Probe};
 //! use pinfork_mm::{Evidence, confirm};
 //!
-//! fn earn<S: Sandbox>(launch: impl FnOnce(&[u8]) -> S) -> Option<Evidence> {
+//! fn earn<S: Pinner>(launch: impl FnOnce(&[u8]) -> S) -> Option<Evidence> {
 //!     let mut probe = Probe::new(launch(&probe::program())).ok()?;
 //!     let report = confirm(&mut probe);
-//!     report.verdict().evidence().filter(|evidence| evidence.is_complete()).cloned()
+//!     report.verdict().evidence().cloned()
 //! }
 //! ```
 //!
@@ -27,19 +27,16 @@ mod sys;
 
 use core::fmt::Display;
 
-use crate::{Access, Backing, Feature, Identity};
+use crate::{Access, Backing, Feature, Identity, Request};
 
-pub use adapter::{Probe, Process};
+pub use adapter::{Probe, ProbeSpace};
 pub use guest::ProbeError;
 pub use image::program;
 
 /// A sandbox kernel in which the probe guest has been launched.
 ///
-/// The methods that [`Subject`](crate::Subject) has too mean what they do there. A process is
-/// named by the id that the guest knows it by.
-pub trait Sandbox {
-    /// A long-term pin, as `ibv_reg_mr` takes.
-    type Pin;
+/// A process is named by the id that the guest knows it by.
+pub trait Runner {
     /// Why an operation failed. The text ends up in the report.
     type Error: Display;
 
@@ -49,6 +46,27 @@ pub trait Sandbox {
     /// no reply will come, so fail then, or after a time. Nothing more is asked after a failure,
     /// and what is left of the guest is yours to kill.
     fn exchange(&mut self, request: &[u8], reply: &mut [u8]) -> Result<(), Self::Error>;
+
+    /// Declares that no guest can ever use `feature`, as [`Processes`](crate::Processes::lacks) does.
+    fn lacks(&self, feature: Feature) -> bool;
+
+    /// The size of a page, as [`Processes`](crate::Processes::page_size) has it.
+    ///
+    /// A kernel that refuses `MAP_HUGETLB` need not say so here.
+    fn page_size(&self, backing: Backing) -> Option<usize>;
+
+    /// Carries out for process `pid` a request that no system call makes:
+    /// [`LimitMemory`](Request::LimitMemory), unless the kernel lacks its feature.
+    fn request(&mut self, pid: u32, request: Request<'_>) -> Result<u64, Self::Error>;
+}
+
+/// The pins of a kernel that runs the probe guest. They are as a [`Subject`](crate::Subject)'s.
+pub trait Pinner: Runner {
+    /// A long-term pin, as `ibv_reg_mr` takes.
+    type Pin;
+
+    /// Whom the evidence will name.
+    fn identity(&self) -> Identity;
 
     /// Pins `len` bytes at `address` in process `pid`, by the code that pins for a real device.
     fn pin(
@@ -75,40 +93,6 @@ pub trait Sandbox {
         bytes: &[u8],
     ) -> Result<(), Self::Error>;
 
-    /// Releases a pin. The default drops it.
-    fn unpin(&mut self, pin: Self::Pin) -> Result<(), Self::Error> {
-        drop(pin);
-        Ok(())
-    }
-
-    /// Whom the evidence will name.
-    fn identity(&self) -> Option<Identity> {
-        None
-    }
-
-    /// The size of a page. The default is 4 KiB, and 2 MiB for a huge one.
-    ///
-    /// A kernel that refuses `MAP_HUGETLB` need not say so here. One that ignores it saves some steps
-    /// with `None`.
-    fn page_size(&self, backing: Backing) -> Option<usize> {
-        Some(match backing {
-            Backing::Base => 4 << 10,
-            Backing::TransparentHuge | Backing::Hugetlb => 2 << 20,
-        })
-    }
-
-    /// Declares that no guest can ever use `feature`.
-    fn lacks(&self, feature: Feature) -> bool {
-        let _ = feature;
-        false
-    }
-
-    /// Leaves a fork of `pid` the memory for only so many `pages`, until it is called with `None`.
-    ///
-    /// The guest cannot arrange that. For complete evidence, either write this method, or declare
-    /// that the kernel lacks [`Feature::MemoryLimit`].
-    fn limit_memory(&mut self, pid: u32, pages: Option<usize>) -> Result<Option<()>, Self::Error> {
-        let _ = (pid, pages);
-        Ok(None)
-    }
+    /// Releases a pin.
+    fn unpin(&mut self, pin: Self::Pin) -> Result<(), Self::Error>;
 }

@@ -8,7 +8,9 @@ use crate::toy::Toy;
 fn broken(fault: Fault) -> Toy {
     let mut toy = Toy::default();
     toy.fault = Some(fault);
-    toy.is_old = !faults::IN_NEWER_OPERATIONS.contains(&fault);
+    if !faults::IN_NEWER_OPERATIONS.contains(&fault) {
+        toy.lacks = crate::ALL_BUT_FORK;
+    }
     toy
 }
 
@@ -86,17 +88,11 @@ fn faults_in_the_newer_operations_are_refuted_by_their_steps() {
 }
 
 #[test]
-fn a_device_that_follows_addresses_cannot_have_complete_evidence_by_leaving_out_the_control() {
+fn a_device_that_follows_addresses_is_refuted_whatever_it_lacks() {
     let mut toy = broken(Fault::DeviceFollowsAddresses);
-    toy.is_old = true;
     toy.lacks = crate::ALL_BUT_FORK;
     let report = Experiment::default().brief().run(&mut toy);
-    let evidence = report.verdict().evidence().unwrap();
-    assert!(!evidence.is_complete());
-    assert_eq!(
-        evidence.left_out()[0].to_string(),
-        "replaced-pages: the subject does not implement `replace`"
-    );
+    assert_eq!(report.verdict().name(), "refuted");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use pinfork_mm::{Access, Backing, Step, Subject};
+use pinfork_mm::{Access, Backing, Feature, Identity, Processes, Request, Step, Subject};
 
 const PAGE: usize = 256;
 const HUGE_PAGE: usize = 8 * PAGE;
@@ -252,9 +252,8 @@ fn offsets(address: u64, len: usize) -> Range<usize> {
     start..start + len
 }
 
-impl Subject for Model {
+impl Processes for Model {
     type Space = usize;
-    type Pin = Pin;
     type Error = &'static str;
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
@@ -334,6 +333,40 @@ impl Subject for Model {
         }))
     }
 
+    fn exit(&mut self, space: usize) -> Result<(), Self::Error> {
+        let space = self.spaces.remove(&space).unwrap();
+        if self.has(Bug::ExitUnpinsTheParent) {
+            for frame in space.inherited_pins {
+                self.frames[frame].writable_pins = 0;
+            }
+        }
+        self.call()
+    }
+
+    fn lacks(&self, feature: Feature) -> bool {
+        feature != Feature::Fork
+    }
+
+    fn replace(&mut self, space: &mut usize, at: u64, len: usize) -> Result<(), Self::Error> {
+        self.call()?;
+        for at in offsets(at, len).step_by(PAGE) {
+            *self.page(*space, at / PAGE) = self.copy_of(0);
+        }
+        Ok(())
+    }
+
+    fn request(&mut self, _: &mut usize, _: Request<'_>) -> Result<u64, Self::Error> {
+        Err("no such request")
+    }
+}
+
+impl Subject for Model {
+    type Pin = Pin;
+
+    fn identity(&self) -> Identity {
+        Identity::unique()
+    }
+
     fn pin(
         &mut self,
         space: &mut usize,
@@ -410,16 +443,6 @@ impl Subject for Model {
             _ => self.count(&pin, |pins| pins.saturating_sub(1)),
         }
         self.live_pins -= 1;
-        self.call()
-    }
-
-    fn exit(&mut self, space: usize) -> Result<(), Self::Error> {
-        let space = self.spaces.remove(&space).unwrap();
-        if self.has(Bug::ExitUnpinsTheParent) {
-            for frame in space.inherited_pins {
-                self.frames[frame].writable_pins = 0;
-            }
-        }
         self.call()
     }
 }

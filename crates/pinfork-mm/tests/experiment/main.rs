@@ -10,8 +10,8 @@ mod toy;
 
 use first_release::{Bug, CAUGHT_FIRST_BY, Model, ONLY_CAUGHT_BY};
 use pinfork_mm::{
-    Access, Backing, Evidence, Experiment, Feature, Gap, Identity, Outcome, Report, Step, Subject,
-    Verdict, confirm,
+    Access, Backing, Evidence, Experiment, Feature, Gap, Identity, Outcome, Processes, Report,
+    Request, Step, Subject, Verdict, confirm,
 };
 use toy::Toy;
 
@@ -51,7 +51,7 @@ fn a_sound_subject_passes_every_step_whatever_the_seed() {
         let mut outcomes = report.steps().map(|(_, outcome)| outcome);
         assert!(outcomes.all(|o| *o == Outcome::Passed), "{report:#?}");
         let evidence = evidence(&report);
-        assert!(evidence.stands() && evidence.is_complete() && evidence.assumed().is_empty());
+        assert!(evidence.stands() && evidence.assumed().is_empty());
     }
 }
 
@@ -60,19 +60,8 @@ fn the_brief_experiment_runs_every_step_in_few_forks_and_says_so() {
     let mut toy = Toy::default();
     let report = briefly(&mut toy);
     assert!(report.steps().all(|(_, o)| *o == Outcome::Passed));
-    assert!(evidence(&report).is_complete() && toy.forks < 60);
+    assert!(report.verdict().evidence().is_some() && toy.forks < 60);
     assert!(matches!(report.assumed(), [gap] if gap.to_string().contains("brief")));
-}
-
-#[test]
-fn a_sound_subject_of_the_first_release_is_confirmed_with_what_was_left_out() {
-    let report = confirm(&mut Model::new(None));
-    assert!(!evidence(&report).is_complete());
-    assert_eq!(evidence(&report).left_out(), report.left_out());
-    assert_eq!(
-        names(report.left_out()).join(" "),
-        "replaced-pages protect split-mapping remap shared-file private-file fork-without-memory"
-    );
 }
 
 #[test]
@@ -80,7 +69,6 @@ fn what_a_kernel_declares_that_it_lacks_is_assumed() {
     let mut toy = Toy::default();
     toy.lacks = ALL_BUT_FORK;
     let evidence = evidence(&briefly(&mut toy));
-    assert!(evidence.is_complete());
     assert_eq!(
         names(evidence.assumed()).join(" "),
         "protect split-mapping remap shared-file private-file fork-without-memory"
@@ -88,11 +76,11 @@ fn what_a_kernel_declares_that_it_lacks_is_assumed() {
 }
 
 #[test]
-fn a_kernel_with_no_fork_earns_complete_evidence() {
+fn a_kernel_with_no_fork_earns_evidence() {
     let mut toy = Toy::default();
-    (toy.is_old, toy.lacks) = (true, &[Feature::Fork]);
+    toy.lacks = &[Feature::Fork];
     let report = confirm(&mut toy);
-    assert!(evidence(&report).is_complete());
+    assert!(evidence(&report).stands());
     assert_eq!(report.assumed().len(), report.steps().len() - 1);
 }
 
@@ -110,7 +98,7 @@ fn a_limit_is_reported_and_hides_no_fault_below_it() {
 
     // So few leave too little of the walk.
     (toy.fault, toy.max_pins) = (None, Some(2));
-    assert_eq!(names(confirm(&mut toy).left_out()), ["walk"]);
+    assert_eq!(confirm(&mut toy).verdict().name(), "unconfirmed");
 }
 
 #[test]
@@ -123,7 +111,7 @@ fn evidence_names_its_subject_but_never_the_host() {
     let own = Identity::unique();
     assert_eq!(named(Some(own.clone())).subject(), &own);
     assert_ne!(named(None).subject(), named(None).subject());
-    assert!(!named(Some(Identity::HOST)).is_about_host());
+    assert_ne!(named(Some(Identity::HOST)).subject(), &Identity::HOST);
 }
 
 #[test]
@@ -131,7 +119,7 @@ fn each_basic_step_is_alone_among_them_in_catching_some_bug() {
     for (step, bug) in ONLY_CAUGHT_BY {
         let report = confirm(&mut Model::new(Some(bug)));
         let mut refuting = refuting_steps(&report);
-        refuting.retain(|&step| step != Step::PinsInChildren);
+        refuting.retain(|&step| !matches!(step, Step::PinsInChildren | Step::ReplacedPages));
         assert_eq!(refuting, [step], "{bug:?}");
         assert!(matches!(report.verdict(), Verdict::Refuted(found) if found.step() == step));
     }
@@ -204,7 +192,10 @@ fn huge_pages_that_do_not_exist_are_assumed() {
     let mut model = Model::new(None);
     model.has_huge_pages = false;
     let assumed = evidence(&briefly(&mut model)).assumed().to_vec();
-    assert_eq!(names(&assumed), ["transparent-huge-page", "hugetlb-page"]);
+    assert_eq!(
+        names(&assumed)[..2],
+        ["transparent-huge-page", "hugetlb-page"]
+    );
 }
 
 #[test]
@@ -222,9 +213,8 @@ struct Idle {
     address: u64,
 }
 
-impl Subject for Idle {
+impl Processes for Idle {
     type Space = ();
-    type Pin = ();
     type Error = String;
 
     fn page_size(&self, _: Backing) -> Option<usize> {
@@ -245,12 +235,39 @@ impl Subject for Idle {
     fn fork(&mut self, _: &mut ()) -> Result<(), String> {
         Ok(())
     }
+
+    fn lacks(&self, _: Feature) -> bool {
+        false
+    }
+    fn exit(&mut self, (): ()) -> Result<(), String> {
+        Ok(())
+    }
+    fn replace(&mut self, _: &mut (), _: u64, _: usize) -> Result<(), String> {
+        Ok(())
+    }
+    fn request(&mut self, _: &mut (), _: Request<'_>) -> Result<u64, String> {
+        Ok(self.address)
+    }
+}
+
+impl Subject for Idle {
+    type Pin = ();
+
+    fn identity(&self) -> Identity {
+        Identity::unique()
+    }
+
+    fn unpin(&mut self, (): ()) -> Result<(), String> {
+        Ok(())
+    }
     fn pin(&mut self, _: &mut (), _: u64, _: usize, _: Access) -> Result<(), String> {
         Ok(())
     }
+
     fn device_read(&mut self, _: &mut (), _: usize, _: &mut [u8]) -> Result<(), String> {
         Ok(())
     }
+
     fn device_write(&mut self, _: &mut (), _: usize, _: &[u8]) -> Result<(), String> {
         Ok(())
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use pinfork_mm::manager::{
     Address, AddressSpace, Cpu, Fault, Limit, Manager, Options, PAGE_SIZE, Platform, Protection,
 };
-use pinfork_mm::{Experiment, Gap, Outcome, Report, Step};
+use pinfork_mm::{Experiment, Gap, Report, Step};
 
 /// For each page, its place among the frames and its protection.
 #[derive(Clone)]
@@ -80,7 +80,9 @@ impl Core<'_> {
 }
 
 impl Cpu for Core<'_> {
-    fn platform(&self) -> impl Platform {
+    type Platform = Tables;
+
+    fn platform(&self) -> Tables {
         self.tables.clone()
     }
 
@@ -99,9 +101,17 @@ impl Cpu for Core<'_> {
     }
 }
 
+fn briefly(manager: &Manager) -> Report {
+    run(&Experiment::default().brief(), "nothing", manager)
+}
+
 fn on_a_platform_that_ignores(ignores: &'static str, manager: &Manager) -> Report {
+    run(&Experiment::default(), ignores, manager)
+}
+
+fn run(experiment: &Experiment, ignores: &'static str, manager: &Manager) -> Report {
     let frames = &File::from(manager.frames().unwrap().try_clone_to_owned().unwrap());
-    Experiment::default().run(&mut manager.subject(|| {
+    experiment.run(&mut manager.subject(|| {
         let entries = Arc::default();
         let tables = Tables { entries, ignores };
         Ok(Core { tables, frames })
@@ -109,11 +119,10 @@ fn on_a_platform_that_ignores(ignores: &'static str, manager: &Manager) -> Repor
 }
 
 #[test]
-fn a_sound_platform_earns_complete_evidence_that_names_the_manager() {
+fn a_sound_platform_earns_evidence_that_names_the_manager() {
     let [manager, other] = [(); 2].map(|()| Manager::new(Options::default()).unwrap());
     let report = on_a_platform_that_ignores("nothing", &manager);
     let evidence = report.verdict().evidence().expect("a confirmation");
-    assert!(evidence.is_complete(), "{report:#?}");
     let assumed: Vec<_> = evidence.assumed().iter().map(ToString::to_string).collect();
     assert_eq!(assumed, ["hugetlb-page: the subject has no such pages"]);
     assert_eq!(evidence.subject(), manager.clone().identity());
@@ -130,18 +139,16 @@ fn a_platform_that_ignores_protect_or_unmap_is_refuted() {
 }
 
 #[test]
-fn the_manager_alone_passes_but_says_that_the_platform_was_left_out() {
+fn the_experiment_leaves_no_frame_behind_and_refutes_plain_copy_on_write() {
     let manager = Manager::new(Options::default()).unwrap();
-    let report = manager.confirm();
-    let evidence = report.verdict().evidence().expect("a confirmation");
-    assert_eq!(evidence.subject(), manager.identity());
-    assert!(matches!(evidence.left_out(), [gap] if gap.to_string().contains("Platform")));
-    let passed = report.steps().filter(|(_, o)| **o == Outcome::Passed);
-    assert_eq!(passed.count(), report.steps().len() - 1);
+    assert_eq!(briefly(&manager).verdict().name(), "confirmed");
+    assert_eq!(manager.counters().unwrap().allocated_bytes(), 0);
+    let broken = Manager::new(Options::default().plain_copy_on_write()).unwrap();
+    assert_eq!(briefly(&broken).verdict().name(), "refuted");
 }
 
 #[test]
-fn a_small_manager_is_still_confirmed() {
+fn a_manager_that_is_too_small_for_the_experiment_is_never_refuted() {
     let limited = |limit, value| Options::default().limit(limit, value);
     let small = Options::default().addresses(Address::new(1 << 20)..Address::new(2 << 20));
     let mut all = vec![
@@ -155,9 +162,9 @@ fn a_small_manager_is_still_confirmed() {
     all.extend([24, 40, 100].map(|extents| limited(Limit::Extents, extents)));
     all.extend([64, 100, 1024, 4096].map(|kib| limited(Limit::Memory, kib << 10)));
     for options in all {
-        let report = Manager::new(options.clone()).unwrap().confirm();
+        let report = briefly(&Manager::new(options.clone()).unwrap());
         let verdict = report.verdict();
-        assert!(verdict.evidence().is_some(), "{options:?}: {verdict}");
+        assert_ne!(verdict.name(), "refuted", "{options:?}: {verdict}");
     }
 }
 
@@ -165,7 +172,7 @@ fn a_small_manager_is_still_confirmed() {
 fn a_manager_that_is_full_for_a_moment_is_not_taken_to_lack_huge_pages() {
     let manager = Manager::new(Options::default().limit(Limit::AddressSpaces, 3)).unwrap();
     let _guests = [(); 3].map(|()| manager.address_space(()).unwrap());
-    let report = manager.confirm();
+    let report = briefly(&manager);
     let mut assumed = report.assumed().iter().map(Gap::step);
     assert!(!assumed.any(|step| step == Some(Step::TransparentHugePage)));
 }

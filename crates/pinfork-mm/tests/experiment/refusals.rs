@@ -1,6 +1,8 @@
 //! Refusals that are not the limits of a sound subject, and faults that lie below a limit.
 
-use pinfork_mm::{Access, Backing, Gap, Outcome, Step, Subject};
+use pinfork_mm::{
+    Access, Backing, Feature, Gap, Identity, Outcome, Processes, Request, Step, Subject,
+};
 
 use crate::toy::{Pin, Toy};
 use crate::{briefly, evidence, names};
@@ -44,9 +46,8 @@ impl Troubled {
     }
 }
 
-impl Subject for Troubled {
+impl Processes for Troubled {
     type Space = usize;
-    type Pin = Pin;
     type Error = &'static str;
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
@@ -69,6 +70,29 @@ impl Subject for Troubled {
     fn fork(&mut self, id: &mut usize) -> Result<usize> {
         self.toy.fork(id)
     }
+    fn exit(&mut self, id: usize) -> Result {
+        self.toy.exit(id)
+    }
+
+    fn lacks(&self, feature: Feature) -> bool {
+        self.toy.lacks(feature)
+    }
+
+    fn replace(&mut self, id: &mut usize, address: u64, len: usize) -> Result {
+        self.toy.replace(id, address, len)
+    }
+    fn request(&mut self, id: &mut usize, request: Request<'_>) -> Result<u64> {
+        self.toy.request(id, request)
+    }
+}
+
+impl Subject for Troubled {
+    type Pin = Pin;
+
+    fn identity(&self) -> Identity {
+        Identity::unique()
+    }
+
     fn pin(&mut self, id: &mut usize, address: u64, len: usize, access: Access) -> Result<Pin> {
         if len > 100 * PAGE {
             self.has_met_it = true;
@@ -76,20 +100,20 @@ impl Subject for Troubled {
         }
         self.toy.pin(id, address, len, access)
     }
+
     fn device_read(&mut self, pin: &mut Pin, offset: usize, bytes: &mut [u8]) -> Result {
         self.toy.device_read(pin, offset, bytes)
     }
+
     fn device_write(&mut self, pin: &mut Pin, offset: usize, bytes: &[u8]) -> Result {
         match self.trouble == Trouble::RefusedAndFaultyBelow && offset >= 32 * PAGE {
             true => Ok(()),
             false => self.toy.device_write(pin, offset, bytes),
         }
     }
+
     fn unpin(&mut self, pin: Pin) -> Result {
         self.toy.unpin(pin)
-    }
-    fn exit(&mut self, id: usize) -> Result {
-        self.toy.exit(id)
     }
 }
 
@@ -115,5 +139,5 @@ fn a_refusal_hides_no_crash_that_follows_it() {
 fn nothing_is_assumed_of_a_subject_that_has_come_to_refuse_everything() {
     let report = briefly(&mut Troubled::new(Trouble::GivesOut));
     assert_eq!(report.assumed().iter().filter_map(Gap::step).count(), 0);
-    assert!(names(report.left_out()).ends_with(&["large-pins", "many-forks"]));
+    assert!(report.verdict().to_string().contains("gave out"));
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use pinfork_mm::{Access, Backing, Feature, Identity, Sharing, Subject};
+use pinfork_mm::{Access, Backing, Feature, Identity, Processes, Request, Sharing, Subject};
 
 use crate::faults::{Fault, Record};
 
@@ -71,8 +71,6 @@ pub(crate) struct Pin {
 #[derive(Default)]
 pub(crate) struct Toy {
     pub(crate) fault: Option<Fault>,
-    /// It has only the methods of the first release.
-    pub(crate) is_old: bool,
     pub(crate) lacks: &'static [Feature],
     pub(crate) identity: Option<Identity>,
     pub(crate) max_pins: Option<usize>,
@@ -206,10 +204,6 @@ impl Toy {
         };
         &mut self.frames[frame]
     }
-
-    fn offers(&self, feature: Feature) -> bool {
-        !self.is_old && !self.lacks(feature)
-    }
 }
 
 impl Page {
@@ -226,14 +220,9 @@ impl Page {
     }
 }
 
-impl Subject for Toy {
+impl Processes for Toy {
     type Space = usize;
-    type Pin = Pin;
     type Error = &'static str;
-
-    fn identity(&self) -> Option<Identity> {
-        self.identity.clone()
-    }
 
     fn lacks(&self, feature: Feature) -> bool {
         self.lacks.contains(&feature)
@@ -355,6 +344,45 @@ impl Subject for Toy {
         Ok(())
     }
 
+    fn replace(&mut self, id: &mut usize, address: u64, len: usize) -> Result {
+        let pages = pages(address, len);
+        for number in pages.clone() {
+            let new = Page::untouched(Kind::Plain, pages.start);
+            let old = std::mem::replace(self.page(*id, number), new).frame;
+            self.release(old);
+            if self.has(Fault::ReplaceFreesPinnedFrames) && self.frames[old].sharers == 0 {
+                self.frames[old].bytes = None;
+            }
+        }
+        Ok(())
+    }
+
+    fn request(&mut self, id: &mut usize, request: Request<'_>) -> Result<u64> {
+        assert!(!self.lacks(request.feature()));
+        Ok(match request {
+            Request::Protect {
+                address,
+                len,
+                access,
+            } => self.protect(id, address, len, access),
+            Request::Remap { address, len } => self.remap(id, address, len),
+            Request::MapFile { contents, sharing } => self.map_file(id, contents, sharing),
+            Request::LimitMemory { pages } => {
+                self.spare = pages;
+                0
+            }
+            _ => return Err("no such request"),
+        })
+    }
+}
+
+impl Subject for Toy {
+    type Pin = Pin;
+
+    fn identity(&self) -> Identity {
+        self.identity.clone().unwrap_or_else(Identity::unique)
+    }
+
     fn pin(&mut self, id: &mut usize, address: u64, len: usize, access: Access) -> Result<Pin> {
         if Some(self.process(*id).records.len()) == self.max_pins {
             return Err("too many pins");
@@ -399,6 +427,22 @@ impl Subject for Toy {
         })
     }
 
+    fn device_read(&mut self, pin: &mut Pin, offset: usize, bytes: &mut [u8]) -> Result {
+        assert!(offset + bytes.len() <= pin.record.bytes.len());
+        for (number, within, part) in parts(pin.record.bytes.start + offset, bytes.len()) {
+            self.frame_of(pin, number).read(within, &mut bytes[part]);
+        }
+        Ok(())
+    }
+
+    fn device_write(&mut self, pin: &mut Pin, offset: usize, bytes: &[u8]) -> Result {
+        assert!(offset + bytes.len() <= pin.record.bytes.len() && pin.access == Access::ReadWrite);
+        for (number, within, part) in parts(pin.record.bytes.start + offset, bytes.len()) {
+            self.frame_of(pin, number).write(within, &bytes[part]);
+        }
+        Ok(())
+    }
+
     fn unpin(&mut self, pin: Pin) -> Result {
         let clears = self.has(Fault::ReadOnlyUnpinClearsTheCount) && pin.access == Access::ReadOnly;
         for &frame in &pin.frames {
@@ -422,43 +466,10 @@ impl Subject for Toy {
         }
         Ok(())
     }
+}
 
-    fn device_read(&mut self, pin: &mut Pin, offset: usize, bytes: &mut [u8]) -> Result {
-        assert!(offset + bytes.len() <= pin.record.bytes.len());
-        for (number, within, part) in parts(pin.record.bytes.start + offset, bytes.len()) {
-            self.frame_of(pin, number).read(within, &mut bytes[part]);
-        }
-        Ok(())
-    }
-
-    fn device_write(&mut self, pin: &mut Pin, offset: usize, bytes: &[u8]) -> Result {
-        assert!(offset + bytes.len() <= pin.record.bytes.len() && pin.access == Access::ReadWrite);
-        for (number, within, part) in parts(pin.record.bytes.start + offset, bytes.len()) {
-            self.frame_of(pin, number).write(within, &bytes[part]);
-        }
-        Ok(())
-    }
-
-    fn replace(&mut self, id: &mut usize, address: u64, len: usize) -> Result<Option<()>> {
-        if self.is_old {
-            return Ok(None);
-        }
-        let pages = pages(address, len);
-        for number in pages.clone() {
-            let new = Page::untouched(Kind::Plain, pages.start);
-            let old = std::mem::replace(self.page(*id, number), new).frame;
-            self.release(old);
-            if self.has(Fault::ReplaceFreesPinnedFrames) && self.frames[old].sharers == 0 {
-                self.frames[old].bytes = None;
-            }
-        }
-        Ok(Some(()))
-    }
-
-    fn protect(&mut self, id: &mut usize, at: u64, len: usize, to: Access) -> Result<Option<()>> {
-        if !self.offers(Feature::Protect) {
-            return Ok(None);
-        }
+impl Toy {
+    fn protect(&mut self, id: &mut usize, at: u64, len: usize, to: Access) -> u64 {
         let (pages, loses_it) = (pages(at, len), self.has(Fault::ProtectMakesCopyOnWrite));
         for number in pages.clone() {
             let page = self.page(*id, number);
@@ -468,29 +479,23 @@ impl Subject for Toy {
             let frame = page.frame;
             self.frames[frame].sharers += u32::from(loses_it);
         }
-        Ok(Some(()))
+        at
     }
 
-    fn remap(&mut self, id: &mut usize, address: u64, len: usize) -> Result<Option<u64>> {
-        if !self.offers(Feature::Remap) {
-            return Ok(None);
-        }
+    fn remap(&mut self, id: &mut usize, address: u64, len: usize) -> u64 {
         let mapping = self.add_mapping(*id, len / PAGE, Kind::Plain);
         let all = &mut self.process(*id).pages;
         for (old, new) in pages(address, len).zip(mapping..) {
             all[new] = all[old].take().map(|page| Page { mapping, ..page });
         }
-        Ok(Some((mapping * PAGE) as u64))
+        (mapping * PAGE) as u64
     }
 
-    fn map_file(&mut self, id: &mut usize, contents: &[u8], how: Sharing) -> Result<Option<u64>> {
-        let (kind, feature) = match how {
-            Sharing::Shared => (Kind::SharedFile, Feature::SharedFiles),
-            _ => (Kind::PrivateFile, Feature::PrivateFiles),
+    fn map_file(&mut self, id: &mut usize, contents: &[u8], how: Sharing) -> u64 {
+        let kind = match how {
+            Sharing::Shared => Kind::SharedFile,
+            _ => Kind::PrivateFile,
         };
-        if !self.offers(feature) {
-            return Ok(None);
-        }
         let mapping = self.add_mapping(*id, contents.len() / PAGE, kind);
         for (bytes, number) in contents.chunks(PAGE).zip(mapping..) {
             let frame = self.add_frame(Some(Rc::new(bytes.to_vec())));
@@ -499,12 +504,6 @@ impl Subject for Toy {
             let page = self.page(*id, number);
             (page.frame, page.copy_on_write) = (frame, kind == Kind::PrivateFile);
         }
-        Ok(Some((mapping * PAGE) as u64))
-    }
-
-    fn limit_memory(&mut self, _: &mut usize, pages: Option<usize>) -> Result<Option<()>> {
-        Ok(self
-            .offers(Feature::MemoryLimit)
-            .then(|| self.spare = pages))
+        (mapping * PAGE) as u64
     }
 }

@@ -46,7 +46,7 @@ fn linux_6_1_is_confirmed() {
             let sources = PinSources::default().only([source]).unwrap();
             for found in [host::confirm(&sources), host::confirm_thoroughly(&sources)] {
                 let evidence = found.verdict().evidence();
-                assert!(evidence.is_some_and(|e| e.is_complete()), "{found:#?}");
+                assert!(evidence.is_some(), "{found:#?}");
             }
         }
     });

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::{env, thread};
 
 use pinfork_mm::host::{self, HostReport, PinSources};
-use pinfork_mm::{Outcome, Step, Verdict};
+use pinfork_mm::{Identity, Outcome, Step, Verdict};
 use pinfork_testkit::{cannot_run, run};
 
 const ALONE: &str = "PINFORK_TEST_IS_ALONE";
@@ -49,7 +49,7 @@ fn both_io_uring_calls_confirm_this_kernel() {
             found
                 .verdict()
                 .evidence()
-                .is_some_and(|e| e.is_about_host()),
+                .is_some_and(|e| *e.subject() == Identity::HOST),
             "{found:#?}"
         );
         assert_eq!(found.provenance().source(), Some(source));
@@ -84,7 +84,7 @@ fn the_long_steps_are_assumed_at_start_up_and_run_by_the_thorough_experiment() {
         );
     }
     for found in [short, thorough] {
-        assert!(is_assumed(&found, Step::PinsInChildren) && found.report().left_out().is_empty());
+        assert!(is_assumed(&found, Step::PinsInChildren));
     }
 }
 

@@ -45,7 +45,6 @@ fn child_gets_errors_and_its_drops_release_nothing() {
         assert_inherited(file.resize(0));
         assert_inherited(pin.write(0, &[7]));
         assert_inherited(pin.host_address());
-        assert_eq!(manager.confirm().verdict().name(), "unconfirmed");
         // The new manager's mapping may well be where the old one's was.
         let (_, fresh, base) = process(Options::default(), 1);
         drop(inherited);

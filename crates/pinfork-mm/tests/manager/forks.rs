@@ -1,28 +1,12 @@
 //! What contents cannot show: how much a fork copies, what it records, and what it earns.
 
+use pinfork_mm::Access;
 use pinfork_mm::manager::{
-    Error, Fault, Limit, Manager, Mapping, Mirror, Options, PAGE_SIZE, Placement, Protection,
+    Error, Fault, Limit, Mapping, Mirror, Options, PAGE_SIZE, Placement, Protection,
 };
-use pinfork_mm::{Access, Verdict};
 
 use crate::sys::swap_on_host;
 use crate::{byte, host_pins, process, resident_bytes};
-
-#[test]
-fn the_experiment_confirms_the_manager_and_refutes_plain_copy_on_write() {
-    let manager = Manager::new(Options::default()).unwrap();
-    assert!(
-        !manager
-            .confirm()
-            .verdict()
-            .evidence()
-            .unwrap()
-            .is_about_host()
-    );
-    assert_eq!(manager.counters().unwrap().allocated_bytes(), 0);
-    let broken = Manager::new(Options::default().plain_copy_on_write()).unwrap();
-    assert!(matches!(broken.confirm().verdict(), Verdict::Refuted(_)));
-}
 
 #[test]
 fn a_large_copy_is_exact_and_its_zero_pages_cost_nothing() {

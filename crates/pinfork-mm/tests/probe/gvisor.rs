@@ -3,7 +3,6 @@
 //! It has no call that pins. So the guest stores a marker in each page, which unshares the page as
 //! a pin would. The marker is looked up in gVisor's memory file, and the host pins that frame.
 
-use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -12,8 +11,11 @@ use std::process::Command;
 use std::sync::Arc;
 
 use pinfork_mm::host::{HostPin, PinSources, Span};
-use pinfork_mm::probe::{Probe, Process, Sandbox};
-use pinfork_mm::{Access, Backing, Experiment, Outcome, Step, Subject, Verdict};
+use pinfork_mm::probe::{Probe, ProbeSpace, Runner};
+use pinfork_mm::{
+    Access, Backing, Experiment, Feature, Identity, Outcome, Processes, Request, Step, Subject,
+    Verdict,
+};
 use pinfork_testkit::{Need, require, scratch, unpack};
 use rustix::fs::{SeekFrom, seek};
 
@@ -22,24 +24,23 @@ use crate::sys::{Frame, PAGE};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-impl Sandbox for Launched {
-    type Pin = Infallible;
+impl Runner for Launched {
     type Error = io::Error;
 
     fn exchange(&mut self, request: &[u8], reply: &mut [u8]) -> io::Result<()> {
         Launched::exchange(self, request, reply)
     }
 
-    fn pin(&mut self, _: u32, _: u64, _: usize, _: Access) -> io::Result<Infallible> {
+    fn lacks(&self, feature: Feature) -> bool {
+        feature != Feature::Fork
+    }
+
+    fn page_size(&self, backing: Backing) -> Option<usize> {
+        (backing == Backing::Base).then_some(PAGE)
+    }
+
+    fn request(&mut self, _: u32, _: Request<'_>) -> io::Result<u64> {
         Err(io::ErrorKind::Unsupported.into())
-    }
-
-    fn device_read(&mut self, pin: &mut Infallible, _: usize, _: &mut [u8]) -> io::Result<()> {
-        match *pin {}
-    }
-
-    fn device_write(&mut self, pin: &mut Infallible, _: usize, _: &[u8]) -> io::Result<()> {
-        match *pin {}
     }
 }
 
@@ -89,7 +90,12 @@ impl Gvisor {
         }
     }
 
-    fn pin_page(&mut self, process: &mut Process, address: u64, access: Access) -> Result<HostPin> {
+    fn pin_page(
+        &mut self,
+        process: &mut ProbeSpace,
+        address: u64,
+        access: Access,
+    ) -> Result<HostPin> {
         self.markers += 1;
         let marker = format!("marker {:9}", self.markers).into_bytes();
         let mut bytes = vec![0; marker.len()];
@@ -132,40 +138,69 @@ fn each_page(
     Ok(())
 }
 
-impl Subject for Gvisor {
-    type Space = Process;
-    type Pin = Pin;
+impl Processes for Gvisor {
+    type Space = ProbeSpace;
     type Error = Box<dyn std::error::Error>;
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
         (backing == Backing::Base).then_some(PAGE)
     }
 
-    fn new_space(&mut self) -> Result<Process> {
+    fn new_space(&mut self) -> Result<ProbeSpace> {
         Ok(self.probe.new_space()?)
     }
 
-    fn map(&mut self, process: &mut Process, len: usize, backing: Backing) -> Result<u64> {
+    fn map(&mut self, process: &mut ProbeSpace, len: usize, backing: Backing) -> Result<u64> {
         Ok(self.probe.map(process, len, backing)?)
     }
 
-    fn read(&mut self, process: &mut Process, address: u64, bytes: &mut [u8]) -> Result {
+    fn read(&mut self, process: &mut ProbeSpace, address: u64, bytes: &mut [u8]) -> Result {
         Ok(self.probe.read(process, address, bytes)?)
     }
 
-    fn write(&mut self, process: &mut Process, address: u64, bytes: &[u8]) -> Result {
+    fn write(&mut self, process: &mut ProbeSpace, address: u64, bytes: &[u8]) -> Result {
         Ok(self.probe.write(process, address, bytes)?)
     }
 
-    fn fork(&mut self, parent: &mut Process) -> Result<Process> {
+    fn fork(&mut self, parent: &mut ProbeSpace) -> Result<ProbeSpace> {
         Ok(self.probe.fork(parent)?)
     }
 
-    fn exit(&mut self, process: Process) -> Result {
+    fn exit(&mut self, process: ProbeSpace) -> Result {
         Ok(self.probe.exit(process)?)
     }
 
-    fn pin(&mut self, process: &mut Process, at: u64, len: usize, access: Access) -> Result<Pin> {
+    fn lacks(&self, feature: Feature) -> bool {
+        feature != Feature::Fork
+    }
+
+    fn replace(&mut self, process: &mut ProbeSpace, address: u64, len: usize) -> Result {
+        Ok(self.probe.replace(process, address, len)?)
+    }
+
+    fn request(&mut self, process: &mut ProbeSpace, request: Request<'_>) -> Result<u64> {
+        Ok(self.probe.request(process, request)?)
+    }
+}
+
+impl Subject for Gvisor {
+    type Pin = Pin;
+
+    fn identity(&self) -> Identity {
+        Identity::unique()
+    }
+
+    fn unpin(&mut self, _: Pin) -> Result {
+        Ok(())
+    }
+
+    fn pin(
+        &mut self,
+        process: &mut ProbeSpace,
+        at: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<Pin> {
         let skipped = at % PAGE as u64;
         let pages = (at - skipped..at + len as u64).step_by(PAGE);
         let pins = pages.map(|page| self.pin_page(process, page, access));

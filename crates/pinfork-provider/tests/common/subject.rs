@@ -4,23 +4,34 @@ extern crate alloc;
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::RefCell;
-use core::convert::Infallible;
+use core::cell::Cell;
 
-use pinfork_mm::{Access, Backing, Evidence, Experiment, Subject};
+use pinfork_mm::{
+    Access, Backing, Evidence, Experiment, Feature, Identity, Processes, Request, Subject,
+};
+
+const PAGE: usize = 64;
 
 struct CopiesEverything;
 
-type Memory = Rc<RefCell<Vec<u8>>>;
-type Done = Result<(), Infallible>;
+type Frames = Vec<Rc<[Cell<u8>; PAGE]>>;
+type Result<T = ()> = core::result::Result<T, &'static str>;
 
-fn load(memory: &Memory, at: usize, bytes: &mut [u8]) -> Done {
-    bytes.copy_from_slice(&memory.borrow()[at..][..bytes.len()]);
+fn zeros() -> Rc<[Cell<u8>; PAGE]> {
+    Rc::new([0; PAGE].map(Cell::new))
+}
+
+fn load(frames: &Frames, start: usize, bytes: &mut [u8]) -> Result {
+    for (byte, at) in bytes.iter_mut().zip(start..) {
+        *byte = frames[at / PAGE][at % PAGE].get();
+    }
     Ok(())
 }
 
-fn store(memory: &Memory, at: usize, bytes: &[u8]) -> Done {
-    memory.borrow_mut()[at..][..bytes.len()].copy_from_slice(bytes);
+fn store(frames: &Frames, start: usize, bytes: &[u8]) -> Result {
+    for (&byte, at) in bytes.iter().zip(start..) {
+        frames[at / PAGE][at % PAGE].set(byte);
+    }
     Ok(())
 }
 
@@ -28,53 +39,89 @@ fn offset(address: u64) -> usize {
     address.try_into().unwrap()
 }
 
-impl Subject for CopiesEverything {
-    type Space = Memory;
-    type Pin = (Memory, usize);
-    type Error = Infallible;
+impl Processes for CopiesEverything {
+    type Space = Frames;
+    type Error = &'static str;
+
+    fn lacks(&self, feature: Feature) -> bool {
+        feature != Feature::Fork
+    }
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
-        (backing == Backing::Base).then_some(4096)
+        (backing == Backing::Base).then_some(PAGE)
     }
 
-    fn new_space(&mut self) -> Result<Memory, Infallible> {
-        Ok(Memory::default())
+    fn new_space(&mut self) -> Result<Frames> {
+        Ok(Vec::new())
     }
 
-    fn map(&mut self, space: &mut Memory, len: usize, _: Backing) -> Result<u64, Infallible> {
-        let start = space.borrow().len();
-        space.borrow_mut().resize(start + len, 0);
+    fn map(&mut self, space: &mut Frames, len: usize, _: Backing) -> Result<u64> {
+        let start = space.len() * PAGE;
+        space.resize_with((start + len) / PAGE, zeros);
         Ok(start as u64)
     }
 
-    fn read(&mut self, space: &mut Memory, address: u64, bytes: &mut [u8]) -> Done {
+    fn read(&mut self, space: &mut Frames, address: u64, bytes: &mut [u8]) -> Result {
         load(space, offset(address), bytes)
     }
 
-    fn write(&mut self, space: &mut Memory, address: u64, bytes: &[u8]) -> Done {
+    fn write(&mut self, space: &mut Frames, address: u64, bytes: &[u8]) -> Result {
         store(space, offset(address), bytes)
     }
 
-    fn fork(&mut self, parent: &mut Memory) -> Result<Memory, Infallible> {
-        Ok(Rc::new(RefCell::clone(parent)))
+    fn fork(&mut self, parent: &mut Frames) -> Result<Frames> {
+        Ok(parent
+            .iter()
+            .map(|frame| Rc::new((**frame).clone()))
+            .collect())
+    }
+
+    fn exit(&mut self, _: Frames) -> Result {
+        Ok(())
+    }
+
+    fn replace(&mut self, space: &mut Frames, address: u64, len: usize) -> Result {
+        space[offset(address) / PAGE..][..len / PAGE].fill_with(zeros);
+        Ok(())
+    }
+
+    fn request(&mut self, _: &mut Frames, _: Request<'_>) -> Result<u64> {
+        Err("no such call")
+    }
+}
+
+impl Subject for CopiesEverything {
+    /// The frames, and where the pin starts in the first.
+    type Pin = (Frames, usize);
+
+    fn identity(&self) -> Identity {
+        Identity::unique()
     }
 
     fn pin(
         &mut self,
-        space: &mut Memory,
+        space: &mut Frames,
         address: u64,
-        _: usize,
+        len: usize,
         _: Access,
-    ) -> Result<Self::Pin, Infallible> {
-        Ok((space.clone(), offset(address)))
+    ) -> Result<Self::Pin> {
+        let start = offset(address);
+        Ok((
+            space[start / PAGE..(start + len).div_ceil(PAGE)].to_vec(),
+            start % PAGE,
+        ))
     }
 
-    fn device_read(&mut self, pin: &mut Self::Pin, offset: usize, bytes: &mut [u8]) -> Done {
+    fn device_read(&mut self, pin: &mut Self::Pin, offset: usize, bytes: &mut [u8]) -> Result {
         load(&pin.0, pin.1 + offset, bytes)
     }
 
-    fn device_write(&mut self, pin: &mut Self::Pin, offset: usize, bytes: &[u8]) -> Done {
+    fn device_write(&mut self, pin: &mut Self::Pin, offset: usize, bytes: &[u8]) -> Result {
         store(&pin.0, pin.1 + offset, bytes)
+    }
+
+    fn unpin(&mut self, _: Self::Pin) -> Result {
+        Ok(())
     }
 }
 

@@ -90,15 +90,6 @@ fn a_tied_provider_says_0_on_other_evidence_and_leaves_it_standing() {
 }
 
 #[test]
-fn a_strict_provider_says_0_on_incomplete_evidence() {
-    let provider = Provider::new(Inventory::default());
-    provider.set_evidence(subject::evidence()).unwrap();
-    assert_eq!(answer(&provider), Answer::On);
-    provider.require_complete_evidence().unwrap();
-    assert_eq!(answer(&provider), Answer::Incomplete);
-}
-
-#[test]
 fn a_dump_goes_on_in_the_new_inventory() {
     let provider = Provider::new(numbered(0..3));
     let mut socket = provider.socket(libc::SOCK_RAW).unwrap();

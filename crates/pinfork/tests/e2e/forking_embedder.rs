@@ -115,9 +115,7 @@ fn fork_while_serving_and_pinning() {
     let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
     let inheritable = || run(Command::new("ls").arg("/proc/self/fd")).success();
     let (inheritable_before, sandbox) = (inheritable(), Sandbox::new());
-    let evidence = sandbox
-        .manager
-        .confirm()
+    let evidence = host::confirm(&sandbox.sources)
         .verdict()
         .evidence()
         .cloned()

@@ -5,10 +5,10 @@ use std::any::Any;
 use shuttle::Runner;
 use shuttle::scheduler::RoundRobinScheduler;
 
+use super::cpu::Process;
 use super::{ALLOCATIONS_LEFT, assert_nothing_leaked, config, page};
 use crate::Access;
 use crate::manager::address::BLOCK;
-use crate::manager::cpu::Process;
 use crate::manager::error::Result;
 use crate::manager::{
     Advice, Error, Limit, Manager, Mapping, Options, PAGE_SIZE, Pin, Placement, Protection,

@@ -1,5 +1,6 @@
 //! The tests that need the manager's insides: failing host calls, and a scheduler for its locks.
 
+mod cpu;
 mod failure;
 mod races;
 

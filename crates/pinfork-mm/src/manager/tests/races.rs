@@ -9,10 +9,10 @@ use std::sync::Arc;
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
 
+use super::cpu::Process;
 use super::{assert_nothing_leaked, config, page};
 use crate::Access;
 use crate::manager::address::BLOCK;
-use crate::manager::cpu::Process;
 use crate::manager::{
     Address, Advice, Limit, Manager, Mapping, Options, PAGE_SIZE, Pin, Placement, Protection,
 };

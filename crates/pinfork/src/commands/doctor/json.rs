@@ -40,7 +40,6 @@ pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>) -> Value {
         "lost": provenance.lost().iter().map(|lost| lost.name()).collect::<Value>(),
         "passed_over": passed_over.collect::<Value>(),
         "steps": steps.collect::<Value>(),
-        "left_out": report.left_out().iter().map(ToString::to_string).collect::<Value>(),
         "assumed": report.assumed().iter().map(ToString::to_string).collect::<Value>(),
         "not_covered": [NOT_COVERED],
         "kernel": {"release": findings.kernel_release, "answer": answer, "reason": silence},

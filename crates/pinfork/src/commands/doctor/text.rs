@@ -156,13 +156,8 @@ fn gaps(page: &mut Page, findings: &Findings) {
     let report = findings.host.report();
     // A skipped step has given its reason already.
     let is_listed = |gap: &Gap| report.steps().any(|(step, _)| gap.step() == Some(step));
-    for (word, gaps) in [
-        ("left out", report.left_out()),
-        ("assumed", report.assumed()),
-    ] {
-        for gap in gaps.iter().filter(|gap| !is_listed(gap)) {
-            page.line(&format!("  {word:9}"), gap);
-        }
+    for gap in report.assumed().iter().filter(|gap| !is_listed(gap)) {
+        page.line("  assumed  ", gap);
     }
     if let Verdict::Refuted(refutation) = report.verdict()
         && !refutation.sequence().is_empty()
