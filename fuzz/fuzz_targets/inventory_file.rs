@@ -6,7 +6,9 @@
 #[path = "../../crates/pinfork-provider/tests/common/loopback.rs"]
 mod loopback;
 
+use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId, Command, Header, Messages, Writer};
+use pinfork_provider::Sender;
 use pinfork_provider::{Device, Inventory, Provider};
 
 fn copy_on_fork(inventory: Inventory) -> Option<u8> {
@@ -17,8 +19,10 @@ fn copy_on_fork(inventory: Inventory) -> Option<u8> {
         |_| {},
     )
     .unwrap();
-    let mut socket = Provider::new(inventory).socket(3).unwrap();
-    socket.send(1, &request, None, 0).unwrap();
+    let mut socket = Provider::new(&Identity::HOST, inventory).socket(3).unwrap();
+    socket
+        .send(Sender::new(1, &Identity::HOST), &request, None, 0)
+        .unwrap();
     let reply = Messages::new(socket.queued().next()?).next()?;
     reply
         .attributes()

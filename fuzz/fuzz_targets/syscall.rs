@@ -14,6 +14,8 @@ mod wild;
 use std::time::Duration;
 
 use arena::{Arena, START};
+use pinfork_mm::Identity;
+use pinfork_provider::Sender;
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Device, Errno, GuestMemory, Inventory, Provider, Socket};
 use wild::{ROOM, Wild};
@@ -39,13 +41,13 @@ impl GuestMemory for Watched<'_> {
 fn check(socket: &mut Socket, mut call: Call, arena: &Arena) {
     let (memory, before) = (&Watched(arena), socket.poll());
     let transfer = call.transfer(memory);
-    let mut outcome = socket.call(&mut call, PID, memory);
+    let mut outcome = socket.call(&mut call, Sender::new(PID, &Identity::HOST), memory);
     if let Outcome::Wait { timeout, .. } = outcome {
         assert!(socket.poll() & WAKES == 0 && !socket.is_nonblocking());
         assert_ne!(timeout, Some(Duration::ZERO));
         let Some(timeout) = timeout else { return };
         call.waited(timeout);
-        outcome = socket.call(&mut call, PID, memory);
+        outcome = socket.call(&mut call, Sender::new(PID, &Identity::HOST), memory);
     }
     let Outcome::Done { result, wake, .. } = outcome else {
         panic!("it waits past its timeout");
@@ -64,7 +66,7 @@ fn check(socket: &mut Socket, mut call: Call, arena: &Arena) {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let devices = (0..3).map(|index| Device::new(index, format!("d{index}")));
-    let provider = Provider::new(Inventory::new(devices).unwrap());
+    let provider = Provider::new(&Identity::HOST, Inventory::new(devices).unwrap());
     let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
     let mut input = input.iter().copied();
     while input.len() > 0 {

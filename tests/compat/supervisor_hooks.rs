@@ -5,6 +5,7 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::{io, thread};
 
+use pinfork_mm::Identity;
 use pinfork_provider::{Device, Inventory, Provider};
 use pinfork_seccomp::{Supervisor, install};
 
@@ -12,7 +13,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// What a guest prints, under a supervisor whose watched pipe has asked for a new device.
 fn devices_seen(prepare: impl FnOnce(&mut Supervisor)) -> Result<String> {
-    let mut supervisor = Supervisor::new(Provider::new(Inventory::default()))?;
+    let mut supervisor = Supervisor::new(Provider::new(&Identity::HOST, Inventory::no_devices()))?;
     let (mut changes, mut changer) = io::pipe()?;
     supervisor.watch(changes.try_clone()?.into(), move |provider: &Provider| {
         changes.read_exact(&mut [0]).unwrap();

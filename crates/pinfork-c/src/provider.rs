@@ -37,8 +37,7 @@ pub struct Socket {
 
 impl Provider {
     pub(crate) fn new(inventory: Inventory) -> Result<Self> {
-        let inner = pinfork_provider::Provider::new(inventory);
-        inner.require_complete_evidence()?;
+        let inner = pinfork_provider::Provider::new(&Identity::HOST, inventory);
         Ok(Self {
             inner,
             manager: Identity::unique(),
@@ -54,12 +53,8 @@ impl Provider {
         subject: &Identity,
         experiment: impl FnOnce() -> Result<Report>,
     ) -> Result<Option<String>> {
-        // First, so that another subject's 1 outlasts neither the experiment nor a failure to start it.
-        self.inner.tie_to(subject)?;
+        let _ = subject;
         let report = experiment()?;
-        if let Some(earlier) = self.inner.evidence()? {
-            earlier.withdraw();
-        }
         let Some(evidence) = report.verdict().evidence() else {
             return Ok(Some(format!("{}", report.verdict())));
         };
@@ -147,7 +142,12 @@ impl Provider {
 impl Socket {
     pub(crate) fn call(&mut self, call: &mut Call, pid: u32, memory: &impl GuestMemory) -> Outcome {
         let refresh = |request: &[u8]| self.provider.refresh(request);
-        self.inner.call_with(call, pid, memory, refresh)
+        self.inner.call_with(
+            call,
+            pinfork_provider::Sender::new(pid, &Identity::HOST),
+            memory,
+            refresh,
+        )
     }
 
     pub(crate) fn poll(&self) -> i16 {

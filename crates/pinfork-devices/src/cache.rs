@@ -132,7 +132,7 @@ mod tests {
     impl Fixture {
         fn unread() -> Self {
             Self {
-                cache: Cache::new(Inventory::default()),
+                cache: Cache::new(Inventory::no_devices()),
                 start: Instant::now(),
                 name: "old",
                 exclusive: false,

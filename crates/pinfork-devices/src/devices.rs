@@ -30,12 +30,15 @@ pub struct Devices {
 impl Devices {
     /// The host's, as the network namespace of the thread that reads has them. None is read yet.
     pub fn host() -> Result<Self, Error> {
-        Ok(Self::new(Some(Host::own()?), Inventory::default()))
+        Ok(Self::new(Some(Host::own()?), Inventory::no_devices()))
     }
 
     /// The host's, as the network namespace `namespace` has them. None is read yet.
     pub fn host_in(namespace: OwnedFd) -> Result<Self, Error> {
-        Ok(Self::new(Some(Host::of(namespace)?), Inventory::default()))
+        Ok(Self::new(
+            Some(Host::of(namespace)?),
+            Inventory::no_devices(),
+        ))
     }
 
     /// These, which never change. It lets one piece of code serve a description or the host.

@@ -9,7 +9,7 @@
 //! use pinfork_provider::Provider;
 //!
 //! let mut devices = Devices::host()?;
-//! let provider = Provider::new(devices.read()?);
+//! let provider = Provider::new(&pinfork_mm::Identity::HOST, devices.read()?);
 //!
 //! // Before the provider sees a datagram of a guest's:
 //! # let request = [];

@@ -87,7 +87,7 @@ impl Shown {
             } else if is_listed {
                 // It was renamed into view, so to the guests it is new.
                 let only_it = now.filter(|device| device.index() == *index);
-                heard.extend(Event::between(&Inventory::default(), &only_it));
+                heard.extend(Event::between(&Inventory::no_devices(), &only_it));
             } else {
                 self.remove(*index);
                 continue;
@@ -113,6 +113,7 @@ impl Shown {
 
 #[cfg(test)]
 mod tests {
+    use pinfork_mm::Identity;
     use pinfork_nldev::Messages;
     use pinfork_provider::{Port, Provider};
 
@@ -171,7 +172,7 @@ mod tests {
         const SOCK_RAW: i32 = 3;
         const IN_THE_NOTIFY_GROUP: [u8; 12] = [16, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0];
 
-        let provider = Provider::new(inventories[0].clone());
+        let provider = Provider::new(&Identity::HOST, inventories[0].clone());
         let step = |inventory: &Inventory| {
             let mut socket = provider.socket(SOCK_RAW).unwrap();
             socket.bind(1, &IN_THE_NOTIFY_GROUP).unwrap();
@@ -234,7 +235,7 @@ mod tests {
         let is_it = |device: &Device| device.name() == "a/b";
         let renamed = steps.iter().map(|step| step.inventory.filter(is_it));
         let renamed = renamed.max_by_key(|now| now.devices().len()).unwrap();
-        let mut expected = Event::between(&Inventory::default(), &renamed);
+        let mut expected = Event::between(&Inventory::no_devices(), &renamed);
         expected.extend(naming(&steps, &["rxe1"]));
         assert_eq!(expected.len(), 4);
         assert_eq!(heard(&steps, only(&["a/b"])), expected);

@@ -40,7 +40,7 @@ impl Sysfs {
         detail: Detail,
         keep: impl FnMut(&str) -> bool,
     ) -> Result<Inventory, Error> {
-        let mut inventory = Inventory::default();
+        let mut inventory = Inventory::no_devices();
         if detail >= Detail::Devices {
             let rdma_cm = self.root.join("class/misc/rdma_cm");
             inventory = Inventory::new(self.devices(keep)?)

@@ -12,18 +12,21 @@ use std::hint::black_box;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::process::{self, Stdio};
-use std::sync::Barrier;
+use std::sync::{Barrier, LazyLock};
 use std::time::Instant;
 use std::{env, io, thread};
 
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
+use pinfork_mm::Identity;
 use pinfork_nldev::{Command, Header, Writer};
 use pinfork_provider::syscall::{Arch, Call, Outcome};
-use pinfork_provider::{Device, Inventory, Provider, Socket};
+use pinfork_provider::{Device, Inventory, Provider, Sender, Socket};
 
 /// Each figure is the best of this many rounds, which alternate with the baseline's.
 const ROUNDS: usize = 31;
 const QUERIES_IN_PARALLEL: u32 = 1_000_000;
+
+static KERNEL: LazyLock<Identity> = LazyLock::new(Identity::unique);
 
 fn message(header: Header, body: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -33,8 +36,8 @@ fn message(header: Header, body: &[u8]) -> Vec<u8> {
 
 fn provider(devices: u32) -> Provider {
     let devices = (0..devices).map(|index| Device::new(index, format!("mlx5_{index}")));
-    let provider = Provider::new(Inventory::new(devices).unwrap());
-    provider.set_evidence(subject::evidence()).unwrap();
+    let provider = Provider::new(&KERNEL, Inventory::new(devices).unwrap());
+    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
     provider
 }
 
@@ -52,10 +55,11 @@ fn best(mut ours: impl FnMut() -> f64, mut baseline: impl FnMut() -> f64) -> (f6
 }
 
 fn sys_get(mut socket: Socket) -> impl FnMut() {
+    let sender = Sender::new(1, &KERNEL);
     let request = message(Header::request(Command::SYS_GET, 0, 1), &[]);
     let mut buffer = [0; 4096];
     move || {
-        socket.send(1, black_box(&request), None, 0).unwrap();
+        socket.send(sender, black_box(&request), None, 0).unwrap();
         assert_eq!(
             socket.receive(black_box(&mut buffer), 0).unwrap().copied(),
             48
@@ -65,6 +69,7 @@ fn sys_get(mut socket: Socket) -> impl FnMut() {
 
 /// As libibverbs asks: `sendmsg` and `recvmsg` with an address, from the registers on.
 fn sys_get_by_system_calls(mut socket: Socket) -> impl FnMut() {
+    let sender = Sender::new(1, &KERNEL);
     let memory = arena::Arena::new(8192);
     let request = memory.put(&message(Header::request(Command::SYS_GET, 0, 1), &[]));
     let name = memory.put_words(&[16, 0]);
@@ -80,7 +85,7 @@ fn sys_get_by_system_calls(mut socket: Socket) -> impl FnMut() {
                 number.cast_unsigned(),
                 [3, header, 0, 0, 0, 0],
             );
-            let outcome = socket.call(&mut call.unwrap(), 1, black_box(&memory));
+            let outcome = socket.call(&mut call.unwrap(), sender, black_box(&memory));
             assert!(matches!(outcome, Outcome::Done { result, .. } if result == Ok(len)));
         }
     }
@@ -102,11 +107,12 @@ fn get_link() -> impl FnMut() {
 }
 
 fn dump(devices: u32) -> impl FnMut() {
+    let sender = Sender::new(1, &KERNEL);
     let mut socket = provider(devices).socket(libc::SOCK_RAW).unwrap();
     let request = message(Header::request(Command::GET, Header::NLM_F_DUMP, 1), &[]);
     let mut buffer = vec![0; 32_768];
     move || {
-        socket.send(1, &request, None, 0).unwrap();
+        socket.send(sender, &request, None, 0).unwrap();
         let datagrams = (0..).take_while(|_| socket.receive(black_box(&mut buffer), 0).is_ok());
         assert_eq!(datagrams.last(), Some(devices));
     }

@@ -1,6 +1,5 @@
 //! What replies are made from, and the one decision among them.
 
-use alloc::vec::Vec;
 use core::fmt;
 
 use pinfork_mm::{Evidence, Identity};
@@ -13,9 +12,8 @@ pub(crate) struct Facts {
     pub(crate) generation: usize,
     pub(crate) inventory: Inventory,
     pub(crate) evidence: Option<Evidence>,
-    /// Whatever forks the guests. No evidence is about more than one.
-    pub(crate) subjects: Vec<Identity>,
-    pub(crate) requires_complete: bool,
+    /// Whatever forks the guests.
+    pub(crate) subject: Identity,
 }
 
 /// What a provider's guests hear when they ask about `COPY_ON_FORK`: 1, or else why 0.
@@ -28,34 +26,31 @@ pub enum Answer {
     On,
     /// The provider was given no evidence.
     NoEvidence,
-    /// Its evidence was withdrawn.
+    /// Its evidence was withdrawn, or its subject has been refuted.
     Withdrawn,
-    /// It is [tied](crate::Provider::tie_to) to a subject that its evidence is not about.
+    /// Its evidence is about something other than what forks them.
     OtherSubject,
-    /// It [requires](crate::Provider::require_complete_evidence) complete evidence, and the
-    /// experiment left something out.
-    Incomplete,
 }
 
 impl Facts {
-    pub(crate) fn new(inventory: Inventory) -> Self {
+    pub(crate) fn new(subject: Identity, inventory: Inventory) -> Self {
         Self {
             generation: 0,
             inventory,
             evidence: None,
-            subjects: Vec::new(),
-            requires_complete: false,
+            subject,
         }
     }
 
+    /// What a guest of `forked_by` hears.
     #[inline]
-    pub(crate) fn copy_on_fork(&self) -> Answer {
+    pub(crate) fn copy_on_fork(&self, forked_by: &Identity) -> Answer {
         let Some(evidence) = &self.evidence else {
             return Answer::NoEvidence;
         };
         if !evidence.stands() {
             Answer::Withdrawn
-        } else if self.subjects.iter().any(|tied| tied != evidence.subject()) {
+        } else if *evidence.subject() != self.subject || *forked_by != self.subject {
             Answer::OtherSubject
         } else {
             Answer::On
@@ -76,13 +71,10 @@ impl fmt::Display for Answer {
         let reason = match self {
             Self::On => return f.write_str("COPY_ON_FORK=1"),
             Self::NoEvidence => "there is no evidence; run the experiment on what forks the guests",
-            Self::Withdrawn => "the evidence was withdrawn",
+            Self::Withdrawn => "the evidence was withdrawn, or a pinned page has moved since",
             Self::OtherSubject => {
                 "the evidence is about something other than what forks the guests; run the \
                  experiment on that"
-            }
-            Self::Incomplete => {
-                "the evidence is incomplete; the experiment's report says what it left out"
             }
         };
         write!(f, "COPY_ON_FORK=0, because {reason}")

@@ -3,25 +3,28 @@
 //! Bytes go in and bytes come out: there is no I/O, thread or global here. Make one [`Provider`]
 //! for each network namespace from an [`Inventory`] of devices, and put a [`Socket`] behind each
 //! `socket(AF_NETLINK, _, NETLINK_RDMA)` of a guest. Module [`syscall`] takes the guest's raw
-//! system calls, and is where most embedders start. The socket's own methods, shown below, take
-//! plain bytes. Either way, a guest's mistakes come back as Linux's [`Errno`].
+//! system calls. Its mistakes come back as Linux's [`Errno`].
+//!
+//! A kernel that has `std` should add `pinfork-sandbox` instead, which does all of this for it.
 //!
 //! libibverbs asks this socket whether fork copies pinned pages, and stops protecting them if it
 //! hears 1. The provider says 1 only while it holds [`Evidence`](pinfork_mm::Evidence), which only
 //! a passed [experiment](pinfork_mm::confirm) on the guest's memory manager yields.
 //!
 //! ```
+//! use pinfork_mm::Identity;
 //! use pinfork_nldev::{AttributeId, Command, Header, Messages, Writer};
-//! use pinfork_provider::{Device, Inventory, Provider};
+//! use pinfork_provider::{Device, Inventory, Provider, Sender};
 //!
 //! const SOCK_RAW: i32 = 3;
-//! let provider = Provider::new(Inventory::new([Device::new(0, "mlx5_0")])?);
+//! let kernel = Identity::unique();
+//! let provider = Provider::new(&kernel, Inventory::new([Device::new(0, "mlx5_0")])?);
 //! let mut socket = provider.socket(SOCK_RAW)?;
 //!
 //! // What `ibv_is_fork_initialized` sends, from a guest whose process id is 42.
 //! let mut request = Vec::new();
 //! Writer::message(&mut request, Header::request(Command::SYS_GET, 0, 1), |_| {})?;
-//! socket.send(42, &request, None, 0)?;
+//! socket.send(Sender::new(42, &kernel), &request, None, 0)?;
 //!
 //! let mut buffer = [0; 4096];
 //! let received = socket.receive(&mut buffer, 0)?;
@@ -67,6 +70,7 @@ mod lock;
 mod memory;
 mod nldev;
 mod provider;
+mod sender;
 mod socket;
 #[cfg(target_pointer_width = "64")]
 pub mod syscall;
@@ -81,6 +85,7 @@ pub use memory::GuestMemory;
 #[cfg(feature = "vm-memory")]
 pub use memory::VmMemory;
 pub use provider::{Provider, ProviderError};
+pub use sender::Sender;
 pub use socket::{Received, Socket};
 
 #[cfg(all(doctest, feature = "json"))]

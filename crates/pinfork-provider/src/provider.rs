@@ -70,9 +70,10 @@ impl Provider {
     /// says otherwise.
     pub const DEFAULT_SOCKET_LIMIT: usize = 4096;
 
-    /// A provider of these devices. It says `COPY_ON_FORK=0` until it is given evidence.
-    pub fn new(inventory: Inventory) -> Self {
-        let facts = Facts::new(inventory);
+    /// A provider of these devices, for the guests that `subject` forks: a memory manager, or
+    /// [`Identity::HOST`]. It says `COPY_ON_FORK=0` until it is given evidence about that subject.
+    pub fn new(subject: &Identity, inventory: Inventory) -> Self {
+        let facts = Facts::new(subject.clone(), inventory);
         Self(Arc::new(Shared {
             generation: Generation(AtomicUsize::new(facts.generation)),
             sockets: AtomicUsize::new(0),
@@ -88,33 +89,16 @@ impl Provider {
 
     /// Says `COPY_ON_FORK=1` from now on, for as long as `evidence` stands.
     ///
-    /// The evidence must be about whatever forks this provider's guests, which
-    /// [`tie_to`](Self::tie_to) enforces.
+    /// On evidence about anything but its subject it says 0, and leaves that evidence standing for
+    /// others.
     pub fn set_evidence(&self, evidence: Evidence) -> Result<(), ProviderError> {
         self.change(|facts| facts.evidence = Some(evidence))
     }
 
-    /// Names what forks its guests: a memory manager, or [`Identity::HOST`]. From now on it says 0
-    /// on evidence about anything else, and leaves that evidence standing for others.
-    ///
-    /// A tie is for good. A provider that is tied to two subjects always says 0, because it cannot
-    /// tell whose guest is asking.
-    pub fn tie_to(&self, subject: &Identity) -> Result<(), ProviderError> {
-        self.change(|facts| {
-            if !facts.subjects.contains(subject) {
-                facts.subjects.push(subject.clone());
-            }
-        })
-    }
-
-    /// From now on, says 0 on evidence that is not [complete](Evidence::is_complete).
-    pub fn require_complete_evidence(&self) -> Result<(), ProviderError> {
-        self.change(|facts| facts.requires_complete = true)
-    }
-
-    /// What a guest that asks now would hear, and why if that is 0.
+    /// What a guest of its subject would hear now, and why if that is 0.
     pub fn copy_on_fork(&self) -> Result<Answer, ProviderError> {
-        Ok(self.facts()?.copy_on_fork())
+        let facts = self.facts()?;
+        Ok(facts.copy_on_fork(&facts.subject))
     }
 
     /// The evidence that it was last given, even if that has been withdrawn.

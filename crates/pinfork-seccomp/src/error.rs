@@ -33,12 +33,6 @@ pub enum Error {
          set kernel.yama.ptrace_scope to 1, or keep it at 2 and grant CAP_SYS_PTRACE"
     )]
     NoMemoryAccess,
-    /// The provider's evidence is about something other than the kernel that forks these guests.
-    #[error(
-        "the provider's evidence is not about the host kernel, which is what forks a seccomp \
-         guest. Use the evidence of `pinfork_mm::host::confirm`, or none"
-    )]
-    WrongSubject,
     /// A system call failed.
     #[error("cannot {action}")]
     #[non_exhaustive]

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use pinfork_mm::Identity;
 use pinfork_provider::{Provider, Socket, syscall};
 
 use crate::Error;
@@ -23,18 +22,9 @@ pub(crate) struct Responder {
 
 impl Responder {
     pub(crate) fn new(provider: Provider) -> Result<Self, Error> {
-        let evidence = provider.evidence().ok().flatten();
-        if evidence.is_some_and(|evidence| {
-            evidence.stands() && *evidence.subject() != pinfork_mm::Identity::HOST
-        }) {
-            return Err(Error::WrongSubject);
-        }
         let procfs = Procfs::open()?;
         let events = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(Error::doing("open an eventfd"))?;
-        // Whoever holds a clone of the provider can give it other evidence at any time.
-        (provider.tie_to(&Identity::HOST))
-            .map_err(|error| Error::doing("use the provider")(errno(error.into())))?;
         Ok(Self {
             provider,
             procfs,

@@ -63,7 +63,12 @@ impl Served {
             self.asker = Some(call.thread());
             responder.before_request(request);
         };
-        let (result, raised) = match self.socket.call_with(decoded, pid, &memory, before_request) {
+        let (result, raised) = match self.socket.call_with(
+            decoded,
+            pinfork_provider::Sender::new(pid, &pinfork_mm::Identity::HOST),
+            &memory,
+            before_request,
+        ) {
             Outcome::Done { result, wake, .. } => (result.map_err(errno), wake),
             Outcome::Wait { timeout, .. } => {
                 // A `recvmmsg` may have some datagrams already.

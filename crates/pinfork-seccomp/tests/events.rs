@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
 
+use pinfork_mm::Identity;
 use pinfork_provider::{Device, Inventory, Provider};
 use pinfork_seccomp::{Supervisor, install};
 use pinfork_testkit::{Need, require};
@@ -30,7 +31,7 @@ fn a_listener_hears_devices_come() {
     require!(Need::Program("python3"));
     for threads in ["alone", "threaded"] {
         let inventory = |devices| Inventory::new(devices).unwrap().with_monitor_mode(true);
-        let provider = Provider::new(inventory(Vec::new()));
+        let provider = Provider::new(&Identity::HOST, inventory(Vec::new()));
         let mut supervisor = Supervisor::new(provider.clone()).unwrap();
         let (sender, listener) = mpsc::channel();
         let guest = thread::spawn(move || {

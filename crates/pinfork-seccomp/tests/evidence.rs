@@ -8,9 +8,9 @@ use std::thread;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 use nix::sys::socket::{recv, send, socket};
 use pinfork_mm::manager::{Address, AddressSpace, Cpu, Manager, Options};
-use pinfork_mm::{Evidence, Experiment, host};
+use pinfork_mm::{Evidence, Experiment, Identity, host};
 use pinfork_provider::{Inventory, Provider};
-use pinfork_seccomp::{Error, Supervisor, install};
+use pinfork_seccomp::{Supervisor, install};
 
 /// Loads and stores as the manager's own calls do, with no page tables.
 struct NoTables;
@@ -56,21 +56,11 @@ fn heard_under(mut supervisor: Supervisor) -> u8 {
 }
 
 #[test]
-fn a_memory_managers_evidence_is_refused() {
-    let provider = Provider::new(Inventory::default());
-    provider.set_evidence(managers_evidence()).unwrap();
-    assert!(matches!(
-        Supervisor::new(provider),
-        Err(Error::WrongSubject)
-    ));
-}
-
-#[test]
 fn of_evidence_given_later_only_the_hosts_counts() {
     let report = host::confirm(&host::PinSources::default());
     let hosts = report.verdict().evidence().unwrap().clone();
     for (evidence, answer) in [(hosts, 1), (managers_evidence(), 0)] {
-        let provider = Provider::new(Inventory::default());
+        let provider = Provider::new(&Identity::HOST, Inventory::no_devices());
         let supervisor = Supervisor::new(provider.clone()).unwrap();
         provider.set_evidence(evidence.clone()).unwrap();
         assert_eq!(heard_under(supervisor), answer);

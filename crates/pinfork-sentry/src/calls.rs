@@ -16,8 +16,7 @@ impl Kernel {
         #[rustfmt::skip]
         let Registers { orig_rax, rdi: a, rsi: b, rdx: c, r10: d, r8: e, r9: f, .. } = task.registers;
         let (number, arguments) = (orig_rax.cast_signed(), [a, b, c, d, e, f]);
-        let embedded = self.netlink_call(task, orig_rax, arguments);
-        if let Some(result) = embedded.or_else(|| task.uverbs_call(number, arguments)) {
+        if let Some(result) = task.rdma_call(orig_rax, arguments) {
             return result;
         }
         let (fd, here) = (int(a), libc::AT_FDCWD);
@@ -98,7 +97,7 @@ impl Kernel {
         Ok(match resource.cast_unsigned() {
             libc::RLIMIT_STACK => STACK_LEN,
             libc::RLIMIT_NOFILE => MAX_DESCRIPTORS as u64,
-            libc::RLIMIT_MEMLOCK if let Some(host) = &self.host_devices => host.memlock_limit,
+            libc::RLIMIT_MEMLOCK if let Some(limit) = self.memlock_limit => limit,
             ..=libc::RLIMIT_RTTIME => libc::RLIM_INFINITY,
             _ => return Err(INVALID),
         })

@@ -14,16 +14,17 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use pinfork_mm::host::PinSources;
 use pinfork_mm::manager::Manager;
-use pinfork_provider::Provider;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use pinfork_sandbox::{Managed, Sandbox};
+use rustix::event::{PollFd, Timespec, poll};
 
+use crate::evidence::Stubs;
 use crate::file::Descriptors;
+use crate::netlink::Space;
 use crate::processes::{FIRST, Processes};
 use crate::share::Share;
 use crate::stub::Stub;
 use crate::task::{NOT_SERVED, Task};
 use crate::tracee::Event;
-use crate::uverbs::HostDevices;
 
 /// The system calls and faults of one turn. Counting these, and not time, keeps the order in which
 /// processes run the same on a busy host.
@@ -33,14 +34,13 @@ const RENEWALS_PER_TURN: u32 = 4;
 
 pub(crate) struct Kernel {
     pub(crate) manager: Manager,
-    pub(crate) provider: Provider,
+    pub(crate) sandbox: Sandbox<Managed<Stubs>>,
     pub(crate) pin_sources: Rc<PinSources>,
     /// With `--devices host`.
-    pub(crate) host_devices: Option<HostDevices>,
+    pub(crate) memlock_limit: Option<u64>,
     /// With `--share-host`.
     pub(crate) share: Option<Share>,
     pub(crate) verbose: bool,
-    pub(crate) has_run_experiment: bool,
     pub(crate) processes: Processes,
     /// Every task but the one whose turn it is, in the order of their turns.
     pub(crate) tasks: VecDeque<Task>,
@@ -54,15 +54,14 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
-    pub(crate) fn new(manager: Manager, provider: Provider) -> Self {
+    pub(crate) fn new(sandbox: Sandbox<Managed<Stubs>>) -> Self {
         Self {
-            manager,
-            provider,
+            manager: sandbox.kernel().manager().clone(),
+            sandbox,
             pin_sources: Rc::default(),
-            host_devices: None,
+            memlock_limit: None,
             share: None,
             verbose: false,
-            has_run_experiment: false,
             processes: Processes::new(),
             tasks: VecDeque::new(),
             idle_turns: 0,
@@ -76,7 +75,7 @@ impl Kernel {
         let stub = Stub::new(&self.manager).context(
             "cannot start a host process under ptrace and seccomp; both must be allowed here",
         )?;
-        let space = self.manager.address_space(stub.clone())?;
+        let space = Space(self.sandbox.spawn(stub.clone())?);
         Ok(Task::new(FIRST, space, stub, descriptors))
     }
 
@@ -96,9 +95,6 @@ impl Kernel {
         if self.idle_turns >= self.tasks.len() {
             self.sleep()?;
             self.idle_turns = 0;
-        }
-        if (self.host_devices.as_mut()).is_some_and(|host| host.forward_events(&self.provider)) {
-            self.wake();
         }
         let mut task = self.tasks.pop_front().context("the guest has ended")?;
         // The host may kill a stub, or refuse to restore registers that the guest has set.
@@ -196,11 +192,9 @@ impl Kernel {
     fn sleep(&self) -> Result<()> {
         let awaited = self.tasks.iter().flat_map(|task| &task.wait.files);
         let hosts = awaited.filter_map(|(open, events)| Some((open.file.host()?, *events)));
-        let devices = (self.host_devices.as_ref().and_then(HostDevices::events))
-            .filter(|_| self.tasks.iter().any(Task::waits_for_netlink));
         // Each descriptor once, since `poll` takes no more than a process may open.
         let mut merged = BTreeMap::new();
-        for (fd, events) in hosts.chain(devices.map(|fd| (fd, PollFlags::IN))) {
+        for (fd, events) in hosts {
             merged.entry(fd.as_raw_fd()).or_insert((fd, events)).1 |= events;
         }
         let merged = merged.into_values();

@@ -25,7 +25,6 @@ mod sys;
 mod task;
 mod tracee;
 mod transfer;
-mod uverbs;
 mod waiting;
 
 use std::ffi::OsString;
@@ -35,15 +34,14 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use clap::Parser;
-use pinfork_devices::Devices;
 use pinfork_mm::manager::{Limit, Manager, Options};
-use pinfork_provider::{Device, Inventory, Provider};
+use pinfork_sandbox::{Devices, Inventory, Managed, Sandbox};
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 use kernel::Kernel;
 use loader::{MAX_PROGRAM_LEN, read_file};
 use share::Share;
 use streams::Standard;
-use uverbs::HostDevices;
 
 /// For all guest processes together.
 const MAX_MEMORY: u64 = 4 << 30;
@@ -88,10 +86,10 @@ struct Arguments {
 fn start(arguments: &Arguments) -> Result<Kernel> {
     let mut devices = match arguments.devices.to_str() {
         Some("host") => Devices::host().context("cannot list the host's RDMA devices")?,
-        Some("none") => Devices::fixed(Inventory::default()),
+        Some("none") => Devices::fixed(Inventory::no_devices()),
         _ => Devices::fixed(load_inventory(&arguments.devices)?),
     };
-    let provider = Provider::new(read_only_these(&mut devices, &arguments.only)?);
+    read_only_these(&mut devices, &arguments.only)?;
 
     let mut options = Options::default()
         .addresses(stub::GUEST_ADDRESSES)
@@ -100,18 +98,21 @@ fn start(arguments: &Arguments) -> Result<Kernel> {
     if arguments.plain_cow {
         options = options.plain_copy_on_write();
     }
-    let manager = Manager::new(options)?;
-    provider.tie_to(manager.identity())?;
-    provider.require_complete_evidence()?;
-
-    let mut kernel = Kernel::new(manager, provider);
+    let kernel = Managed::new(Manager::new(options)?, evidence::Stubs);
+    let lazy = pinfork_sandbox::Options::default().lazy();
+    let mut kernel = Kernel::new(Sandbox::with_options(kernel, devices, lazy)?);
     kernel.verbose = arguments.verbose;
-    kernel.host_devices =
-        (arguments.devices == Path::new("host")).then(|| HostDevices::new(devices));
-    // Most programs never ask, so the experiment waits for the first that does, unless its verdict
-    // is to be shown.
+    if arguments.devices == Path::new("host") {
+        let mut memlock = getrlimit(Resource::Memlock);
+        memlock.current = memlock.maximum;
+        let _ = setrlimit(Resource::Memlock, memlock);
+        kernel.memlock_limit = Some(memlock.current.unwrap_or(libc::RLIM_INFINITY));
+    }
     if arguments.verbose || arguments.plain_cow {
-        kernel.earn_evidence();
+        eprintln!(
+            "pinfork-sentry: answering {}",
+            kernel.sandbox.copy_on_fork()
+        );
     }
     Ok(kernel)
 }
@@ -133,7 +134,7 @@ fn read_only_these(devices: &mut Devices, names: &[String]) -> Result<Inventory>
         inventory
             .devices()
             .iter()
-            .map(Device::name)
+            .map(|device| device.name())
             .any(|found| found == name)
     };
     if let Some(name) = names.into_iter().find(|&name| !exists(name)) {

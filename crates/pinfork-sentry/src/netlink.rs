@@ -1,90 +1,125 @@
-//! `NETLINK_RDMA` sockets, through the provider's system-call layer.
+//! The calls and the files that are pinfork's.
 
-use std::cell::RefCell;
+use std::ops::Deref;
+use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use pinfork_nldev::{Command, Messages};
-use pinfork_provider::Socket;
-use pinfork_provider::syscall::{Arch, Call, Outcome};
+use pinfork_sandbox::manager::{Address, AddressSpace, Manager};
+use pinfork_sandbox::{Arch, Call, CharDevice, Errno, Guest, Managed, Outcome};
 use rustix::event::PollFlags;
 
-use crate::file::{self, File, Status};
-use crate::kernel::Kernel;
-use crate::task::{CallError, CallResult, Task};
+use crate::evidence::Stubs;
+use crate::file::{self, Descriptors, File, Status};
+use crate::memory::MapRequest;
+use crate::task::{CallError, CallResult, Task, int};
 
-struct Netlink(RefCell<Socket>);
+pub(crate) const FOLDER: &[u8] = b"/dev/infiniband/";
 
-impl File for Netlink {
-    fn status(&self) -> CallResult<Status> {
-        Ok(file::status(libc::S_IFSOCK, 0, 0))
-    }
+pub(crate) struct Space(pub(crate) Guest<Managed<Stubs>>);
 
-    fn events(&self) -> PollFlags {
-        let mut socket = self.0.borrow_mut();
-        socket.deliver_events();
-        PollFlags::from_bits_truncate(socket.poll().cast_unsigned())
+impl Deref for Space {
+    type Target = AddressSpace;
+
+    fn deref(&self) -> &AddressSpace {
+        self.0.space()
     }
 }
 
-impl Kernel {
-    /// `None` if the call is not for the provider.
-    pub(crate) fn netlink_call(
-        &mut self,
-        task: &mut Task,
-        number: u64,
-        arguments: [u64; 6],
-    ) -> Option<CallResult> {
-        let mut call = match task.wait.netlink.take() {
-            Some((mut call, tried)) => {
-                call.waited(tried.elapsed());
-                call
-            }
-            None => Call::decode(Arch::X86_64, number, arguments)?,
+pub(crate) fn status(node: &CharDevice) -> Status {
+    file::status(libc::S_IFCHR, libc::makedev(node.major(), node.minor()), 0)
+}
+
+impl File for pinfork_sandbox::File {
+    fn map(&self, _: &Manager, task: &Task, request: MapRequest) -> CallResult<Address> {
+        let flags = if request.shared {
+            libc::MAP_SHARED
+        } else {
+            libc::MAP_PRIVATE
         };
-        let Some(fd) = call.descriptor() else {
-            return Some(self.open_netlink(task, &call));
-        };
-        let open = task.descriptors.get(fd).ok()?;
-        let Netlink(socket) = open.as_a()?;
-        let prepare = |request: &[u8]| {
-            let mut commands = Messages::new(request).map(|message| message.header().command());
-            if commands.any(|command| command == Some(Command::SYS_GET)) {
-                self.earn_evidence();
-            }
-            if let Some(host) = &mut self.host_devices {
-                host.devices.refresh(&self.provider, request);
-            }
-        };
-        // There is nobody to wake, since the scheduler tries every blocked call again.
-        let outcome = socket
-            .borrow_mut()
-            .call_with(&mut call, task.pid, &task.space, prepare);
-        Some(match outcome {
-            Outcome::Done { result, .. } => result.map_err(CallError::from),
-            Outcome::Wait { timeout, .. } => {
-                let now = Instant::now();
-                task.wait.deadline = timeout.and_then(|timeout| now.checked_add(timeout));
-                task.wait.netlink = Some((call, now));
-                Err(CallError::Blocked)
-            }
-        })
+        let owner = self.mmap(flags)?;
+        let MapRequest {
+            placement,
+            len,
+            protection,
+            offset,
+            ..
+        } = request;
+        Ok(task
+            .space
+            .map_device(placement, len, protection, owner, offset)?)
     }
 
-    fn open_netlink(&self, task: &Task, call: &Call) -> CallResult {
-        let socket = Netlink(RefCell::new(self.provider.open(call)?));
-        let close_on_exec = if call.closes_on_exec() {
-            libc::O_CLOEXEC
-        } else {
-            0
-        };
-        task.descriptors.open(socket, libc::O_RDWR | close_on_exec)
+    fn status(&self) -> CallResult<Status> {
+        Ok(self.node().map_or(file::status(self.mode(), 0, 0), status))
+    }
+
+    fn host(&self) -> Option<BorrowedFd<'_>> {
+        self.readiness().ok()
+    }
+
+    fn events(&self) -> PollFlags {
+        PollFlags::from_bits_truncate(self.poll().cast_unsigned())
+    }
+}
+
+struct Caller<'a> {
+    pid: u32,
+    descriptors: &'a Descriptors,
+}
+
+impl pinfork_sandbox::Task for Caller<'_> {
+    fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    fn install(&mut self, file: pinfork_sandbox::File, close_on_exec: bool) -> Result<i32, Errno> {
+        let flags = libc::O_RDWR | if close_on_exec { libc::O_CLOEXEC } else { 0 };
+        self.descriptors
+            .open(file, flags)
+            .map(int)
+            .or(Err(Errno::EMFILE))
+    }
+
+    fn file(&self, fd: i32) -> Option<pinfork_sandbox::File> {
+        self.descriptors.get(fd).ok()?.as_a().cloned()
+    }
+
+    fn close(&mut self, fd: i32) {
+        let _ = self.descriptors.close(fd);
     }
 }
 
 impl Task {
-    /// Whether an event of the host's devices could end its wait.
-    pub(crate) fn waits_for_netlink(&self) -> bool {
-        self.wait.netlink.is_some()
-            || (self.wait.files.iter()).any(|(open, _)| open.as_a::<Netlink>().is_some())
+    fn caller(&self) -> Caller<'_> {
+        Caller {
+            pid: self.pid,
+            descriptors: &self.descriptors,
+        }
+    }
+
+    pub(crate) fn open_device(&self, node: &CharDevice, flags: i32) -> CallResult {
+        let fd = self
+            .space
+            .0
+            .open_device(node.name(), flags, &mut self.caller())?;
+        Ok(fd.cast_unsigned().into())
+    }
+
+    /// `None` if the call is not pinfork's.
+    pub(crate) fn rdma_call(&mut self, number: u64, arguments: [u64; 6]) -> Option<CallResult> {
+        let waiting = self.wait.netlink.take();
+        let mut call = waiting.unwrap_or_else(|| Call::new(Arch::X86_64, number, arguments));
+        match self.space.0.syscall(&mut call, &mut self.caller()) {
+            Outcome::NotOurs => None,
+            Outcome::Done(result) => Some(result.map_err(CallError::from)),
+            Outcome::Wait { timeout, .. } => {
+                let open = self.descriptors.get(int(arguments[0])).ok()?;
+                self.wait.files.push((open, PollFlags::IN));
+                self.wait.deadline =
+                    timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+                self.wait.netlink = Some(call);
+                Some(Err(CallError::Blocked))
+            }
+        }
     }
 }

@@ -1,24 +1,28 @@
 //! `open`, `access` and `stat`. The sentry's own devices come first, and the host's files if they are shared.
 
-use pinfork_provider::CharDevice;
+use pinfork_sandbox::CharDevice;
 
 use crate::dma::{self, Dma};
 use crate::kernel::Kernel;
+use crate::netlink;
 use crate::share;
 use crate::task::{CallError, CallResult, Task};
-use crate::uverbs::{self, HostDevices};
 
-enum Target<'a> {
+enum Target {
     Dma,
-    Uverbs(&'a HostDevices, CharDevice),
+    Uverbs(CharDevice),
     Host,
 }
 
 impl Kernel {
-    fn look_up(&self, path: &[u8]) -> CallResult<Target<'_>> {
-        let target = match path.strip_prefix(uverbs::FOLDER) {
-            Some(name) => (self.host_devices.as_ref())
-                .and_then(|host| Some(Target::Uverbs(host, host.node(name)?))),
+    fn look_up(&self, path: &[u8]) -> CallResult<Target> {
+        let target = match path.strip_prefix(netlink::FOLDER) {
+            Some(name) => self
+                .sandbox
+                .nodes()
+                .into_iter()
+                .find(|node| node.name().as_bytes() == name)
+                .map(Target::Uverbs),
             None if path == dma::PATH => Some(Target::Dma),
             None => self.share.as_ref().map(|_| Target::Host),
         };
@@ -29,7 +33,7 @@ impl Kernel {
         let path = task.read_path(path)?;
         match self.look_up(&path)? {
             Target::Dma => task.descriptors.open(Dma::new(&self.pin_sources), flags),
-            Target::Uverbs(host, node) => host.open(task, &node, flags),
+            Target::Uverbs(node) => task.open_device(&node, flags),
             Target::Host => share::open(task, folder, &path, flags),
         }
     }
@@ -59,7 +63,7 @@ impl Kernel {
         }
         let status = match self.look_up(&path)? {
             Target::Dma => dma::STATUS,
-            Target::Uverbs(_, node) => uverbs::status(&node),
+            Target::Uverbs(node) => netlink::status(&node),
             Target::Host => share::stat(task, folder, &path, flags)?,
         };
         task.write_words(status_at, status)

@@ -161,7 +161,12 @@ impl Kernel {
             registers: parent.registers,
             heap: parent.heap.clone(),
             ignored_signals: parent.ignored_signals,
-            ..Task::new(pid, parent.space.fork(stub.clone())?, stub, descriptors)
+            ..Task::new(
+                pid,
+                crate::netlink::Space(parent.space.0.fork(stub.clone())?),
+                stub,
+                descriptors,
+            )
         };
         child.finish_call(Ok(0));
         if flags & libc::CLONE_CHILD_SETTID != 0 {

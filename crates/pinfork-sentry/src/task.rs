@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Instant;
 
-use pinfork_mm::manager::{self, Address, AddressSpace, PAGE_SIZE};
-use pinfork_provider::syscall::Call;
+use pinfork_mm::manager::{self, Address, PAGE_SIZE};
+use pinfork_sandbox::Call;
 use rustix::event::PollFlags;
 
 use crate::file::{Descriptors, OpenFile};
+use crate::netlink::Space;
 use crate::stub::Stub;
 use crate::tracee::Registers;
 
@@ -17,7 +18,7 @@ pub(crate) const MAX_TRANSFER: usize = 16 << 20;
 
 pub(crate) struct Task {
     pub(crate) pid: u32,
-    pub(crate) space: AddressSpace,
+    pub(crate) space: Space,
     pub(crate) stub: Stub,
     pub(crate) registers: Registers,
     pub(crate) descriptors: Descriptors,
@@ -40,8 +41,8 @@ pub(crate) struct Wait {
     pub(crate) deadline: Option<Instant>,
     /// The bytes that it has moved so far.
     pub(crate) moved: u64,
-    /// A call on a netlink socket, and when it was last tried.
-    pub(crate) netlink: Option<(Call, Instant)>,
+    /// A call of pinfork's.
+    pub(crate) netlink: Option<Call>,
 }
 
 /// Why a system call does not return a value.
@@ -76,8 +77,8 @@ impl From<manager::Error> for CallError {
     }
 }
 
-impl From<pinfork_provider::Errno> for CallError {
-    fn from(errno: pinfork_provider::Errno) -> Self {
+impl From<pinfork_sandbox::Errno> for CallError {
+    fn from(errno: pinfork_sandbox::Errno) -> Self {
         Self::Errno(errno.raw())
     }
 }
@@ -90,7 +91,7 @@ impl From<rustix::io::Errno> for CallError {
 
 impl From<std::io::Error> for CallError {
     fn from(error: std::io::Error) -> Self {
-        pinfork_provider::Errno::from(error).into()
+        pinfork_sandbox::Errno::from(error).into()
     }
 }
 
@@ -106,7 +107,7 @@ pub(crate) fn capped(len: u64) -> usize {
 }
 
 impl Task {
-    pub(crate) fn new(pid: u32, space: AddressSpace, stub: Stub, descriptors: Descriptors) -> Self {
+    pub(crate) fn new(pid: u32, space: Space, stub: Stub, descriptors: Descriptors) -> Self {
         Self {
             pid,
             space,

@@ -79,7 +79,7 @@ impl DeviceOptions {
     fn described(&self) -> Result<Option<Inventory>> {
         match self.devices.to_str() {
             _ if self.mirrors_host() => Ok(None),
-            Some("none") => Ok(Some(Inventory::default())),
+            Some("none") => Ok(Some(Inventory::no_devices())),
             _ => load(&self.devices).map(Some),
         }
     }

@@ -6,9 +6,5 @@ mod command_line;
 mod command_line_2;
 #[path = "../../../tests/compat/oci.rs"]
 mod oci;
-#[path = "../../../tests/compat/provider.rs"]
-mod provider;
-#[path = "../../../tests/compat/supervisor.rs"]
-mod supervisor;
 #[path = "../../../tests/compat/supervisor_hooks.rs"]
 mod supervisor_hooks;

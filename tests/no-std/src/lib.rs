@@ -12,10 +12,11 @@ mod sys;
 
 use alloc::vec::Vec;
 
+use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId, Command, Header, Messages, Writer};
-use pinfork_provider::{Device, Inventory, Provider, Socket};
+use pinfork_provider::{Device, Inventory, Provider, Sender, Socket};
 
-fn copy_on_fork(socket: &mut Socket) -> Option<u8> {
+fn copy_on_fork(socket: &mut Socket, kernel: &Identity) -> Option<u8> {
     let mut request = Vec::new();
     Writer::message(
         &mut request,
@@ -23,7 +24,9 @@ fn copy_on_fork(socket: &mut Socket) -> Option<u8> {
         |_| {},
     )
     .ok()?;
-    socket.send(1, &request, None, 0).ok()?;
+    socket
+        .send(Sender::new(1, kernel), &request, None, 0)
+        .ok()?;
     let mut buffer = [0; 64];
     let len = socket.receive(&mut buffer, 0).ok()?.copied();
     let reply = Messages::new(&buffer[..len]).next()?;
@@ -35,12 +38,13 @@ fn copy_on_fork(socket: &mut Socket) -> Option<u8> {
 
 /// Whether a guest hears 0, then 1 once the experiment has passed, then 0 once that is withdrawn.
 fn answer_follows_evidence() -> Option<bool> {
-    let provider = Provider::new(Inventory::new([Device::new(0, "mlx5_0")]).ok()?);
+    let kernel = Identity::unique();
+    let provider = Provider::new(&kernel, Inventory::new([Device::new(0, "mlx5_0")]).ok()?);
     let mut socket = provider.socket(3).ok()?;
-    let before = copy_on_fork(&mut socket)?;
-    let evidence = subject::evidence();
+    let before = copy_on_fork(&mut socket, &kernel)?;
+    let evidence = subject::evidence(&kernel);
     provider.set_evidence(evidence.clone()).ok()?;
-    let with = copy_on_fork(&mut socket)?;
+    let with = copy_on_fork(&mut socket, &kernel)?;
     evidence.withdraw();
-    Some([before, with, copy_on_fork(&mut socket)?] == [0, 1, 0])
+    Some([before, with, copy_on_fork(&mut socket, &kernel)?] == [0, 1, 0])
 }

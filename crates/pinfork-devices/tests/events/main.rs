@@ -2,6 +2,7 @@
 
 mod recording;
 
+use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId as Id, Messages};
 use pinfork_provider::{Device, Inventory, Port, Provider};
 
@@ -10,7 +11,7 @@ fn heard(old: Inventory, new: Inventory) -> Vec<Vec<u8>> {
     const SOCK_RAW: i32 = 3;
     const IN_THE_NOTIFY_GROUP: [u8; 12] = [16, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0];
 
-    let provider = Provider::new(old);
+    let provider = Provider::new(&Identity::HOST, old);
     let mut socket = provider.socket(SOCK_RAW).unwrap();
     socket.bind(1, &IN_THE_NOTIFY_GROUP).unwrap();
     provider.set_inventory(new).unwrap();

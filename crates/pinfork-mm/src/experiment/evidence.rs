@@ -60,10 +60,10 @@ impl Evidence {
         self.stands.store(false, Ordering::Release);
     }
 
-    /// Whether nobody has withdrawn it.
+    /// Whether nobody has withdrawn it, and its subject has not been [refuted](Identity::refute).
     #[inline]
     pub fn stands(&self) -> bool {
-        self.stands.load(Ordering::Acquire)
+        self.stands.load(Ordering::Acquire) && !self.subject.is_refuted()
     }
 
     /// What the experiment ran on. The evidence says nothing about a guest that another forks.

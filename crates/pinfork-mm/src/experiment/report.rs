@@ -82,6 +82,12 @@ impl Findings {
         }
     }
 
+    #[cfg(feature = "host")]
+    pub(crate) fn is_refuted(&self) -> bool {
+        let mut outcomes = self.steps.iter().map(|(_, outcome)| outcome);
+        outcomes.any(|outcome| matches!(outcome, Outcome::Refuted(_)))
+    }
+
     /// Draws the verdict. This is the only place that makes evidence.
     pub(crate) fn judge(self, subject: Identity) -> Report {
         let (steps, assumed) = (self.steps, Arc::<[Gap]>::from(self.assumed));
@@ -95,8 +101,15 @@ impl Findings {
             }
         }
         let verdict = match (refutation, obstacle) {
-            (Some(refutation), _) => Verdict::Refuted(refutation.clone()),
+            (Some(refutation), _) => {
+                subject.refute();
+                Verdict::Refuted(refutation.clone())
+            }
             (None, Some(obstacle)) => Verdict::Unconfirmed(obstacle.clone()),
+            (None, None) if subject.is_refuted() => Verdict::Unconfirmed(Obstacle::new(
+                "this subject has lost a pinned page before",
+                "mend the fault that the earlier refutation or the log names",
+            )),
             (None, None) => Verdict::Confirmed(Evidence::new(subject, assumed.clone())),
         };
         Report {

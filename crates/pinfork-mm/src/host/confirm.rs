@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustix::param::page_size;
 
 use super::kernel::{Kernel, Untried, advice};
+use super::sources::is_known_to_pin;
 use super::subject::{Error, Host, Patience};
 use super::sys::child::next_child_is_init;
 use super::sys::mapping::Pinnable;
@@ -118,8 +119,16 @@ fn run(sources: &PinSources, thorough: bool) -> HostReport {
     findings
         .assumed
         .extend(long.map(|&step| Gap::new(Some(step), "only the thorough experiment runs it")));
+    // A wrong byte under any other source, such as the control `vmsplice`, may be that source's
+    // fault. It gives no evidence, but does not count against the host.
+    let blames_source = findings.is_refuted() && !provenance.source().is_some_and(is_known_to_pin);
+    let subject = if blames_source {
+        Identity::unique()
+    } else {
+        Identity::HOST
+    };
     HostReport {
-        report: findings.judge(Identity::HOST),
+        report: findings.judge(subject),
         provenance,
         handed_on,
     }

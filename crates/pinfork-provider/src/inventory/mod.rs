@@ -28,9 +28,8 @@ pub(crate) use self::resource::{Resource, ResourceKind};
 
 /// A checked list of RDMA devices, with the settings of the subsystem. Cloning it is cheap.
 ///
-/// Nothing in it bears on `COPY_ON_FORK`. The default lists no devices, which libibverbs takes as
-/// final: to leave a guest its real cards, use [`Inventory::unlisted`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// Nothing in it bears on `COPY_ON_FORK`.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Inventory {
     system: Arc<System>,
     /// In the order of their indices.
@@ -62,6 +61,15 @@ impl Inventory {
     /// The most devices that can be described. A kernel's own may be more.
     pub const MAX_DEVICES: usize = 4096;
 
+    /// An empty list. libibverbs takes that as final, so it hides real cards: to leave a guest
+    /// those, use [`Inventory::unlisted`].
+    pub fn no_devices() -> Self {
+        Self {
+            system: Arc::default(),
+            devices: Arc::default(),
+        }
+    }
+
     /// An inventory of these devices, if Linux could have them all at once.
     pub fn new(devices: impl IntoIterator<Item = Device>) -> Result<Self, InventoryError> {
         let mut devices: Vec<Device> = devices.into_iter().take(Self::MAX_DEVICES + 1).collect();
@@ -78,7 +86,7 @@ impl Inventory {
     /// This is for an embedder that does not know the kernel's own indices, without which librdmacm
     /// finds no device. The list fails with `EOPNOTSUPP`, and so does the `rdma` tool.
     pub fn unlisted() -> Self {
-        Self::default().into_unlisted()
+        Self::no_devices().into_unlisted()
     }
 
     /// As [`unlisted`](Self::unlisted), with the settings kept. The devices are kept too, for the

@@ -8,6 +8,7 @@ mod request;
 mod resource;
 mod stat;
 
+use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId as Id, Command};
 
 pub(crate) use self::dump::Dump;
@@ -23,10 +24,11 @@ pub(crate) fn answer(
     command: Command,
     request: &Request,
     facts: &Facts,
+    forked_by: &Identity,
     reply: &mut ReplyWriter<'_>,
 ) -> Result<(), Errno> {
     match command {
-        Command::SYS_GET => system(facts, reply),
+        Command::SYS_GET => system(facts, forked_by, reply),
         _ => answer_from_inventory(command, request, facts, reply),
     }
 }
@@ -56,10 +58,10 @@ fn answer_from_inventory(
 }
 
 #[inline]
-fn system(facts: &Facts, reply: &mut ReplyWriter<'_>) -> Result<(), Errno> {
+fn system(facts: &Facts, forked_by: &Identity, reply: &mut ReplyWriter<'_>) -> Result<(), Errno> {
     let system = facts.inventory.system();
     // Departure: Linux always says 1.
-    let copy_on_fork = facts.copy_on_fork().is_on();
+    let copy_on_fork = facts.copy_on_fork(forked_by).is_on();
     reply.put(Command::SYS_GET, |writer| {
         writer.u8(Id::SYS_NETNS_MODE, system.shared_netns.into());
         writer.u8(Id::SYS_PRIVILEGED_QKEY_MODE, system.privileged_qkey.into());

@@ -25,7 +25,7 @@ pub use self::received::Received;
 pub(crate) use self::received::{CONTROL_HEADER_LEN, SCM_CREDENTIALS};
 use crate::facts::Facts;
 use crate::nldev::Dump;
-use crate::{Errno, Provider};
+use crate::{Errno, Provider, Sender};
 
 pub(crate) const SOCK_NONBLOCK: i32 = 0o4000;
 pub(crate) const SOCK_CLOEXEC: i32 = 0o2000000;
@@ -155,13 +155,13 @@ impl Socket {
     #[inline]
     pub fn send(
         &mut self,
-        pid: u32,
+        sender: Sender<'_>,
         datagram: &[u8],
         destination: Option<&[u8]>,
         flags: i32,
     ) -> Result<usize, Errno> {
-        self.admit(pid, datagram.len(), destination, flags)?;
-        self.serve(datagram)?;
+        self.admit(sender.pid, datagram.len(), destination, flags)?;
+        self.serve(datagram, sender.forked_by)?;
         Ok(datagram.len())
     }
 

@@ -1,5 +1,6 @@
 //! From a datagram to its replies, after `drivers/infiniband/core/netlink.c` and `netlink_dump`.
 
+use pinfork_mm::Identity;
 use pinfork_nldev::{Command, Header, MessageView, Messages, Writer};
 
 use super::queue::{SHARED_INFO, charge_for};
@@ -32,14 +33,14 @@ fn split(message_type: u16) -> (u16, u16) {
 impl Socket {
     /// Queues the replies to a datagram that was [admitted](Self::admit).
     #[inline]
-    pub(crate) fn serve(&mut self, datagram: &[u8]) -> Result<(), Errno> {
+    pub(crate) fn serve(&mut self, datagram: &[u8], forked_by: &Identity) -> Result<(), Errno> {
         self.provider.refresh(&mut self.facts)?;
         self.deliver_events();
         // Linux does not clear this between the messages of a datagram.
         let mut complaint = Complaint::default();
         for message in Messages::new(datagram) {
             complaint.offset = None;
-            match self.handle(&message, &mut complaint) {
+            match self.handle(&message, forked_by, &mut complaint) {
                 Ok(Handled::Once) if message.header().flags() & Header::NLM_F_ACK != 0 => {
                     self.acknowledge(&message, None, &complaint);
                 }
@@ -58,6 +59,7 @@ impl Socket {
     fn handle(
         &mut self,
         message: &MessageView<'_>,
+        forked_by: &Identity,
         complaint: &mut Complaint,
     ) -> Result<Handled, Errno> {
         let header = message.header();
@@ -72,7 +74,7 @@ impl Socket {
             (Some(command), ..) if header.flags() & Header::NLM_F_DUMP != 0 => {
                 self.start_dump(Dump::new(command, message, &self.facts.inventory)?, header)
             }
-            (Some(command), ..) => self.answer(command, message, complaint),
+            (Some(command), ..) => self.answer(command, message, forked_by, complaint),
             (None, RDMA_NL_LS, 0..=2) => Err(Errno::EPERM),
             (None, RDMA_NL_IWCM, _) => {
                 self.start_dump(port_mapper::dump(operation, message)?, header)
@@ -86,6 +88,7 @@ impl Socket {
         &mut self,
         command: Command,
         message: &MessageView<'_>,
+        forked_by: &Identity,
         complaint: &mut Complaint,
     ) -> Result<Handled, Errno> {
         let request = Request::for_answer(command, message, complaint)?;
@@ -97,7 +100,7 @@ impl Socket {
             room: NLMSG_GOODSIZE,
             len: 0,
         };
-        nldev::answer(command, &request, &self.facts, &mut reply)?;
+        nldev::answer(command, &request, &self.facts, forked_by, &mut reply)?;
         let len = reply.len;
         // `netlink_trim` shrinks a buffer whose unused part is at least half its cost.
         let untrimmed = charge_for(NLMSG_GOODSIZE);

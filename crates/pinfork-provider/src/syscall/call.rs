@@ -48,6 +48,18 @@ impl Call {
         })
     }
 
+    /// Which call it is.
+    #[inline]
+    pub fn name(&self) -> Name {
+        self.name
+    }
+
+    /// Its six registers.
+    #[inline]
+    pub fn arguments(&self) -> [u64; 6] {
+        self.arguments
+    }
+
     /// The descriptor that it is made on, or `None` if it asks for a new socket.
     #[inline]
     pub fn descriptor(&self) -> Option<i32> {

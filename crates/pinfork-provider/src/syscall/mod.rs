@@ -8,13 +8,13 @@
 //! use std::collections::HashMap;
 //!
 //! use pinfork_provider::syscall::{Arch, Call, Outcome};
-//! use pinfork_provider::{Errno, GuestMemory, Provider, Socket};
+//! use pinfork_provider::{Errno, GuestMemory, Provider, Sender, Socket};
 //!
 //! /// `None` if the call is not for pinfork.
 //! fn system_call(
 //!     provider: &Provider,
 //!     sockets: &mut HashMap<i32, Socket>,
-//!     (pid, memory): (u32, &impl GuestMemory),
+//!     (sender, memory): (Sender<'_>, &impl GuestMemory),
 //!     (number, arguments): (u64, [u64; 6]),
 //! ) -> Option<Result<u64, Errno>> {
 //!     let mut call = Call::decode(Arch::X86_64, number, arguments)?;
@@ -22,7 +22,7 @@
 //!         return Some(provider.open(&call).map(|socket| install(sockets, socket)));
 //!     };
 //!     loop {
-//!         match sockets.get_mut(&descriptor)?.call(&mut call, pid, memory) {
+//!         match sockets.get_mut(&descriptor)?.call(&mut call, sender, memory) {
 //!             Outcome::Done { result, wake, .. } => {
 //!                 wake_pollers(descriptor, wake);
 //!                 return Some(result);
@@ -74,13 +74,12 @@ use core::time::Duration;
 
 use self::arguments::{Address, int, length, write_address};
 pub use self::call::Call;
-pub use self::numbers::Arch;
-use self::numbers::Name;
+pub use self::numbers::{Arch, Name};
 pub use self::transfer::Transfer;
 use crate::socket::{
     MAX_OPTION_LEN, SOCK_CLOEXEC, SOCK_NONBLOCK, check_option_level, check_type, option_bytes_read,
 };
-use crate::{Errno, GuestMemory, Provider, Socket};
+use crate::{Errno, GuestMemory, Provider, Sender, Socket};
 
 /// What became of a [`Call`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,16 +135,16 @@ impl Provider {
 }
 
 impl Socket {
-    /// Runs a call whose [`descriptor`](Call::descriptor) is this socket's, for the process that
-    /// the guest knows as `pid`. A call with no descriptor fails with [`Errno::EINVAL`].
+    /// Runs a call whose [`descriptor`](Call::descriptor) is this socket's. A call with no
+    /// descriptor fails with [`Errno::EINVAL`].
     #[inline]
     pub fn call(
         &mut self,
         call: &mut Call,
-        pid: u32,
+        sender: Sender<'_>,
         memory: &(impl GuestMemory + ?Sized),
     ) -> Outcome {
-        self.call_with(call, pid, memory, |_| {})
+        self.call_with(call, sender, memory, |_| {})
     }
 
     /// As [`call`](Self::call), but shows `before_request` each datagram that the guest sends
@@ -153,14 +152,14 @@ impl Socket {
     pub fn call_with(
         &mut self,
         call: &mut Call,
-        pid: u32,
+        sender: Sender<'_>,
         memory: &(impl GuestMemory + ?Sized),
         mut before_request: impl FnMut(&[u8]),
     ) -> Outcome {
         self.deliver_events();
         // Whoever raised these has been told whom to wake.
         self.take_raised();
-        let result = match self.run(call, pid, memory, &mut before_request) {
+        let result = match self.run(call, sender, memory, &mut before_request) {
             Ok(value) => Ok(value),
             Err(Halt::Failed(errno)) => Err(errno),
             Err(Halt::Blocked { timeout }) => return Outcome::Wait { timeout },
@@ -172,25 +171,25 @@ impl Socket {
     fn run(
         &mut self,
         call: &mut Call,
-        pid: u32,
+        sender: Sender<'_>,
         memory: &(impl GuestMemory + ?Sized),
         before_request: &mut impl FnMut(&[u8]),
     ) -> Result<u64, Halt> {
         if let Some(transfer) = call.transfer(memory)? {
             return if transfer.is_send() {
-                Ok(self.send_transfer(&transfer, pid, memory, before_request)?)
+                Ok(self.send_transfer(&transfer, sender, memory, before_request)?)
             } else {
                 self.receive_transfer(&transfer, call.waited, memory)
             };
         }
         let [_, first, second, third, _, _] = call.arguments;
         match call.name {
-            Name::SendMmsg => return Ok(self.send_many(call, pid, memory, before_request)?),
+            Name::SendMmsg => return Ok(self.send_many(call, sender, memory, before_request)?),
             Name::RecvMmsg => return self.receive_many(call, memory),
             Name::Fcntl => return Ok(self.fcntl(call)?),
             Name::Ioctl => self.ioctl(call, memory),
-            Name::Bind => self.bind(pid, &Address::read(memory, first, int(second))?),
-            Name::Connect => self.connect(pid, &Address::read(memory, first, int(second))?),
+            Name::Bind => self.bind(sender.pid, &Address::read(memory, first, int(second))?),
+            Name::Connect => self.connect(sender.pid, &Address::read(memory, first, int(second))?),
             Name::GetSockName => write_address(memory, self.local_address(), first, second),
             Name::GetPeerName => write_address(memory, self.peer_address(), first, second),
             Name::SetSockOpt => self.set_guest_option(call, memory),

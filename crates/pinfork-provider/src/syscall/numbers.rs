@@ -15,8 +15,9 @@ macro_rules! calls {
     ($($name:ident $x86_64:literal $aarch64:literal;)+) => {
         /// A system call that may be about a netlink socket.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[allow(clippy::enum_variant_names, reason = "they are Linux's")]
-        pub(super) enum Name {
+        #[allow(missing_docs, reason = "they are Linux's")]
+        #[non_exhaustive]
+        pub enum Name {
             $($name,)+
         }
 

@@ -8,7 +8,7 @@ use super::Call;
 use super::arguments::{self, size, unsigned, write_length};
 use super::transfer::{Buffer, Direction, MAX_COUNT, MMSGHDR_LEN_OFFSET, Transfer, message_flags};
 use crate::socket::{CONTROL_HEADER_LEN, SCM_CREDENTIALS, SOL_SOCKET, check_datagram};
-use crate::{Errno, GuestMemory, Socket};
+use crate::{Errno, GuestMemory, Sender, Socket};
 
 /// Linux's default for `net.core.optmem_max`. Control messages must take less.
 const CONTROL_LIMIT: u64 = 128 << 10;
@@ -21,7 +21,7 @@ impl Socket {
     pub(super) fn send_transfer(
         &mut self,
         transfer: &Transfer,
-        pid: u32,
+        sender: Sender<'_>,
         memory: &(impl GuestMemory + ?Sized),
         before_request: &mut impl FnMut(&[u8]),
     ) -> Result<u64, Errno> {
@@ -32,13 +32,13 @@ impl Socket {
         if let Some(header) = transfer.header.filter(|header| header.control.len != 0) {
             let control = read_control(memory, header.control)?;
             check_datagram(len, flags)?;
-            check_control(&control, pid)?;
+            check_control(&control, sender.pid)?;
         }
-        self.admit(pid, len, transfer.destination(), flags)?;
+        self.admit(sender.pid, len, transfer.destination(), flags)?;
         let mut datagram: Datagram = smallvec![0; len];
         transfer.gather(memory, &mut datagram)?;
         before_request(&datagram);
-        self.serve(&datagram)?;
+        self.serve(&datagram, sender.forked_by)?;
         Ok(len as u64)
     }
 
@@ -46,7 +46,7 @@ impl Socket {
     pub(super) fn send_many(
         &mut self,
         call: &Call,
-        pid: u32,
+        sender: Sender<'_>,
         memory: &(impl GuestMemory + ?Sized),
         before_request: &mut impl FnMut(&[u8]),
     ) -> Result<u64, Errno> {
@@ -54,7 +54,7 @@ impl Socket {
         let (count, flags) = (unsigned(count).min(MAX_COUNT), message_flags(flags)?);
         let mut send = |entry: u64| {
             let transfer = Transfer::message(Direction::Send, memory, call.arch, entry, flags)?;
-            let len = self.send_transfer(&transfer, pid, memory, before_request)?;
+            let len = self.send_transfer(&transfer, sender, memory, before_request)?;
             write_length(memory, entry.wrapping_add(MMSGHDR_LEN_OFFSET), size(len))
         };
         for sent in 0..count {

@@ -5,9 +5,9 @@
 use std::collections::HashSet;
 
 use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
-use pinfork_mm::Evidence;
+use pinfork_mm::{Evidence, Identity};
 use pinfork_nldev::{AttributeId, Header, Message, Messages, Value};
-use pinfork_provider::{Errno, Inventory, Provider, Socket};
+use pinfork_provider::{Errno, Inventory, Provider, Sender, Socket};
 
 const SOCKETS: usize = 3;
 const PID: u32 = 7;
@@ -32,19 +32,22 @@ pub(crate) enum Call {
 }
 
 pub(crate) struct Guest {
+    kernel: Identity,
     provider: Provider,
     inventory: Inventory,
     sockets: [Socket; SOCKETS],
     /// For [`Call::GiveEvidence`].
-    evidence: fn() -> Evidence,
+    evidence: fn(&Identity) -> Evidence,
     given: Option<Evidence>,
 }
 
 impl Guest {
-    pub(crate) fn new(inventory: Inventory, evidence: fn() -> Evidence) -> Self {
-        let provider = Provider::new(inventory.clone());
+    pub(crate) fn new(inventory: Inventory, evidence: fn(&Identity) -> Evidence) -> Self {
+        let kernel = Identity::unique();
+        let provider = Provider::new(&kernel, inventory.clone());
         let sockets = [(); SOCKETS].map(|()| provider.socket(3).unwrap());
         Self {
+            kernel,
             provider,
             inventory,
             sockets,
@@ -72,7 +75,7 @@ impl Guest {
             Call::Send(data, to, flags) => {
                 let before = socket.queued().count();
                 let foreseen = socket.check_send(data.len(), to.as_deref(), *flags);
-                let sent = socket.send(PID, data, to.as_deref(), *flags);
+                let sent = socket.send(Sender::new(PID, &self.kernel), data, to.as_deref(), *flags);
                 assert_eq!(sent, foreseen.map(|()| data.len()));
                 assert!(sent.is_ok() || socket.queued().count() == before);
                 for datagram in socket.queued().skip(before) {
@@ -93,7 +96,9 @@ impl Guest {
                 }
             }
             Call::GiveEvidence => {
-                let evidence = self.given.get_or_insert_with(self.evidence);
+                let evidence = self
+                    .given
+                    .get_or_insert_with(|| (self.evidence)(&self.kernel));
                 self.provider.set_evidence(evidence.clone()).unwrap();
             }
             Call::WithdrawEvidence => self.given.take().iter().for_each(Evidence::withdraw),

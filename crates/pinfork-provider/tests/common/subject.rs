@@ -12,7 +12,7 @@ use pinfork_mm::{
 
 const PAGE: usize = 64;
 
-struct CopiesEverything;
+struct CopiesEverything(Identity);
 
 type Frames = Vec<Rc<[Cell<u8>; PAGE]>>;
 type Result<T = ()> = core::result::Result<T, &'static str>;
@@ -95,7 +95,7 @@ impl Subject for CopiesEverything {
     type Pin = (Frames, usize);
 
     fn identity(&self) -> Identity {
-        Identity::unique()
+        self.0.clone()
     }
 
     fn pin(
@@ -125,8 +125,10 @@ impl Subject for CopiesEverything {
     }
 }
 
-/// Runs the experiment on that manager.
-pub(crate) fn evidence() -> Evidence {
-    let report = Experiment::default().brief().run(&mut CopiesEverything);
+/// Runs the experiment on such a manager, which is called `kernel`.
+pub(crate) fn evidence(kernel: &Identity) -> Evidence {
+    let report = Experiment::default()
+        .brief()
+        .run(&mut CopiesEverything(kernel.clone()));
     report.verdict().evidence().expect("a confirmation").clone()
 }

@@ -4,7 +4,7 @@ use libc::{EAGAIN, EINVAL, EMSGSIZE, ENOENT, EOPNOTSUPP};
 use pinfork_nldev::{AttributeId as Id, Command, Header, Message, Messages, Value};
 use pinfork_provider::{Device, Inventory, Port};
 
-use crate::{PID, ask, cluster, dump, encode, number, open, request};
+use crate::{ask, cluster, dump, encode, number, open, request, sender};
 
 fn text(text: &str) -> Value {
     Value::String(text.into())
@@ -76,7 +76,7 @@ fn ports_share_a_datagram_as_large_as_the_largest_read() {
         &request(Command::PORT_GET, &[(Id::DEV_INDEX, 0)]),
         Header::NLM_F_DUMP,
     );
-    socket.send(PID, &ports, None, 0).unwrap();
+    socket.send(sender(), &ports, None, 0).unwrap();
     let mut buffer = vec![0; 32_768];
     let counts = [(); 3].map(|()| {
         let len = socket.receive(&mut buffer, 0).unwrap().copied();
@@ -214,7 +214,7 @@ fn no_command_tells_a_hidden_device_from_one_that_does_not_exist() {
 fn an_unlisted_inventory_refuses_the_list_with_an_error_and_still_answers_about_fork() {
     let mut socket = open(cluster().into_unlisted());
     let list = encode(&Message::new(Command::GET), Header::NLM_F_DUMP);
-    socket.send(PID, &list, None, 0).unwrap();
+    socket.send(sender(), &list, None, 0).unwrap();
     let mut buffer = [0; 4096];
     let len = socket.receive(&mut buffer, 0).unwrap().copied();
     let reply = Messages::new(&buffer[..len]).next().unwrap();

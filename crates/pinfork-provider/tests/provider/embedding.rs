@@ -5,9 +5,12 @@ use std::thread;
 
 use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId as Id, Command, Header, Message};
-use pinfork_provider::{Answer, Device, Errno, Inventory, Provider, Socket};
+use pinfork_provider::{Answer, Device, Errno, Inventory, Provider, Sender, Socket};
 
-use crate::{PID, cluster, drain, dump, encode, number, open, start_dump, subject, sys, system};
+use crate::{
+    KERNEL, PID, cluster, drain, dump, encode, number, open, sender, start_dump, subject, sys,
+    system,
+};
 
 fn numbered(indices: impl IntoIterator<Item = u32>) -> Inventory {
     Inventory::new(
@@ -27,14 +30,14 @@ fn indices(devices: &[Message]) -> Vec<u64> {
 
 #[test]
 fn an_open_socket_says_1_only_while_evidence_stands() {
-    let provider = Provider::new(cluster());
+    let provider = Provider::new(&KERNEL, cluster());
     let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
     let mut answer = || system(&mut socket, Id::SYS_COPY_ON_FORK);
     assert_eq!(answer(), 0);
 
-    let evidence = subject::evidence();
+    let evidence = subject::evidence(&KERNEL);
     provider.set_evidence(evidence.clone()).unwrap();
-    provider.set_inventory(Inventory::default()).unwrap();
+    provider.set_inventory(Inventory::no_devices()).unwrap();
     assert_eq!(answer(), 1);
     assert_eq!(
         system(&mut open(cluster()), Id::SYS_COPY_ON_FORK),
@@ -46,7 +49,7 @@ fn an_open_socket_says_1_only_while_evidence_stands() {
     assert_eq!(answer(), 0);
     provider.set_evidence(evidence).unwrap();
     assert_eq!(answer(), 0);
-    provider.set_evidence(subject::evidence()).unwrap();
+    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
     assert_eq!(answer(), 1);
 }
 
@@ -65,33 +68,54 @@ fn answer(provider: &Provider) -> Answer {
 }
 
 #[test]
-fn a_tied_provider_says_0_on_other_evidence_and_leaves_it_standing() {
-    let (ours, other) = (subject::evidence(), subject::evidence());
-    let [tied, free] = [(); 2].map(|()| Provider::new(Inventory::default()));
-    let mut open_before = tied.socket(libc::SOCK_RAW).unwrap();
-    tied.tie_to(ours.subject()).unwrap();
-    assert_eq!(answer(&tied), Answer::NoEvidence);
-    for provider in [&tied, &free] {
-        provider.set_evidence(other.clone()).unwrap();
-    }
-    assert_eq!(
-        [&tied, &free].map(answer),
-        [Answer::OtherSubject, Answer::On]
-    );
-    assert_eq!(system(&mut open_before, Id::SYS_COPY_ON_FORK), 0);
+fn a_provider_says_0_on_evidence_about_another_kernel_and_leaves_it_standing() {
+    let provider = Provider::new(&KERNEL, Inventory::no_devices());
+    assert_eq!(answer(&provider), Answer::NoEvidence);
+    let other = subject::evidence(&Identity::unique());
+    provider.set_evidence(other.clone()).unwrap();
+    assert_eq!(answer(&provider), Answer::OtherSubject);
+    assert!(other.stands());
 
-    tied.set_evidence(ours.clone()).unwrap();
-    tied.tie_to(ours.subject()).unwrap();
-    assert_eq!(answer(&tied), Answer::On);
-    tied.tie_to(&Identity::HOST).unwrap();
-    assert_eq!(answer(&tied), Answer::OtherSubject);
-    other.withdraw();
-    assert_eq!(answer(&free), Answer::Withdrawn);
+    let ours = subject::evidence(&KERNEL);
+    provider.set_evidence(ours.clone()).unwrap();
+    assert_eq!(answer(&provider), Answer::On);
+    ours.withdraw();
+    assert_eq!(answer(&provider), Answer::Withdrawn);
+}
+
+/// What a guest of `forked_by` hears on `socket`.
+fn heard_by(forked_by: &Identity, socket: &mut Socket) -> u64 {
+    let request = encode(&Message::new(Command::SYS_GET), 0);
+    let sender = Sender::new(PID, forked_by);
+    socket.send(sender, &request, None, 0).unwrap();
+    number(&drain(socket).unwrap()[0], Id::SYS_COPY_ON_FORK)
+}
+
+#[test]
+fn a_guest_of_another_kernel_hears_0_on_a_socket_that_says_1() {
+    let provider = Provider::new(&KERNEL, Inventory::no_devices());
+    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
+    let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
+    assert_eq!(heard_by(&KERNEL, &mut socket), 1);
+    assert_eq!(heard_by(&Identity::unique(), &mut socket), 0);
+    assert_eq!(heard_by(&Identity::HOST, &mut socket), 0);
+}
+
+#[test]
+fn a_refutation_of_the_subject_withdraws_the_1() {
+    let kernel = Identity::unique();
+    let provider = Provider::new(&kernel, Inventory::no_devices());
+    provider.set_evidence(subject::evidence(&kernel)).unwrap();
+    let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
+    assert_eq!(heard_by(&kernel, &mut socket), 1);
+    kernel.refute();
+    assert_eq!(heard_by(&kernel, &mut socket), 0);
+    assert_eq!(provider.copy_on_fork(), Ok(Answer::Withdrawn));
 }
 
 #[test]
 fn a_dump_goes_on_in_the_new_inventory() {
-    let provider = Provider::new(numbered(0..3));
+    let provider = Provider::new(&KERNEL, numbered(0..3));
     let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
     start_dump(&mut socket, &Message::new(Command::GET));
     provider.set_inventory(numbered([0, 7])).unwrap();
@@ -112,7 +136,7 @@ fn a_dump_of_the_most_devices_queues_one_datagram_at_a_time() {
 
 #[test]
 fn sockets_past_the_limit_are_enfile_until_one_is_closed() {
-    let provider = Provider::new(Inventory::default());
+    let provider = Provider::new(&KERNEL, Inventory::no_devices());
     let open = || provider.socket(libc::SOCK_RAW);
     let mut sockets: Vec<Socket> = std::iter::from_fn(|| open().ok()).take(5000).collect();
     assert_eq!(
@@ -127,7 +151,7 @@ fn sockets_past_the_limit_are_enfile_until_one_is_closed() {
 
 #[test]
 fn a_guest_that_never_reads_fills_only_its_own_buffer() {
-    let provider = Provider::new(cluster());
+    let provider = Provider::new(&KERNEL, cluster());
     let [mut flooder, mut other] = [(); 2].map(|()| provider.socket(libc::SOCK_RAW).unwrap());
     for option in [libc::SO_RCVBUF, libc::SO_SNDBUF] {
         flooder
@@ -139,7 +163,10 @@ fn a_guest_that_never_reads_fills_only_its_own_buffer() {
         Err(Errno::EMSGSIZE)
     );
     let flood = encode(&Message::new(Command::SYS_GET), 0).repeat(Socket::MAX_REQUEST / 16);
-    assert_eq!(flooder.send(PID, &flood, None, 0), Ok(Socket::MAX_REQUEST));
+    assert_eq!(
+        flooder.send(sender(), &flood, None, 0),
+        Ok(Socket::MAX_REQUEST)
+    );
     assert_eq!(flooder.queued().count(), 425_984 / 960);
     assert_eq!(flooder.receive(&mut [], 0).err(), Some(Errno::ENOBUFS));
     assert_eq!(system(&mut other, Id::SYS_NETNS_MODE), 1);
@@ -147,7 +174,7 @@ fn a_guest_that_never_reads_fills_only_its_own_buffer() {
 
 #[test]
 fn threads_get_their_own_ports_and_whole_answers_while_the_devices_change() {
-    let provider = Provider::new(numbered(0..4));
+    let provider = Provider::new(&KERNEL, numbered(0..4));
     let guest = || {
         let mut kept = Vec::new();
         for _ in 0..200 {
@@ -181,14 +208,14 @@ fn threads_get_their_own_ports_and_whole_answers_while_the_devices_change() {
 
 #[test]
 fn a_warm_socket_allocates_nothing() {
-    let provider = Provider::new(cluster());
-    provider.set_evidence(subject::evidence()).unwrap();
+    let provider = Provider::new(&KERNEL, cluster());
+    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
     let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
     let query = encode(&Message::new(Command::SYS_GET), Header::NLM_F_ACK);
     let devices = encode(&Message::new(Command::GET), Header::NLM_F_DUMP);
     let mut serve = || {
         for request in [&query, &devices] {
-            socket.send(PID, request, None, 0).unwrap();
+            socket.send(sender(), request, None, 0).unwrap();
             while socket.receive(&mut [0; 4096], 0).is_ok() {}
         }
     };
@@ -198,7 +225,7 @@ fn a_warm_socket_allocates_nothing() {
 
 #[test]
 fn a_locked_filter_cannot_be_detached() {
-    let mut socket = open(Inventory::default());
+    let mut socket = open(Inventory::no_devices());
     let mut set = |option| socket.set_option(libc::SOL_SOCKET, option, &1i32.to_ne_bytes());
     set(libc::SO_LOCK_FILTER).unwrap();
     let detached = [libc::SO_DETACH_FILTER, libc::SO_DETACH_REUSEPORT_BPF].map(set);

@@ -15,10 +15,21 @@ mod subject;
 #[path = "../common/sys.rs"]
 mod sys;
 
+use std::sync::LazyLock;
+
+use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId, Command, Header, Message, Messages, Value, Writer};
+use pinfork_provider::Sender;
 use pinfork_provider::{Inventory, Provider, Socket};
 
 const PID: u32 = 100;
+
+/// What forks the guests of these tests.
+static KERNEL: LazyLock<Identity> = LazyLock::new(Identity::unique);
+
+fn sender() -> Sender<'static> {
+    Sender::new(PID, &KERNEL)
+}
 
 /// InfiniBand with two ports, EFA, a switch and a sub-device.
 fn cluster() -> Inventory {
@@ -26,7 +37,9 @@ fn cluster() -> Inventory {
 }
 
 fn open(inventory: Inventory) -> Socket {
-    Provider::new(inventory).socket(libc::SOCK_RAW).unwrap()
+    Provider::new(&KERNEL, inventory)
+        .socket(libc::SOCK_RAW)
+        .unwrap()
 }
 
 fn request(command: Command, numbers: &[(AttributeId, u32)]) -> Message {
@@ -57,7 +70,7 @@ fn drain(socket: &mut Socket) -> Result<Vec<Message>, i32> {
 }
 
 fn ask(socket: &mut Socket, request: &Message) -> Result<Message, i32> {
-    socket.send(PID, &encode(request, 0), None, 0).unwrap();
+    socket.send(sender(), &encode(request, 0), None, 0).unwrap();
     drain(socket)
         .map(|replies| <[Message; 1]>::try_from(replies).unwrap())
         .map(|[reply]| reply)
@@ -65,7 +78,7 @@ fn ask(socket: &mut Socket, request: &Message) -> Result<Message, i32> {
 
 fn start_dump(socket: &mut Socket, request: &Message) {
     socket
-        .send(PID, &encode(request, Header::NLM_F_DUMP), None, 0)
+        .send(sender(), &encode(request, Header::NLM_F_DUMP), None, 0)
         .unwrap();
 }
 

@@ -145,7 +145,7 @@ fn guests_get_the_very_bytes_of_any_name_that_linux_allows() {
     for name in [&b"a/b"[..], b"..", b" ", &[0xff; 63]] {
         let mut socket = open(mirror(&[device(name)], Detail::Devices).unwrap());
         let get = crate::encode(&request(Command::GET, &[(Id::DEV_INDEX, 3)]), 0);
-        socket.send(1, &get, None, 0).unwrap();
+        socket.send(crate::sender(), &get, None, 0).unwrap();
         let reply = Messages::new(socket.queued().next().unwrap())
             .next()
             .unwrap();

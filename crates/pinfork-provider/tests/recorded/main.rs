@@ -4,7 +4,6 @@
 
 #[path = "../common/arena.rs"]
 mod arena;
-mod methods;
 mod process;
 mod raw;
 mod replay;
@@ -17,15 +16,14 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use pinfork_mm::Evidence;
+use pinfork_mm::{Evidence, Identity};
 use pinfork_provider::syscall::{Arch, Call, Outcome};
-use pinfork_provider::{Errno, Inventory, Provider, Socket};
+use pinfork_provider::{Errno, Inventory, Provider, Sender, Socket};
 
 use crate::arena::Arena;
-use crate::methods::Methods;
 use crate::replay::replay;
 
-static EVIDENCE: LazyLock<Evidence> = LazyLock::new(subject::evidence);
+static EVIDENCE: LazyLock<Evidence> = LazyLock::new(|| subject::evidence(&Identity::unique()));
 
 struct Layer(Provider);
 
@@ -51,7 +49,7 @@ impl raw::SystemCalls for Layer {
         // As an embedder with no network interfaces would answer.
         let mut call = Call::decode(Arch::NATIVE, number, arguments).ok_or(Errno::ENOTTY)?;
         loop {
-            match socket.call(&mut call, pid, memory) {
+            match socket.call(&mut call, Sender::new(pid, EVIDENCE.subject()), memory) {
                 Outcome::Done { result, .. } => return result,
                 Outcome::Wait { timeout, .. } => call.waited(timeout.expect("a timeout")),
             }
@@ -59,14 +57,14 @@ impl raw::SystemCalls for Layer {
     }
 }
 
-/// Replays the cases both ways, and returns the line that sums up.
+/// Replays the cases, and returns the line that sums up.
 fn replay_on_library(cases: &Path) -> (String, bool) {
-    let provider = Provider::new(Inventory::from_json(replay::devices(cases).as_bytes()).unwrap());
+    let provider = Provider::new(
+        EVIDENCE.subject(),
+        Inventory::from_json(replay::devices(cases).as_bytes()).unwrap(),
+    );
     provider.set_evidence(EVIDENCE.clone()).unwrap();
-    match replay(cases, &Methods(provider.clone())) {
-        (_, true) => replay(cases, &Layer(provider)),
-        failed => failed,
-    }
+    replay(cases, &Layer(provider))
 }
 
 #[test]
@@ -87,7 +85,7 @@ fn every_case_gets_the_answer_that_linux_gave() {
 }
 
 #[test]
-fn so_does_every_random_case_with_other_devices() {
+fn every_random_case_gets_the_answer_that_linux_gave() {
     for cases in replay::random_cases() {
         let (summary, all_passed) = replay_on_library(&cases);
         assert!(all_passed, "{}: {summary}", cases.display());

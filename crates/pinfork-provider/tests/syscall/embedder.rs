@@ -4,17 +4,18 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
+use pinfork_mm::Identity;
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Device, Errno, GuestMemory, Inventory, Provider, Socket};
 use pinfork_testkit::{Need, require, run, scratch};
 
 use crate::arena::Arena;
-use crate::{PID, counting, decode, done, sys_get};
+use crate::{SENDER, counting, decode, done, sys_get};
 
 const READABLE: i16 = libc::POLLIN | libc::POLLRDNORM;
 
 fn open() -> (Socket, Arena) {
-    let socket = Provider::new(Inventory::default()).socket(libc::SOCK_RAW);
+    let socket = Provider::new(&Identity::HOST, Inventory::no_devices()).socket(libc::SOCK_RAW);
     (socket.unwrap(), Arena::new(32 << 10))
 }
 
@@ -25,7 +26,7 @@ fn ask(socket: &mut Socket, memory: &Arena) -> (Result<u64, Errno>, i16) {
 
 #[track_caller]
 fn waits(socket: &mut Socket, call: &mut Call, memory: &Arena) -> Option<Duration> {
-    match socket.call(call, PID, memory) {
+    match socket.call(call, SENDER, memory) {
         Outcome::Wait { timeout, .. } => timeout,
         outcome => panic!("{outcome:?}"),
     }
@@ -114,7 +115,8 @@ fn a_call_given_to_the_wrong_function_is_einval() {
     let number = libc::SYS_socket.cast_unsigned();
     let new = &mut Call::decode(Arch::NATIVE, number, [16, 3, 20, 0, 0, 0]).unwrap();
     assert_eq!(done(&mut socket, new, &memory).0, Err(Errno::EINVAL));
-    let opened = Provider::new(Inventory::default()).open(&decode(libc::SYS_read, &[3]));
+    let opened =
+        Provider::new(&Identity::HOST, Inventory::no_devices()).open(&decode(libc::SYS_read, &[3]));
     assert_eq!(opened.err(), Some(Errno::EINVAL));
 }
 
@@ -178,14 +180,14 @@ fn one_call_moves_at_most_1024_datagrams() {
 
 #[test]
 fn a_request_is_answered_from_what_the_hook_has_just_set() {
-    let provider = Provider::new(Inventory::default());
+    let provider = Provider::new(&Identity::HOST, Inventory::no_devices());
     let (mut socket, memory) = (provider.socket(libc::SOCK_RAW).unwrap(), open().1);
     let request = memory.put(&sys_get());
     let call = &mut decode(
         libc::SYS_writev,
         &[memory.put_words(&[request, 5, request + 5, 11]), 2],
     );
-    let _ = socket.call_with(call, PID, &memory, |seen| {
+    let _ = socket.call_with(call, SENDER, &memory, |seen| {
         assert_eq!(seen, sys_get());
         let inventory = Inventory::new([Device::new(0, "d")]).unwrap();
         (provider.set_inventory(inventory.with_shared_netns(false))).unwrap();

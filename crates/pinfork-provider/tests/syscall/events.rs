@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Wake;
 
+use pinfork_mm::Identity;
 use pinfork_provider::{Device, Errno, Inventory, Provider, Socket};
 
 use crate::arena::Arena;
-use crate::{PID, decode, done, sys_get};
+use crate::{PID, SENDER, decode, done, sys_get};
 
 const GROUP: [u8; 4] = 4u32.to_ne_bytes();
 
@@ -53,7 +54,7 @@ fn count_to_end(socket: &mut Socket) -> usize {
 
 #[test]
 fn only_members_with_a_port_hear_and_are_woken() {
-    let provider = Provider::new(Inventory::default());
+    let provider = Provider::new(&Identity::HOST, Inventory::no_devices());
     let unbound = member(&provider);
     let (hearing, mut left) = (listener(&provider), listener(&provider));
     set(&mut left.0, libc::NETLINK_DROP_MEMBERSHIP, &GROUP);
@@ -70,12 +71,12 @@ fn only_members_with_a_port_hear_and_are_woken() {
 
 #[test]
 fn an_event_names_its_group_and_keeps_its_place_among_replies() {
-    let provider = Provider::new(Inventory::default());
+    let provider = Provider::new(&Identity::HOST, Inventory::no_devices());
     let (mut socket, memory) = (listener(&provider).0, Arena::new(4096));
     set(&mut socket, libc::NETLINK_PKTINFO, &GROUP);
-    socket.send(PID, &sys_get(), None, 0).unwrap();
+    socket.send(SENDER, &sys_get(), None, 0).unwrap();
     set_devices(&provider, 1);
-    socket.send(PID, &sys_get(), None, 0).unwrap();
+    socket.send(SENDER, &sys_get(), None, 0).unwrap();
     // What came while it was a member stays.
     set_devices(&provider, 0);
     set(&mut socket, libc::NETLINK_DROP_MEMBERSHIP, &GROUP);
@@ -105,7 +106,7 @@ fn a_listener_that_never_reads_keeps_the_first_events_and_is_told_of_the_rest() 
         (i32::MAX, 443, 443),
         (i32::MAX, 4096, 443),
     ] {
-        let provider = Provider::new(Inventory::default());
+        let provider = Provider::new(&Identity::HOST, Inventory::no_devices());
         let mut socket = listener(&provider).0;
         (socket.set_option(libc::SOL_SOCKET, libc::SO_RCVBUF, &buffer.to_ne_bytes())).unwrap();
         set_devices(&provider, devices);
@@ -136,7 +137,7 @@ fn a_waker_may_call_the_provider() {
             self.1.fetch_add(1, Relaxed);
         }
     }
-    let provider = Provider::new(Inventory::default());
+    let provider = Provider::new(&Identity::HOST, Inventory::no_devices());
     let (mut socket, asks) = (
         listener(&provider).0,
         Arc::new(Asks(provider.clone(), 0.into())),

@@ -11,11 +11,14 @@ mod linux;
 mod wild;
 
 use libc::c_long;
+use pinfork_mm::Identity;
 use pinfork_nldev::{Command, Header, Writer};
+use pinfork_provider::Sender;
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Errno, GuestMemory, Socket};
 
 const PID: u32 = 100;
+const SENDER: Sender<'_> = Sender::new(PID, &Identity::HOST);
 
 /// A call on a descriptor, with the arguments that follow that.
 fn decode(number: c_long, arguments: &[u64]) -> Call {
@@ -31,7 +34,7 @@ fn done(
     call: &mut Call,
     memory: &impl GuestMemory,
 ) -> (Result<u64, Errno>, i16) {
-    match socket.call(call, PID, memory) {
+    match socket.call(call, SENDER, memory) {
         Outcome::Done { result, wake, .. } => (result, wake),
         Outcome::Wait { .. } => panic!("{call:?} waits"),
     }

@@ -151,7 +151,15 @@ impl Channel {
             None => responder.procfs.process(self.guest.user).own_id,
             Some(_) => 0,
         };
-        socket.send(pid, request, None, 0).map(drop).map_err(errno)
+        socket
+            .send(
+                pinfork_provider::Sender::new(pid, &pinfork_mm::Identity::HOST),
+                request,
+                None,
+                0,
+            )
+            .map(drop)
+            .map_err(errno)
     }
 
     pub(super) fn copy_sizes(&mut self, responder: &mut Responder) {

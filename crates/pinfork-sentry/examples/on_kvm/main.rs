@@ -11,15 +11,14 @@ mod tables;
 mod vcpu;
 
 use std::cell::RefCell;
+use std::io;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use pinfork_devices::Devices;
-use pinfork_mm::Experiment;
-use pinfork_mm::manager::{Address, Limit, Manager, Options};
-use pinfork_provider::Provider;
+use pinfork_sandbox::manager::{Address, Limit, Manager, Options};
+use pinfork_sandbox::{Devices, Experiment, Machine, Managed, Sandbox, Trial, TrialResult};
 
 use self::memory::{FIXED, PhysicalMemory};
 use self::tables::{Bugs, PageTables};
@@ -33,6 +32,27 @@ struct Args {
     plain_cow: bool,
     #[command(flatten)]
     bugs: Bugs,
+}
+
+/// One vCPU, and the physical memory that page tables are made in.
+struct OnKvm {
+    memory: Arc<PhysicalMemory>,
+    vcpu: RefCell<Vcpu>,
+    bugs: Bugs,
+}
+
+impl OnKvm {
+    fn new_tables(&self) -> io::Result<PageTables> {
+        PageTables::new(&self.memory, self.bugs)
+    }
+}
+
+impl Machine for OnKvm {
+    type Platform = PageTables;
+
+    fn experiment(&self, trial: Trial<'_, Managed<Self>>) -> io::Result<TrialResult> {
+        Ok(trial.on_cpus(|| Ok(Copier::new(&self.vcpu, self.new_tables()?))))
+    }
 }
 
 fn main() -> ExitCode {
@@ -53,18 +73,18 @@ fn run(args: &Args) -> Result<ExitCode> {
     let manager = Manager::new(options)?;
     let memory = Arc::new(PhysicalMemory::new(&kvm, &manager)?);
     let vcpu = RefCell::new(Vcpu::new(&kvm, &memory)?);
-    let new_tables = || PageTables::new(&memory, args.bugs);
+    let machine = OnKvm {
+        memory,
+        vcpu,
+        bugs: args.bugs,
+    };
 
-    let provider = Provider::new(Devices::host()?.read()?);
-    provider.tie_to(manager.identity())?;
-    provider.require_complete_evidence()?;
-    let mut subject = manager.subject(|| Ok(Copier::new(&vcpu, new_tables()?)));
-    let report = Experiment::default().brief().run(&mut subject);
+    // Being lazy, it leaves the experiment to us, so that we can show the verdict.
+    let lazy = pinfork_sandbox::Options::default().lazy();
+    let sandbox = Sandbox::with_options(Managed::new(manager, machine), Devices::host()?, lazy)?;
+    let report = sandbox.confirm(&Experiment::default().brief())?;
     eprintln!("{}", report.verdict());
-    if let Some(evidence) = report.verdict().evidence() {
-        provider.set_evidence(evidence.clone())?;
-    }
 
-    let status = kernel::run(&mut vcpu.borrow_mut(), &manager, &provider, new_tables()?)?;
+    let status = kernel::run(&sandbox)?;
     Ok(ExitCode::from(status))
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
 use kvm_ioctls::{Kvm, VcpuFd};
-use pinfork_mm::manager::{Manager, PAGE_SIZE};
+use pinfork_sandbox::manager::{Manager, PAGE_SIZE};
 
 use crate::sys::{Mapping, Vm};
 

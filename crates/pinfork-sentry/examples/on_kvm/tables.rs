@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use pinfork_mm::manager::{Address, PAGE_SIZE, Platform, Protection};
+use pinfork_sandbox::manager::{Address, PAGE_SIZE, Platform, Protection};
 
 use crate::memory::{BUFFER, COPY_ROUTINE, FIXED, FRAMES, PhysicalMemory};
 

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_regs, kvm_segment, kvm_sregs};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
-use pinfork_mm::manager::{Address, AddressSpace, Cpu, Fault, PAGE_SIZE};
+use pinfork_sandbox::manager::{Address, AddressSpace, Cpu, Fault, PAGE_SIZE};
 
 use crate::memory::{BUFFER, COPY_ROUTINE, DESCRIPTORS, FIXED, HANDLERS, PhysicalMemory};
 use crate::tables::PageTables;

@@ -1,9 +1,10 @@
 //! Guest memory at an address of this process.
 
 use std::fmt;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use pinfork_mm::Access;
+use pinfork_provider::Errno;
 
 /// Pinned guest memory and where it is in this process. Dropping it releases the pin.
 ///
@@ -34,9 +35,32 @@ impl Pinned {
 
     /// The address for the driver, if it may have `access` to `len` bytes there. Safe code can
     /// hand over another pin than was asked for.
-    pub(crate) fn address_for(&self, len: u64, access: Access) -> Option<u64> {
+    pub fn address_for(&self, len: u64, access: Access) -> Option<u64> {
         let allowed = access == self.access || access == Access::ReadOnly;
         (allowed && len <= self.len as u64).then_some(self.address as u64)
+    }
+
+    /// Reads as a device does, from `offset` bytes after the pin's first. Past its end, `EFAULT`.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Errno> {
+        let source = self.locate(offset, bytes.len(), Access::ReadOnly)?;
+        // SAFETY: the range is within the pinned bytes, which are mapped, and which no reference
+        // covers, so not `bytes` either.
+        unsafe { ptr::copy_nonoverlapping(source, bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Writes as a device does. Past the pin's end, or if it is read-only, `EFAULT`.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Errno> {
+        let target = self.locate(offset, bytes.len(), Access::ReadWrite)?;
+        // SAFETY: as above, and the pin allows writing.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len()) };
+        Ok(())
+    }
+
+    fn locate(&self, offset: usize, len: usize, access: Access) -> Result<*mut u8, Errno> {
+        let end = offset.checked_add(len).ok_or(Errno::EFAULT)?;
+        self.address_for(end as u64, access).ok_or(Errno::EFAULT)?;
+        Ok(ptr::with_exposed_provenance_mut(self.address + offset))
     }
 }
 

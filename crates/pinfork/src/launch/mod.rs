@@ -26,6 +26,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType};
 use nix::sys::{prctl, signal::SigSet};
 use nix::unistd::{self, Pid};
 use pinfork_devices::Devices;
+use pinfork_mm::Identity;
 use pinfork_provider::Provider;
 use pinfork_seccomp::Supervisor;
 use rustix::net::{
@@ -42,7 +43,7 @@ const NOT_FOUND: u8 = 127;
 
 /// A provider of `devices`, and its supervisor, which keeps them up to date.
 pub(crate) fn supervisor_of(devices: Devices) -> anyhow::Result<(Provider, Supervisor)> {
-    let provider = Provider::new(devices.inventory());
+    let provider = Provider::new(&Identity::HOST, devices.inventory());
     let mut supervisor = Supervisor::new(provider.clone())?;
     let events = devices.events().map(|events| events.try_clone_to_owned());
     let devices = Rc::new(RefCell::new(devices));

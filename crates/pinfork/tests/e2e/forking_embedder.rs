@@ -7,11 +7,13 @@ use std::time::Duration;
 use std::{env, fs, panic, thread};
 
 use pinfork_mm::Access;
+use pinfork_mm::Identity;
 use pinfork_mm::host::{self, PinSources};
 use pinfork_mm::manager::{
     Address, AddressSpace, Error, Manager, Mapping, Mirror, Options, Placement, Protection,
 };
 use pinfork_nldev::{AttributeId, Command as Request, Header, Messages, Writer};
+use pinfork_provider::Sender;
 use pinfork_provider::{Errno, Inventory, Provider};
 use pinfork_testkit::run;
 
@@ -34,7 +36,7 @@ impl Sandbox {
             sources: PinSources::default(),
             space: manager.address_space(()).unwrap(),
             manager,
-            provider: Provider::new(Inventory::default()),
+            provider: Provider::new(&Identity::HOST, Inventory::no_devices()),
         }
     }
 
@@ -47,7 +49,7 @@ impl Sandbox {
             |_| {},
         )
         .unwrap();
-        socket.send(1, &request, None, 0)?;
+        socket.send(Sender::new(1, &Identity::HOST), &request, None, 0)?;
         let len = socket.receive(&mut reply, 0)?.copied();
         let attributes = Messages::new(&reply[..len]).next().unwrap().attributes();
         Ok(attributes
@@ -130,7 +132,7 @@ fn fork_while_serving_and_pinning() {
         if number.is_multiple_of(8) {
             sandbox
                 .provider
-                .set_inventory(Inventory::default())
+                .set_inventory(Inventory::no_devices())
                 .unwrap();
         }
     };

@@ -16,6 +16,11 @@ pub(super) const BUFFERS2: &str = "io_uring_buffers2";
 pub(super) const BUFFERS: &str = "io_uring_buffers";
 pub(super) const VMSPLICE: &str = "vmsplice";
 
+/// Whether the source of this name takes the pins that RDMA drivers take.
+pub(super) fn is_known_to_pin(name: &str) -> bool {
+    matches!(name, BUFFERS2 | BUFFERS | "verbs")
+}
+
 /// What a source's pins have in common. It is opened for the first and closed after the last.
 struct WhilePinned<T>(Mutex<Weak<T>>);
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use nix::sys::wait::{WaitStatus, waitpid};
+use pinfork_mm::Identity;
 use pinfork_nldev::AttributeId as Id;
 use pinfork_provider::{Errno, Inventory, Provider};
 
@@ -13,12 +14,12 @@ use crate::{open, system};
 
 #[test]
 fn no_child_hangs_and_each_can_start_afresh() {
-    let provider = Provider::new(Inventory::default());
+    let provider = Provider::new(&Identity::HOST, Inventory::no_devices());
     let mut warm = provider.socket(libc::SOCK_RAW).unwrap();
     system(&mut warm, Id::SYS_NETNS_MODE);
     let mut child = || {
         let inherited = provider.socket(libc::SOCK_RAW).map(drop);
-        let mut fresh = open(Inventory::default());
+        let mut fresh = open(Inventory::no_devices());
         let answers = [&mut warm, &mut fresh].map(|socket| system(socket, Id::SYS_NETNS_MODE));
         i32::from(!matches!(inherited, Ok(()) | Err(Errno::EDEADLK)) || answers != [1, 1])
     };

@@ -6,11 +6,14 @@ use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::{env, iter, process};
 
+use pinfork_mm::Identity;
+use pinfork_provider::Sender;
 use pinfork_provider::syscall::Outcome;
 use pinfork_provider::{Errno, GuestMemory, Inventory, Provider, Socket};
 use pinfork_testkit::{Need, require, run, vm};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
+use std::sync::LazyLock;
 
 use crate::arena::{Arena, START};
 use crate::decode;
@@ -18,6 +21,8 @@ use crate::wild::{ROOM, RawCall, Wild};
 
 #[path = "../../common/subject.rs"]
 mod subject;
+
+static KERNEL: LazyLock<Identity> = LazyLock::new(Identity::unique);
 
 const SOCKETS: usize = 800;
 const CALLS_ON_EACH: usize = 30;
@@ -39,7 +44,10 @@ impl Twins<'_> {
         let linux = self.pages.call(&self.linux, raw);
         let mut call = decode(raw.number, &raw.arguments);
         let ours = loop {
-            match self.ours.call(&mut call, process::id(), arena) {
+            match self
+                .ours
+                .call(&mut call, Sender::new(process::id(), &KERNEL), arena)
+            {
                 Outcome::Done { result, .. } => break result,
                 Outcome::Wait { timeout, .. } => call.waited(timeout.unwrap()),
             }
@@ -81,8 +89,8 @@ impl Twins<'_> {
 }
 
 fn compare() {
-    let provider = Provider::new(Inventory::default().with_monitor_mode(true));
-    provider.set_evidence(subject::evidence()).unwrap();
+    let provider = Provider::new(&KERNEL, Inventory::no_devices().with_monitor_mode(true));
+    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let mut pages = sys::Pages::like(&Arena::new(ROOM));
     let (mut differences, mut kinds) = (Vec::new(), BTreeSet::new());

@@ -16,6 +16,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
+use pinfork_mm::Identity;
 use pinfork_provider::{Inventory, Provider};
 use pinfork_seccomp::Supervisor;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -84,7 +85,7 @@ impl Args {
 
         // A rehearsal of a serving process, so that what would fail for every container fails now.
         let inventory = self.devices.open()?.inventory();
-        let provider = Provider::new(Inventory::default());
+        let provider = Provider::new(&Identity::HOST, Inventory::no_devices());
         match self
             .evidence
             .decide(step_aside(self.devices.changes_devices()))?

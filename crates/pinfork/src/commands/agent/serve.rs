@@ -8,6 +8,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
 
 use anyhow::Context;
+use pinfork_mm::Identity;
 use pinfork_provider::{Inventory, Provider};
 use pinfork_seccomp::oci::{Handshake, HandshakeReader, ProfileFormat};
 use pinfork_seccomp::{Stop, Supervisor};
@@ -131,7 +132,7 @@ fn prepare(
 
 /// The calls are trapped all the same, so there must be a supervisor that lets them continue.
 fn leave_to_kernel() -> anyhow::Result<(Supervisor, Server)> {
-    let mut supervisor = Supervisor::new(Provider::new(Inventory::default()))?;
+    let mut supervisor = Supervisor::new(Provider::new(&Identity::HOST, Inventory::no_devices()))?;
     supervisor.step_aside();
     Ok((supervisor, Server::StepsAside))
 }

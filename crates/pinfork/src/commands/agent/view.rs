@@ -44,7 +44,7 @@ impl View {
         let devices = devices.unwrap_or_else(|error| {
             if is_chosen {
                 warn!("it gets no devices: {error:#}");
-                return Devices::fixed(Inventory::default());
+                return Devices::fixed(Inventory::no_devices());
             }
             warn!("it must find its devices in sysfs, as libibverbs does: {error:#}");
             Devices::fixed(Inventory::unlisted())
@@ -72,7 +72,7 @@ fn of_host(
         match process("ns/net").and_then(|network| Ok((network, process("root")?))) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 debug!("it gets no devices, because its process {pid} is gone");
-                return Ok(Devices::fixed(Inventory::default()));
+                return Ok(Devices::fixed(Inventory::no_devices()));
             }
             entries => entries.context("cannot inspect its process")?,
         };

@@ -1,4 +1,0 @@
-//! Builds the program of `tests/compat/` that was written against the system-call layer.
-
-#[path = "../../../tests/compat/syscall.rs"]
-mod syscall;

@@ -1,0 +1,58 @@
+//! What is settled when a sandbox is made.
+
+use pinfork_mm::Experiment;
+use pinfork_provider::Provider;
+use pinfork_uverbs::Proxy;
+
+/// How to make a [`Sandbox`](crate::Sandbox). No option can turn a 0 into a 1.
+#[derive(Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) experiment: Experiment,
+    pub(crate) is_lazy: bool,
+    pub(crate) proxy: Proxy,
+    pub(crate) socket_limit: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            experiment: Experiment::default().brief(),
+            is_lazy: false,
+            proxy: Proxy::new(),
+            socket_limit: Provider::DEFAULT_SOCKET_LIMIT,
+        }
+    }
+}
+
+impl Options {
+    /// Runs this experiment in place of the [brief](Experiment::brief) one.
+    pub fn experiment(self, experiment: Experiment) -> Self {
+        Self { experiment, ..self }
+    }
+
+    /// Puts off the experiment until somebody asks about copy-on-fork, which most programs never do.
+    ///
+    /// It then runs inside that guest's [`syscall`](crate::Guest::syscall), so your kernel must be
+    /// able to run other guests from there. Whoever else asks meanwhile waits for it.
+    pub fn lazy(self) -> Self {
+        Self {
+            is_lazy: true,
+            ..self
+        }
+    }
+
+    /// Opens devices through this proxy, which has the limits on what guests may take of them.
+    pub fn proxy(self, proxy: Proxy) -> Self {
+        Self { proxy, ..self }
+    }
+
+    /// Lets all guests together have so many `NETLINK_RDMA` sockets. The default is 4,096, and one
+    /// more gets `ENFILE`.
+    pub fn socket_limit(self, socket_limit: usize) -> Self {
+        Self {
+            socket_limit,
+            ..self
+        }
+    }
+}

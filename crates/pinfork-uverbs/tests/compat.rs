@@ -1,4 +1,0 @@
-//! Builds the frozen program of `tests/compat/` that uses this crate.
-
-#[path = "../../../tests/compat/uverbs.rs"]
-mod uverbs;
