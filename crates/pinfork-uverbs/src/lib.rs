@@ -28,6 +28,7 @@
 mod abi;
 mod allowlist;
 mod call;
+mod cm;
 mod context;
 mod drivers;
 mod events;
@@ -41,10 +42,12 @@ mod schema;
 mod sys;
 mod translate;
 
+pub use cm::{Addresses, CmFile, CmHost, CmPointer, RdmaCm};
 pub use drivers::Unsupported;
 pub use events::EventFile;
 pub use file::DeviceFile;
 pub use guest::{PinMemory, Process};
+pub use ipnet::IpNet;
 pub use limits::Limit;
 pub use proxy::Proxy;
 pub use sys::{Host, Pinned};

@@ -20,19 +20,25 @@ pub enum Limit {
     PinnedBytes,
     /// The inputs and outputs of one call: 128 KiB unless set. Past it, `E2BIG`.
     RequestBytes,
+    /// Ids of `rdma_cm` and their multicast groups: 16,384 unless set. Past it, `ENOMEM`, and a
+    /// peer's request is rejected.
+    ConnectionIds,
+    /// The backlogs of all listeners of `rdma_cm`, each of which is at most 1,024: 262,144 unless
+    /// set. Past it, `ENOMEM`.
+    Backlog,
 }
 
 /// One guest's limits and its use of them, both indexed by [`Limit`]. Clones share the use.
 #[derive(Clone, Debug)]
 pub(crate) struct Budget {
-    limits: [u64; 4],
-    used: Arc<[AtomicU64; 4]>,
+    limits: [u64; 6],
+    used: Arc<[AtomicU64; 6]>,
 }
 
 impl Default for Budget {
     fn default() -> Self {
         Self {
-            limits: [512, 1 << 16, 64 << 30, 128 << 10],
+            limits: [512, 1 << 16, 64 << 30, 128 << 10, 1 << 14, 1 << 18],
             used: Arc::default(),
         }
     }
@@ -74,6 +80,7 @@ fn reached(limit: Limit) -> Errno {
     match limit {
         Limit::Files => Errno::ENFILE,
         Limit::Objects | Limit::PinnedBytes => Errno::ENOMEM,
+        Limit::ConnectionIds | Limit::Backlog => Errno::ENOMEM,
         Limit::RequestBytes => Errno::E2BIG,
     }
 }
@@ -81,7 +88,7 @@ fn reached(limit: Limit) -> Errno {
 /// A share of a limit, until it is dropped.
 #[derive(Debug)]
 pub(crate) struct Charge {
-    used: Arc<[AtomicU64; 4]>,
+    used: Arc<[AtomicU64; 6]>,
     limit: Limit,
     amount: u64,
 }

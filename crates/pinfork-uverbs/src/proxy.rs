@@ -67,6 +67,10 @@ impl Proxy {
         Ok(DeviceFile::new(context, process.id()))
     }
 
+    pub(crate) fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
     fn driver(&self, node: &CharDevice) -> Result<&'static Driver, Errno> {
         Driver::of(node, self.efa).map_err(|why| {
             tracing::debug!(node = ?node.name(), %why, "refused to open a device");

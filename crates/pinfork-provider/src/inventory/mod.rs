@@ -139,6 +139,11 @@ impl Inventory {
         &self.devices
     }
 
+    /// The node of the connection manager, which serves all devices.
+    pub fn rdma_cm(&self) -> Option<&CharDevice> {
+        self.system.rdma_cm.as_ref()
+    }
+
     /// Whether network namespaces share devices.
     pub fn has_shared_netns(&self) -> bool {
         self.system.shared_netns
