@@ -40,10 +40,12 @@ mod netlink;
 mod recording;
 mod shown;
 mod sysfs;
+mod tree;
 
 pub use devices::Devices;
 pub use error::Error;
 pub use netlink::Netlink;
+pub use tree::{SysfsEntry, SysfsKind, SysfsOptions, SysfsTree};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
