@@ -61,9 +61,12 @@ mod managed;
 mod options;
 mod responder;
 mod sandbox;
+mod sysfs;
 mod task;
 
-pub use pinfork_devices::{Devices, Error as DevicesError};
+pub use pinfork_devices::{
+    Devices, Error as DevicesError, SysfsEntry, SysfsKind, SysfsOptions, SysfsTree,
+};
 pub use pinfork_mm::{
     Access, Backing, Experiment, Feature, Processes, Report, Request, Sharing, Verdict, manager,
 };
@@ -71,7 +74,7 @@ pub use pinfork_mm::{
 pub use pinfork_provider::VmMemory;
 pub use pinfork_provider::syscall::Arch;
 pub use pinfork_provider::{CharDevice, Errno, GuestMemory, Inventory};
-pub use pinfork_uverbs::{Limit, Pinned, Proxy};
+pub use pinfork_uverbs::{Addresses, IpNet, Limit, Pinned, Proxy};
 
 pub use self::answer::Answer;
 pub use self::call::{Call, Outcome};

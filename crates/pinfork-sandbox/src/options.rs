@@ -1,8 +1,9 @@
 //! What is settled when a sandbox is made.
 
+use pinfork_devices::SysfsOptions;
 use pinfork_mm::Experiment;
 use pinfork_provider::Provider;
-use pinfork_uverbs::Proxy;
+use pinfork_uverbs::{Addresses, Proxy};
 
 /// How to make a [`Sandbox`](crate::Sandbox). No option can turn a 0 into a 1.
 #[derive(Debug)]
@@ -12,6 +13,8 @@ pub struct Options {
     pub(crate) is_lazy: bool,
     pub(crate) proxy: Proxy,
     pub(crate) socket_limit: usize,
+    pub(crate) addresses: Addresses,
+    pub(crate) sysfs: SysfsOptions,
 }
 
 impl Default for Options {
@@ -21,6 +24,8 @@ impl Default for Options {
             is_lazy: false,
             proxy: Proxy::new(),
             socket_limit: Provider::DEFAULT_SOCKET_LIMIT,
+            addresses: Addresses::none(),
+            sysfs: SysfsOptions::default(),
         }
     }
 }
@@ -45,6 +50,18 @@ impl Options {
     /// Opens devices through this proxy, which has the limits on what guests may take of them.
     pub fn proxy(self, proxy: Proxy) -> Self {
         Self { proxy, ..self }
+    }
+
+    /// Lets guests make connections from and to these addresses, through `rdma_cm`. By default
+    /// they may use none.
+    pub fn addresses(self, addresses: Addresses) -> Self {
+        Self { addresses, ..self }
+    }
+
+    /// Shows more than the RDMA devices in the guests' [sysfs](crate::Sandbox::sysfs), such as
+    /// their GPUs.
+    pub fn sysfs(self, sysfs: SysfsOptions) -> Self {
+        Self { sysfs, ..self }
     }
 
     /// Lets all guests together have so many `NETLINK_RDMA` sockets. The default is 4,096, and one

@@ -3,14 +3,15 @@
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::{fmt, io};
 
-use pinfork_devices::{Devices, Error};
+use pinfork_devices::{Devices, Error, SysfsTree};
 use pinfork_mm::{Experiment, Identity, Report};
 use pinfork_nldev::{Command, Messages};
 use pinfork_provider::{CharDevice, Device, Errno, Inventory};
-use pinfork_uverbs::Proxy;
+use pinfork_uverbs::{Proxy, RdmaCm};
 
 use crate::kernel::Sealed;
 use crate::responder::Responder;
+use crate::sysfs::Sysfs;
 use crate::{Answer, Guest, Kernel, Options, Trial};
 
 /// RDMA for the guests of one [`Kernel`], in one network namespace. Clones are the same sandbox.
@@ -27,6 +28,8 @@ struct Shared<K> {
     identity: Identity,
     responder: Arc<Responder>,
     proxy: Proxy,
+    rdma_cm: RdmaCm,
+    sysfs: Sysfs,
     experiment: Experiment,
     first_experiment: Once,
     /// Why the last experiment gave no evidence. Once one has refuted the kernel, it is that one.
@@ -45,13 +48,19 @@ impl<K: Kernel> Sandbox<K> {
     /// As [`new`](Self::new), with other limits or another experiment.
     pub fn with_options(kernel: K, devices: Devices, options: Options) -> Result<Self, Error> {
         let identity = kernel.identity(Sealed);
-        let responder = Responder::new(&identity, devices)?;
+        let responder = Arc::new(Responder::new(&identity, devices)?);
         responder.provider.set_socket_limit(options.socket_limit);
+        let visible = Arc::clone(&responder);
+        let rdma_cm = RdmaCm::new(&options.proxy, options.addresses, move || {
+            visible.inventory()
+        });
         let sandbox = Self(Arc::new(Shared {
             kernel,
             identity,
-            responder: Arc::new(responder),
+            responder,
             proxy: options.proxy,
+            rdma_cm,
+            sysfs: Sysfs::new(options.sysfs),
             experiment: options.experiment,
             first_experiment: Once::new(),
             why_not: Mutex::default(),
@@ -141,7 +150,13 @@ impl<K: Kernel> Sandbox<K> {
         }
         let inventory = self.inventory();
         let nodes = inventory.devices().iter().filter_map(Device::uverbs);
-        nodes.cloned().collect()
+        nodes.chain(inventory.rdma_cm()).cloned().collect()
+    }
+
+    /// What guests' `/sys` holds: the devices that they see now, and no others. Ask for it at each
+    /// lookup. `docs/sysfs.md` says how to serve it.
+    pub fn sysfs(&self) -> Arc<SysfsTree> {
+        self.0.sysfs.tree_of(self.inventory())
     }
 
     /// The proxy, which knows what it [supports](Proxy::supports) and what guests have
@@ -180,6 +195,10 @@ impl<K> Sandbox<K> {
 
     pub(crate) fn responder(&self) -> &Arc<Responder> {
         &self.0.responder
+    }
+
+    pub(crate) fn rdma_cm(&self) -> &RdmaCm {
+        &self.0.rdma_cm
     }
 
     /// Whether this is the sandbox that has `responder`.

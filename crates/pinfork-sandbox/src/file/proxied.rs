@@ -1,4 +1,4 @@
-//! The proxy's files: a device, and the files of events that it makes.
+//! The proxy's files: a device, the files of events that it makes, and `rdma_cm`.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -7,15 +7,16 @@ use std::sync::{Arc, OnceLock};
 
 use pinfork_provider::syscall::{Call, Name};
 use pinfork_provider::{CharDevice, Errno, GuestMemory};
-use pinfork_uverbs::{DeviceFile, EventFile, Process};
+use pinfork_uverbs::{CmFile, DeviceFile, EventFile, Process};
 
 use super::readiness::Readiness;
 use super::{Kind, Progress};
-use crate::{Guest, Kernel, Task};
+use crate::{File, Guest, Kernel, Task};
 
 /// The flags that `F_SETFL` can change, and that these files keep.
 const STATUS_FLAGS: i32 = libc::O_NONBLOCK | libc::O_APPEND | libc::O_ASYNC | libc::O_NOATIME;
 const FIONBIO: u32 = 0x5421;
+const RDMA_CM: &str = "rdma_cm";
 
 #[derive(Debug)]
 pub(super) struct ProxiedFile {
@@ -34,6 +35,10 @@ enum Target {
         always_ready: OnceLock<Readiness>,
     },
     Events(EventFile),
+    Connections {
+        file: CmFile,
+        node: CharDevice,
+    },
 }
 
 impl ProxiedFile {
@@ -51,6 +56,10 @@ impl ProxiedFile {
         flags: i32,
         task: &mut impl Task,
     ) -> Result<Self, Errno> {
+        if node.name() == RDMA_CM {
+            let file = guest.sandbox().rdma_cm().open(guest.credentials(task))?;
+            return Ok(Self::new(Target::Connections { file, node }, flags));
+        }
         let proxy = guest.sandbox().proxy();
         let device = Target::Device {
             file: proxy.open(&node, &Caller::new(guest, task))?,
@@ -62,7 +71,7 @@ impl ProxiedFile {
 
     pub(super) fn node(&self) -> Option<&CharDevice> {
         match &self.target {
-            Target::Device { node, .. } => Some(node),
+            Target::Device { node, .. } | Target::Connections { node, .. } => Some(node),
             Target::Events(_) => None,
         }
     }
@@ -71,6 +80,7 @@ impl ProxiedFile {
         match &self.target {
             Target::Device { file, .. } => file.poll(),
             Target::Events(file) => file.poll().unwrap_or(libc::POLLERR),
+            Target::Connections { file, .. } => file.poll(),
         }
     }
 
@@ -85,6 +95,7 @@ impl ProxiedFile {
                 Ok(always_ready.get_or_init(|| made).as_fd())
             }
             Target::Events(file) => Ok(file.as_fd()),
+            Target::Connections { file, .. } => Ok(file.as_fd()),
         }
     }
 
@@ -93,7 +104,7 @@ impl ProxiedFile {
             // A queue is shared, and the guest could make any mapping of it writable.
             Target::Device { .. } if self.access_mode != libc::O_RDWR => Err(Errno::EACCES),
             Target::Device { file, .. } => file.mmap(flags),
-            Target::Events(_) => Err(Errno::ENODEV),
+            Target::Events(_) | Target::Connections { .. } => Err(Errno::ENODEV),
         }
     }
 
@@ -106,12 +117,7 @@ impl ProxiedFile {
         let [_, second, third, ..] = call.arguments();
         let caller = &mut Caller::new(guest, task);
         let result = match call.name() {
-            Name::Read => match self.read(guest, second, third) {
-                Err(Errno::EAGAIN) if !self.is_nonblocking() => {
-                    return Progress::Blocked { timeout: None };
-                }
-                result => result,
-            },
+            Name::Read => self.read(guest, second, third),
             Name::Write => self.write(guest, caller, second, third),
             Name::Ioctl => self.ioctl(guest, caller, low_half(second), third),
             Name::Fcntl => Ok(self.fcntl(low_half(second), low_half(third))),
@@ -123,6 +129,11 @@ impl ProxiedFile {
             Name::FSync | Name::FDataSync | Name::FTruncate => Err(Errno::EINVAL),
             _ => Err(Errno::ENOTSOCK),
         };
+        // A device's own `EAGAIN` is its driver's answer, and no event will change that.
+        let waits_for_events = !matches!(self.target, Target::Device { .. });
+        if result == Err(Errno::EAGAIN) && waits_for_events && !self.is_nonblocking() {
+            return Progress::Blocked { timeout: None };
+        }
         Progress::Done(result)
     }
 
@@ -131,13 +142,14 @@ impl ProxiedFile {
         match &self.target {
             Target::Device { file, .. } => Err(file.read()),
             Target::Events(file) => file.read(memory, address, len),
+            Target::Connections { .. } => Err(Errno::EINVAL),
         }
     }
 
     fn write<K: Kernel>(
         &self,
         guest: &Guest<K>,
-        caller: &mut impl Process,
+        caller: &mut Caller<impl Task>,
         address: u64,
         len: u64,
     ) -> Result<u64, Errno> {
@@ -145,6 +157,10 @@ impl ProxiedFile {
         match &self.target {
             Target::Device { file, .. } => file.write(guest, caller, address, len),
             Target::Events(_) => Err(Errno::EINVAL),
+            Target::Connections { file, .. } => {
+                let file_at = |descriptor| cm_file(caller.task.file(descriptor));
+                file.write(guest, caller.credentials, file_at, address, len)
+            }
         }
     }
 
@@ -162,7 +178,7 @@ impl ProxiedFile {
                 self.set_nonblocking(i32::from_ne_bytes(wanted) != 0);
             }
             Target::Device { file, .. } => file.ioctl(guest, caller, request, argument)?,
-            Target::Events(_) => return Err(Errno::ENOTTY),
+            Target::Events(_) | Target::Connections { .. } => return Err(Errno::ENOTTY),
         }
         Ok(0)
     }
@@ -201,6 +217,16 @@ impl ProxiedFile {
     }
 }
 
+/// The `rdma_cm` that an id is to leave. Departure: Linux gives `EINVAL` for a file of yours too.
+fn cm_file(file: Option<File>) -> Result<CmFile, Errno> {
+    if let Kind::Proxied(file) = file.ok_or(Errno::ENOENT)?.0
+        && let Target::Connections { file, .. } = &file.target
+    {
+        return Ok(file.clone());
+    }
+    Err(Errno::EINVAL)
+}
+
 /// An `int` argument, of whose register Linux reads only so much.
 #[expect(clippy::cast_possible_truncation, reason = "that is the point")]
 fn low_half(register: u64) -> u32 {
@@ -234,7 +260,7 @@ impl<T: Task> Process for Caller<'_, T> {
         match self.task.file(descriptor)?.0 {
             Kind::Proxied(file) => match &file.target {
                 Target::Events(file) => Some(file.clone()),
-                Target::Device { .. } => None,
+                Target::Device { .. } | Target::Connections { .. } => None,
             },
             Kind::Socket(_) => None,
         }
