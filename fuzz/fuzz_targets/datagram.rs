@@ -4,21 +4,18 @@
 #![no_main]
 
 #[expect(dead_code, reason = "socket_calls makes the other calls")]
-#[path = "../../crates/pinfork-provider/tests/common/guest.rs"]
-mod guest;
-
 use std::sync::LazyLock;
 
-use guest::{Call, Guest};
 use pinfork_nldev::{Message, Messages, Writer};
 use pinfork_provider::Inventory;
+use pinfork_testkit_netlink::guest::{Call, Guest};
 
 const SOL_NETLINK: i32 = 270;
 const NETLINK_CAP_ACK: i32 = 10;
 const NETLINK_EXT_ACK: i32 = 11;
 
 static INVENTORY: LazyLock<Inventory> = LazyLock::new(|| {
-    let json = include_bytes!("../../crates/pinfork-provider/tests/common/devices.json");
+    let json = include_bytes!("../../tests/kit/netlink/cluster.json");
     Inventory::from_json(json).unwrap()
 });
 

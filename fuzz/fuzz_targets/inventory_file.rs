@@ -3,9 +3,6 @@
 
 #![no_main]
 
-#[path = "../../crates/pinfork-provider/tests/common/loopback.rs"]
-mod loopback;
-
 use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId, Command, Header, Messages, Writer};
 use pinfork_provider::Sender;
@@ -57,7 +54,7 @@ libfuzzer_sys::fuzz_target!(|json: &[u8]| {
                 Inventory::from_json(inventory.to_json().as_bytes()).as_ref(),
                 Ok(&inventory)
             );
-            let served = loopback::as_served(&inventory);
+            let served = pinfork_testkit_netlink::loopback::as_served(&inventory);
             assert!(
                 served
                     .devices()

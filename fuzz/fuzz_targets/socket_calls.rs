@@ -5,21 +5,16 @@
 
 #![no_main]
 
-#[path = "../../crates/pinfork-provider/tests/common/guest.rs"]
-mod guest;
-#[path = "../../crates/pinfork-provider/tests/common/subject.rs"]
-mod subject;
-
 use std::sync::LazyLock;
 
-use guest::{Call, Guest};
 use pinfork_provider::Inventory;
+use pinfork_testkit_netlink::guest::{Call, Guest};
 
 /// An experiment takes as long as a thousand other calls.
 const MAX_EXPERIMENTS: usize = 2;
 
 static INVENTORY: LazyLock<Inventory> = LazyLock::new(|| {
-    let json = include_bytes!("../../crates/pinfork-provider/tests/common/devices.json");
+    let json = include_bytes!("../../tests/kit/netlink/cluster.json");
     Inventory::from_json(json).unwrap()
 });
 
@@ -48,7 +43,7 @@ fn next(input: &mut &[u8]) -> Option<(usize, Call)> {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut input = input;
-    let mut guest = Guest::new(INVENTORY.clone(), subject::evidence);
+    let mut guest = Guest::new(INVENTORY.clone(), pinfork_testkit_toy::evidence);
     let mut experiments = 0;
     while let Some((socket, call)) = next(&mut input) {
         experiments += usize::from(matches!(call, Call::GiveEvidence));

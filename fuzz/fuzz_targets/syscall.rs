@@ -5,20 +5,14 @@
 
 #![no_main]
 
-#[path = "../../crates/pinfork-provider/tests/common/arena.rs"]
-#[expect(dead_code, reason = "the tests use the rest")]
-mod arena;
-#[path = "../../crates/pinfork-provider/tests/common/wild.rs"]
-mod wild;
-
 use std::time::Duration;
 
-use arena::{Arena, START};
 use pinfork_mm::Identity;
 use pinfork_provider::Sender;
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Device, Errno, GuestMemory, Inventory, Provider, Socket};
-use wild::{ROOM, Wild};
+use pinfork_testkit_netlink::arena::{Arena, START};
+use pinfork_testkit_netlink::wild::{ROOM, Wild};
 
 const PID: u32 = 7;
 const WAKES: i16 = libc::POLLIN | libc::POLLERR;

@@ -4,9 +4,9 @@ use std::error::Error as _;
 use std::time::{Duration, Instant};
 
 use pinfork_nldev::{Command, Messages};
-use pinfork_provider::{Detail, Inventory};
+use pinfork_provider::Inventory;
 
-use crate::Error;
+use crate::{Detail, Error};
 
 /// An answer is at most a second stale, with a margin for delivering it.
 const MAX_AGE: Duration = Duration::from_millis(750);
@@ -117,9 +117,10 @@ pub(crate) fn detail_for(request: &[u8]) -> Detail {
 #[cfg(test)]
 mod tests {
     use pinfork_nldev::{Header, Writer};
-    use pinfork_provider::{Device, MirrorError};
+    use pinfork_provider::Device;
 
     use super::*;
+    use crate::QueryError;
 
     /// A cache of one device, and the kernel that has it. With no name, that does not answer.
     struct Fixture {
@@ -154,7 +155,7 @@ mod tests {
                 most = most.max(Some(detail));
                 let device = (detail > Detail::Settings).then(|| Device::new(0, self.name));
                 let inventory = Inventory::new(device);
-                let inventory = inventory.or(Err(Error::Netlink(MirrorError::Unfinished)))?;
+                let inventory = inventory.or(Err(Error::Netlink(QueryError::Unfinished)))?;
                 Ok(inventory.with_shared_netns(!self.exclusive))
             });
             most

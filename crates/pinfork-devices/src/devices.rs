@@ -4,13 +4,13 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use pinfork_provider::{Detail, Device, Inventory, Provider};
+use pinfork_provider::{Device, Inventory, Provider};
 
-use crate::Error;
 use crate::cache::{Cache, detail_for};
 use crate::filter::Filter;
 use crate::host::Host;
 use crate::shown::Shown;
+use crate::{Detail, Error};
 
 /// The devices that the guests of one [`Provider`] may see.
 ///

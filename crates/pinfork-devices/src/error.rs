@@ -3,7 +3,9 @@
 use std::io;
 use std::path::PathBuf;
 
-use pinfork_provider::{InventoryError, MirrorError};
+use pinfork_provider::InventoryError;
+
+use crate::QueryError;
 
 /// Why the host's devices could not be read. A host that has none is no error.
 #[derive(Debug, thiserror::Error)]
@@ -17,7 +19,7 @@ pub enum Error {
     Descriptor(#[source] io::Error),
     /// The kernel stopped answering over netlink, or made no sense.
     #[error(transparent)]
-    Netlink(MirrorError<io::Error>),
+    Netlink(QueryError),
     /// This folder of sysfs could not be listed.
     #[error("cannot list {0}")]
     Sysfs(PathBuf, #[source] io::Error),

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use pinfork_provider::Device;
-
-use crate::monitor::{HostEvent, REGISTER, UNREGISTER};
+use pinfork_provider::{Device, Event, EventKind};
 
 type Test = Box<dyn Fn(&Device) -> bool + Send + Sync>;
 
@@ -39,12 +37,14 @@ impl Filter {
         }
     }
 
-    pub(crate) fn note(&mut self, event: &HostEvent) {
-        match (&event.device, event.kind) {
-            (Some((index, name)), Some(REGISTER)) if self.allows_name(name) => {
-                self.arrived.insert(*index);
+    pub(crate) fn note(&mut self, event: &Event) {
+        match (event.device(), event.kind()) {
+            (Some((index, name)), Some(EventKind::REGISTER)) if self.allows_name(&name) => {
+                self.arrived.insert(index);
             }
-            (Some((index, _)), Some(REGISTER | UNREGISTER)) => _ = self.arrived.remove(index),
+            (Some((index, _)), Some(EventKind::REGISTER | EventKind::UNREGISTER)) => {
+                _ = self.arrived.remove(&index)
+            }
             _ => {}
         }
     }
@@ -85,7 +85,7 @@ mod tests {
     use pinfork_nldev::Messages;
 
     use super::*;
-    use crate::recording::steps;
+    use pinfork_testkit_netlink::events::steps;
 
     #[test]
     fn a_device_that_is_renamed_before_it_is_first_read_stays_in_view() {
@@ -93,10 +93,12 @@ mod tests {
         let datagrams = steps.iter().flat_map(|step| &step.datagrams);
         let mut events = datagrams
             .flat_map(|each| Messages::new(each))
-            .filter_map(HostEvent::new);
-        let arrival = events.find(|event| event.kind == Some(REGISTER)).unwrap();
-        let (index, name) = arrival.device.clone().unwrap();
-        for (only, is_seen) in [(name, true), ("another".into(), false)] {
+            .filter_map(|message| Event::from_message(&message));
+        let arrival = events
+            .find(|event| event.kind() == Some(EventKind::REGISTER))
+            .unwrap();
+        let (index, name) = arrival.device().unwrap();
+        for (only, is_seen) in [(name.into_owned(), true), ("another".into(), false)] {
             let mut filter = Filter::default();
             filter.only([only].into());
             filter.note(&arrival);

@@ -6,13 +6,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
 use nix::errno::Errno;
-use pinfork_provider::{Detail, Inventory, MirrorError};
+use pinfork_provider::Inventory;
 
-use crate::Error;
 use crate::filter::Filter;
 use crate::monitor::Monitor;
 use crate::netlink::Netlink;
+use crate::query::{QueryError, query_some};
 use crate::sysfs::Sysfs;
+use crate::{Detail, Error};
 
 /// The real kernel, as one network namespace sees it.
 pub(crate) struct Host {
@@ -79,7 +80,7 @@ impl Host {
             is_empty = false;
             filter.by_name(device)
         };
-        match Inventory::mirror_some(&mut socket, detail, by_name, |d| filter.by_tests(d)) {
+        match query_some(&mut socket, detail, by_name, |d| filter.by_tests(d)) {
             // A sandbox can pass cards through and still answer netlink with an empty list.
             Ok(inventory)
                 if is_empty && inventory.has_shared_netns() && self.sysfs.has_devices() =>
@@ -94,7 +95,7 @@ impl Host {
                 })
             }
             // Before Linux 4.14 the socket exists and nldev does not.
-            Err(MirrorError::Refused(errno)) => {
+            Err(QueryError::Refused(errno)) => {
                 tracing::debug!("NETLINK_RDMA lists no devices (errno {errno}), so reading sysfs");
                 self.read_sysfs(detail, filter)
             }

@@ -24,7 +24,8 @@
 //! [unlisted](pinfork_provider::Inventory::unlisted), and the guests' libibverbs reads sysfs too.
 //! But if [`Devices::only`] hides a card there, the others are listed with guessed indices.
 //!
-//! [`Netlink`] asks the host's kernel directly, for example what it says of copy-on-fork.
+//! [`Netlink`] asks the host's kernel directly, for example what it says of copy-on-fork, and
+//! [`query`] takes an inventory through it.
 
 #![forbid(unsafe_code)]
 
@@ -35,9 +36,7 @@ mod filter;
 mod host;
 mod monitor;
 mod netlink;
-#[cfg(test)]
-#[path = "../tests/events/recording.rs"]
-mod recording;
+mod query;
 mod shown;
 mod sysfs;
 mod tree;
@@ -45,6 +44,7 @@ mod tree;
 pub use devices::Devices;
 pub use error::Error;
 pub use netlink::Netlink;
+pub use query::{Detail, QueryError, Transport, query};
 pub use tree::{SysfsEntry, SysfsKind, SysfsOptions, SysfsTree};
 
 #[cfg(doctest)]

@@ -2,17 +2,18 @@
 //!
 //! Its calls go through libc, so that a preloaded library sees them as it sees those of libibverbs.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::{io, panic, thread};
 
-use nix::errno::Errno;
+use bytes::BytesMut;
+use netlink_sys::protocols::NETLINK_RDMA;
+use netlink_sys::{Socket, SocketAddr};
 use nix::sched::{CloneFlags, setns};
-use nix::sys::socket::{
-    self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, sockopt,
-};
+use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::time::TimeVal;
-use pinfork_nldev::{AttributeId, Command, Header, Messages, Writer};
-use pinfork_provider::Transport;
+use pinfork_nldev::{AttributeId, Attributes, Command};
+
+use crate::query::{Connection, QueryError, Transport};
 
 /// A kernel has answered by the time a send returns. This is for a responder that has died.
 const TIMEOUT: TimeVal = TimeVal::new(30, 0);
@@ -20,18 +21,16 @@ const RDMA_NL_GROUP_NOTIFY: u32 = 4;
 
 /// A socket to whatever answers `NETLINK_RDMA` for this process.
 ///
-/// It is a [`Transport`], for [`Inventory::mirror`](pinfork_provider::Inventory::mirror).
+/// It is a [`Transport`], for [`query`](crate::query).
 #[derive(Debug)]
-pub struct Netlink(OwnedFd);
+pub struct Netlink(Socket);
 
 impl Netlink {
     /// Opens one. On a kernel that has not loaded `ib_core`, this makes it try to.
     pub fn open() -> io::Result<Self> {
-        let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkRDMA);
-        let open = || socket::socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol);
-        let socket = restart(open)?;
+        let socket = restart(|| Socket::new(NETLINK_RDMA))?;
         // Not every sandbox has the option, and it is only a safeguard.
-        let _ = socket::setsockopt(&socket, sockopt::ReceiveTimeout, &TIMEOUT);
+        let _ = setsockopt(&socket, sockopt::ReceiveTimeout, &TIMEOUT);
         Ok(Self(socket))
     }
 
@@ -55,53 +54,55 @@ impl Netlink {
 
     /// What `SYS_GET` says of copy-on-fork. Before Linux 5.13 it says nothing.
     pub fn copy_on_fork(&mut self) -> io::Result<Option<bool>> {
-        let mut request = Vec::new();
-        let header = Header::request(Command::SYS_GET, 0, 0);
-        Writer::message(&mut request, header, |_| {}).map_err(io::Error::other)?;
-        self.send(&request)?;
-        let mut buffer = [0; 4096];
-        let len = self.receive(&mut buffer)?;
-        let reply = Messages::new(&buffer[..len])
-            .find(|reply| reply.header().command() == Some(Command::SYS_GET));
-        let answer = reply.and_then(|reply| reply.attributes().get(AttributeId::SYS_COPY_ON_FORK));
-        Ok(answer.and_then(|answer| Some(answer.as_u8()? != 0)))
+        let read = |reply: Attributes<'_>| reply.get(AttributeId::SYS_COPY_ON_FORK)?.as_u8();
+        match Connection::new(self).ask(Command::SYS_GET, &[], read) {
+            Ok(answer) => Ok(answer.ok().flatten().map(|answer| answer != 0)),
+            Err(QueryError::Transport(error)) => Err(error),
+            Err(error) => Err(io::Error::other(error)),
+        }
     }
 
-    pub(crate) fn join_events(&self) -> io::Result<()> {
-        let address = NetlinkAddr::new(0, 1 << (RDMA_NL_GROUP_NOTIFY - 1));
-        restart(|| socket::bind(self.0.as_raw_fd(), &address))
+    pub(crate) fn join_events(&mut self) -> io::Result<()> {
+        let address = SocketAddr::new(0, 1 << (RDMA_NL_GROUP_NOTIFY - 1));
+        restart(|| self.0.bind(&address))
     }
 
-    pub(crate) fn try_receive(&self, buffer: &mut [u8]) -> nix::Result<usize> {
-        socket::recv(self.0.as_raw_fd(), buffer, MsgFlags::MSG_DONTWAIT)
+    /// Replaces `datagram` with the next that is queued, and does not wait for one.
+    pub(crate) fn try_receive(&self, datagram: &mut BytesMut) -> io::Result<()> {
+        datagram.clear();
+        self.receive_with(datagram, libc::MSG_DONTWAIT)
     }
 
-    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+    fn receive_with(&self, datagram: &mut BytesMut, flags: i32) -> io::Result<()> {
+        match self.0.recv(datagram, flags)? {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
 impl Transport for Netlink {
-    type Error = io::Error;
-
     fn send(&mut self, datagram: &[u8]) -> io::Result<()> {
-        let (socket, kernel) = (self.0.as_raw_fd(), NetlinkAddr::new(0, 0));
-        restart(|| socket::sendto(socket, datagram, &kernel, MsgFlags::MSG_NOSIGNAL)).map(drop)
+        let kernel = SocketAddr::new(0, 0);
+        restart(|| self.0.send_to(datagram, &kernel, libc::MSG_NOSIGNAL)).map(drop)
     }
 
-    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match restart(|| socket::recv(self.0.as_raw_fd(), buffer, MsgFlags::empty()))? {
-            0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            len => Ok(len),
-        }
+    fn receive(&mut self, datagram: &mut BytesMut) -> io::Result<()> {
+        restart(|| self.receive_with(datagram, 0))
     }
 }
 
-fn restart<T>(mut call: impl FnMut() -> nix::Result<T>) -> io::Result<T> {
+fn restart<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match call() {
-            Err(Errno::EINTR) => {}
-            result => return Ok(result?),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
         }
     }
 }

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pinfork_provider::{Device, Event, Inventory};
+use pinfork_provider::{Device, Event, EventKind, Inventory};
 
 use crate::filter::Filter;
-use crate::monitor::{HostEvent, REGISTER, RENAME, UNREGISTER};
 
 /// The devices that guests have been told of, until they are told that one is gone.
 ///
@@ -52,17 +51,20 @@ impl Shown {
     }
 
     /// False if `event` is surely about a hidden device.
-    pub(crate) fn may_concern(&self, event: &HostEvent, filter: &Filter) -> bool {
-        match &event.device {
-            Some((index, name)) => self.devices.contains(index) || filter.allows_name(name),
-            None => self.netdevs.values().any(|&n| Some(n) == event.netdev),
+    pub(crate) fn may_concern(&self, event: &Event, filter: &Filter) -> bool {
+        match event.device() {
+            Some((index, name)) => self.devices.contains(&index) || filter.allows_name(&name),
+            None => self
+                .netdevs
+                .values()
+                .any(|&n| Some(n) == event.netdev_index()),
         }
     }
 
     /// What guests hear of `events`, after which their devices were read as `now`.
     pub(crate) fn select(
         &mut self,
-        events: Vec<HostEvent>,
+        events: Vec<Event>,
         now: &Inventory,
         filter: &Filter,
     ) -> Vec<Event> {
@@ -71,33 +73,34 @@ impl Shown {
             return heard;
         }
         for event in events {
-            let Some((index, name)) = &event.device else {
-                heard.extend(self.may_concern(&event, filter).then_some(event.event));
+            let Some((index, name)) = event.device() else {
+                heard.extend(self.may_concern(&event, filter).then_some(event.clone()));
                 continue;
             };
             let is_listed = now
                 .devices()
-                .binary_search_by_key(index, Device::index)
+                .binary_search_by_key(&index, Device::index)
                 .is_ok();
-            let was_shown = event.kind != Some(REGISTER) && self.devices.contains(index);
+            let was_shown =
+                event.kind() != Some(EventKind::REGISTER) && self.devices.contains(&index);
             // Of a device that is already gone, only the name can be judged.
-            let passes = is_listed || !filter.has_tests() && filter.allows_name(name);
-            if was_shown || passes && event.kind != Some(RENAME) {
-                heard.push(event.event);
+            let passes = is_listed || !filter.has_tests() && filter.allows_name(&name);
+            if was_shown || passes && event.kind() != Some(EventKind::RENAME) {
+                heard.push(event.clone());
             } else if is_listed {
                 // It was renamed into view, so to the guests it is new.
-                let only_it = now.filter(|device| device.index() == *index);
+                let only_it = now.filter(|device| device.index() == index);
                 heard.extend(Event::between(&Inventory::no_devices(), &only_it));
             } else {
-                self.remove(*index);
+                self.remove(index);
                 continue;
             }
-            if event.kind == Some(UNREGISTER) {
-                self.remove(*index);
+            if event.kind() == Some(EventKind::UNREGISTER) {
+                self.remove(index);
             } else {
-                self.devices.insert(*index);
-                if let Some(port) = event.port {
-                    self.set_netdev((*index, port), event.netdev);
+                self.devices.insert(index);
+                if let Some(port) = event.port() {
+                    self.set_netdev((index, port), event.netdev_index());
                 }
             }
         }
@@ -113,12 +116,13 @@ impl Shown {
 
 #[cfg(test)]
 mod tests {
-    use pinfork_mm::Identity;
+    use std::mem;
+
     use pinfork_nldev::Messages;
-    use pinfork_provider::{Port, Provider};
+    use pinfork_provider::Port;
 
     use super::*;
-    use crate::recording::{Step, steps};
+    use pinfork_testkit_netlink::events::{Step, heard_when, steps};
 
     /// The events that guests hear of `steps`, if the host is read after each.
     fn heard(steps: &[Step], mut filter: Filter) -> Vec<Event> {
@@ -126,11 +130,15 @@ mod tests {
         for step in steps {
             let now = step.inventory.filter(|device| filter.allows(device));
             let messages = step.datagrams.iter().flat_map(|each| Messages::new(each));
-            heard.extend(shown.select(
-                messages.filter_map(HostEvent::new).collect(),
-                &now,
-                &filter,
-            ));
+            heard.extend(
+                shown.select(
+                    messages
+                        .filter_map(|message| Event::from_message(&message))
+                        .collect(),
+                    &now,
+                    &filter,
+                ),
+            );
             filter.follow(now.devices());
             shown.add(&now);
         }
@@ -169,19 +177,13 @@ mod tests {
 
     /// The steps from each inventory to the next, with the events that the change implies.
     fn changes(inventories: &[Inventory]) -> Vec<Step> {
-        const SOCK_RAW: i32 = 3;
-        const IN_THE_NOTIFY_GROUP: [u8; 12] = [16, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0];
-
-        let provider = Provider::new(&Identity::HOST, inventories[0].clone());
-        let step = |inventory: &Inventory| {
-            let mut socket = provider.socket(SOCK_RAW).unwrap();
-            socket.bind(1, &IN_THE_NOTIFY_GROUP).unwrap();
-            provider.set_inventory(inventory.clone()).unwrap();
-            socket.deliver_events();
-            Step {
-                datagrams: socket.queued().map(Vec::from).collect(),
-                inventory: inventory.clone(),
-            }
+        let mut before = inventories[0].clone();
+        let step = |inventory: &Inventory| Step {
+            datagrams: heard_when(
+                mem::replace(&mut before, inventory.clone()),
+                inventory.clone(),
+            ),
+            inventory: inventory.clone(),
         };
         inventories.iter().map(step).collect()
     }
@@ -214,7 +216,9 @@ mod tests {
         // No read has succeeded yet, so the inventory is still the old one.
         let steps = changes(&[old.clone(), brief]);
         let messages = steps[1].datagrams.iter().flat_map(|d| Messages::new(d));
-        let events = messages.filter_map(HostEvent::new).collect();
+        let events = messages
+            .filter_map(|message| Event::from_message(&message))
+            .collect();
         assert_eq!(shown.select(events, &old, &Filter::default()), []);
         let expected = naming(&changes(&[old, new.clone()]), &[""]);
         assert_eq!((expected.len(), shown.close_gap(&new)), (2, expected));

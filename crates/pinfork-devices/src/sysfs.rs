@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use pinfork_provider::{
-    CharDevice, Detail, Device, Inventory, NodeType, PhysState, Port, PortState, Protocol,
+    CharDevice, Device, Inventory, NodeType, PhysState, Port, PortState, Protocol,
 };
 
-use crate::Error;
+use crate::{Detail, Error};
 
 pub(crate) struct Sysfs {
     root: PathBuf,

@@ -4,10 +4,32 @@ use alloc::vec::Vec;
 
 /// An enum and not a trait, so that one `Writer` type, and so one closure, serves both.
 #[derive(Debug)]
-pub(crate) enum Buffer<'a> {
+#[allow(unreachable_pub, reason = "`AsBuffer` returns it")]
+pub enum Buffer<'a> {
     Vec(&'a mut Vec<u8>),
     #[cfg(feature = "bytes")]
     Bytes(&'a mut bytes::BytesMut),
+}
+
+/// A `Vec<u8>` or a `BytesMut`. No other crate can name it, so there are no others.
+#[allow(unreachable_pub, reason = "it bounds public functions")]
+pub trait AsBuffer {
+    fn as_buffer(&mut self) -> Buffer<'_>;
+}
+
+impl AsBuffer for Vec<u8> {
+    #[inline]
+    fn as_buffer(&mut self) -> Buffer<'_> {
+        Buffer::Vec(self)
+    }
+}
+
+#[cfg(feature = "bytes")]
+impl AsBuffer for bytes::BytesMut {
+    #[inline]
+    fn as_buffer(&mut self) -> Buffer<'_> {
+        Buffer::Bytes(self)
+    }
 }
 
 macro_rules! on_either {

@@ -1,8 +1,6 @@
 //! Writing messages and attributes into the caller's buffer.
 
-use alloc::vec::Vec;
-
-use crate::buffer::Buffer;
+use crate::buffer::{AsBuffer, Buffer};
 use crate::view::ATTRIBUTE_HEADER_LEN;
 use crate::{AttributeId, AttributeView, Header};
 
@@ -26,26 +24,14 @@ pub struct Writer<'a> {
 pub struct TooLong;
 
 impl Writer<'_> {
-    /// Appends a message to `buffer`, and returns its length.
+    /// Appends a message to `buffer`, which is a `Vec<u8>` or a `BytesMut`, and returns its length.
     #[inline]
     pub fn message(
-        buffer: &mut Vec<u8>,
+        buffer: &mut impl AsBuffer,
         header: Header,
         fill: impl FnOnce(&mut Writer<'_>),
     ) -> Result<usize, TooLong> {
-        Writer::fill(Buffer::Vec(buffer), |writer| {
-            writer.put_message(header, fill)
-        })
-    }
-
-    /// As [`message`](Self::message), into a `BytesMut`.
-    #[cfg(feature = "bytes")]
-    pub fn message_into(
-        buffer: &mut bytes::BytesMut,
-        header: Header,
-        fill: impl FnOnce(&mut Writer<'_>),
-    ) -> Result<usize, TooLong> {
-        Writer::fill(Buffer::Bytes(buffer), |writer| {
+        Writer::fill(buffer.as_buffer(), |writer| {
             writer.put_message(header, fill)
         })
     }
@@ -53,19 +39,10 @@ impl Writer<'_> {
     /// Appends attributes without a header to `buffer`, and returns their length.
     #[inline]
     pub fn attributes(
-        buffer: &mut Vec<u8>,
+        buffer: &mut impl AsBuffer,
         fill: impl FnOnce(&mut Writer<'_>),
     ) -> Result<usize, TooLong> {
-        Writer::fill(Buffer::Vec(buffer), fill)
-    }
-
-    /// As [`attributes`](Self::attributes), into a `BytesMut`.
-    #[cfg(feature = "bytes")]
-    pub fn attributes_into(
-        buffer: &mut bytes::BytesMut,
-        fill: impl FnOnce(&mut Writer<'_>),
-    ) -> Result<usize, TooLong> {
-        Writer::fill(Buffer::Bytes(buffer), fill)
+        Writer::fill(buffer.as_buffer(), fill)
     }
 
     #[inline]

@@ -184,10 +184,10 @@ proptest! {
     fn a_bytes_mut_gets_what_a_vector_gets(message in message(), flags: u16) {
         let header = Header::request(message.command(), flags, 1);
         let (wanted, mut buffer) = (encode(header, &message), bytes::BytesMut::from("old"));
-        let whole = Writer::message_into(&mut buffer, header, |writer| message.encode(writer));
+        let whole = Writer::message(&mut buffer, header, |writer| message.encode(writer));
         let too_long = |writer: &mut Writer<'_>| writer.bytes(Id::DEV_NAME, &[0; 65_532]);
-        prop_assert!(Writer::message_into(&mut buffer, header, too_long).is_err());
-        let body = Writer::attributes_into(&mut buffer, |writer| message.encode(writer));
+        prop_assert!(Writer::message(&mut buffer, header, too_long).is_err());
+        let body = Writer::attributes(&mut buffer, |writer| message.encode(writer));
         prop_assert_eq!((whole, body), (Ok(wanted.len()), Ok(wanted.len() - Header::LEN)));
         prop_assert_eq!(buffer, [b"old", &wanted[..], &wanted[Header::LEN..]].concat());
     }

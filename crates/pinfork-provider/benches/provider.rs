@@ -1,13 +1,5 @@
 //! The embedded socket beside its baselines: `cargo bench -p pinfork-provider`.
 
-#[path = "../tests/common/arena.rs"]
-#[expect(dead_code, reason = "the tests use the rest")]
-mod arena;
-#[path = "../tests/common/subject.rs"]
-mod subject;
-#[path = "../tests/common/sys.rs"]
-mod sys;
-
 use std::hint::black_box;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
@@ -21,6 +13,10 @@ use pinfork_mm::Identity;
 use pinfork_nldev::{Command, Header, Writer};
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Device, Inventory, Provider, Sender, Socket};
+use pinfork_testkit_netlink::CountingAllocator;
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// Each figure is the best of this many rounds, which alternate with the baseline's.
 const ROUNDS: usize = 31;
@@ -37,7 +33,9 @@ fn message(header: Header, body: &[u8]) -> Vec<u8> {
 fn provider(devices: u32) -> Provider {
     let devices = (0..devices).map(|index| Device::new(index, format!("mlx5_{index}")));
     let provider = Provider::new(&KERNEL, Inventory::new(devices).unwrap());
-    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
+    provider
+        .set_evidence(pinfork_testkit_toy::evidence(&KERNEL))
+        .unwrap();
     provider
 }
 
@@ -70,7 +68,7 @@ fn sys_get(mut socket: Socket) -> impl FnMut() {
 /// As libibverbs asks: `sendmsg` and `recvmsg` with an address, from the registers on.
 fn sys_get_by_system_calls(mut socket: Socket) -> impl FnMut() {
     let sender = Sender::new(1, &KERNEL);
-    let memory = arena::Arena::new(8192);
+    let memory = pinfork_testkit_netlink::arena::Arena::new(8192);
     let request = memory.put(&message(Header::request(Command::SYS_GET, 0, 1), &[]));
     let name = memory.put_words(&[16, 0]);
     let header = |buffer| memory.put_words(&[name, 12, memory.put_words(buffer), 1, 0, 0, 0]);
@@ -176,7 +174,7 @@ fn beside_kernel(name: &str, mut ours: impl FnMut()) -> usize {
     let times = best(|| time(100_000, &mut ours), || time(3_000, &mut kernel));
     let (work, ratio) = (format!("{name}, beside RTM_GETLINK"), times.1 / times.0);
     row(&work, times, ratio, "30x faster", ratio >= 30.0);
-    sys::allocations_in(|| (0..1000).for_each(|_| ours()))
+    pinfork_testkit_netlink::allocations_in(|| (0..1000).for_each(|_| ours()))
 }
 
 fn main() {

@@ -51,7 +51,6 @@
 //!
 //! - `std`: the provider's lock sleeps, and a forked child cannot hang on it.
 //! - `json`: `Inventory::from_json` and `Inventory::to_json`, for the inventory file.
-//!   `json-no-std` is the same without `std`.
 //! - `manager`: an address space of `pinfork_mm::manager` is a [`GuestMemory`].
 //! - `vm-memory`: `VmMemory` makes one of any guest memory of rust-vmm's `vm-memory`.
 
@@ -78,8 +77,8 @@ pub mod syscall;
 pub use errno::Errno;
 pub use facts::Answer;
 pub use inventory::{
-    CharDevice, Detail, Device, Event, Inventory, InventoryError, MirrorError, NodeType, PhysState,
-    Port, PortState, Protocol, Transport,
+    CharDevice, Device, Event, EventKind, Inventory, InventoryError, NodeType, PhysState, Port,
+    PortState, Protocol, reported,
 };
 pub use memory::GuestMemory;
 #[cfg(feature = "vm-memory")]

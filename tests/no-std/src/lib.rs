@@ -6,8 +6,6 @@
 
 extern crate alloc;
 
-#[path = "../../../crates/pinfork-provider/tests/common/subject.rs"]
-mod subject;
 mod sys;
 
 use alloc::vec::Vec;
@@ -42,7 +40,7 @@ fn answer_follows_evidence() -> Option<bool> {
     let provider = Provider::new(&kernel, Inventory::new([Device::new(0, "mlx5_0")]).ok()?);
     let mut socket = provider.socket(3).ok()?;
     let before = copy_on_fork(&mut socket, &kernel)?;
-    let evidence = subject::evidence(&kernel);
+    let evidence = pinfork_testkit_toy::evidence(&kernel);
     provider.set_evidence(evidence.clone()).ok()?;
     let with = copy_on_fork(&mut socket, &kernel)?;
     evidence.withdraw();

@@ -1,15 +1,5 @@
 //! Replays what Linux answered through the C functions, also under valgrind.
 
-#[path = "../../../pinfork-provider/tests/common/arena.rs"]
-mod arena;
-#[path = "../../../pinfork-provider/tests/recorded/process.rs"]
-mod process;
-#[path = "../../../pinfork-provider/tests/recorded/raw.rs"]
-mod raw;
-#[path = "../../../pinfork-provider/tests/recorded/replay.rs"]
-mod replay;
-#[path = "../../../pinfork-provider/tests/recorded/step.rs"]
-mod step;
 mod sys;
 
 use std::env;
@@ -17,6 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use pinfork_testkit::{Need, compile, require, run, scratch};
+use pinfork_testkit_netlink::recorded::replay;
 
 fn assert_passes(cases: &Path) {
     require!(Need::Program("cc"));

@@ -9,8 +9,8 @@ use std::{mem, ptr, slice};
 use pinfork_c::*;
 use pinfork_provider::{Errno, GuestMemory};
 
-use crate::arena::Arena;
-use crate::raw::SystemCalls;
+use pinfork_testkit_netlink::arena::Arena;
+use pinfork_testkit_netlink::recorded::raw::SystemCalls;
 
 pub(crate) struct Library(*mut Provider);
 pub(crate) struct Open(*mut Socket);

@@ -5,12 +5,12 @@ mod check;
 mod device;
 mod drivers;
 mod event;
-#[cfg(feature = "json-no-std")]
+#[cfg(feature = "json")]
 mod file;
-mod mirror;
 mod name;
 mod numbers;
 mod port;
+pub mod reported;
 mod resource;
 
 use alloc::sync::Arc;
@@ -19,8 +19,7 @@ use alloc::vec::Vec;
 pub use self::chardev::CharDevice;
 pub use self::check::InventoryError;
 pub use self::device::Device;
-pub use self::event::Event;
-pub use self::mirror::{Detail, MirrorError, Transport};
+pub use self::event::{Event, EventKind};
 pub use self::numbers::{NodeType, PhysState, PortState, Protocol};
 pub(crate) use self::port::Counter;
 pub use self::port::Port;

@@ -24,7 +24,7 @@ impl Name {
     }
 
     /// With `?` for each byte that is not UTF-8, since U+FFFD would make it too long to read back.
-    #[cfg(feature = "json-no-std")]
+    #[cfg(feature = "json")]
     pub(crate) fn for_file(&self) -> String {
         let chunks = self.payload[..self.payload.len() - 1].utf8_chunks();
         let piece = |chunk: core::str::Utf8Chunk<'_>| {

@@ -3,7 +3,7 @@
 use core::fmt;
 
 /// What `rdma` prints for a number that it has no word for.
-#[cfg(feature = "json-no-std")]
+#[cfg(feature = "json")]
 pub(super) const UNKNOWN: &str = "UNKNOWN";
 
 /// Whether two names are the same but for case and for the marks between words.

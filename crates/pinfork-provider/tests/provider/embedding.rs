@@ -7,10 +7,7 @@ use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId as Id, Command, Header, Message};
 use pinfork_provider::{Answer, Device, Errno, Inventory, Provider, Sender, Socket};
 
-use crate::{
-    KERNEL, PID, cluster, drain, dump, encode, number, open, sender, start_dump, subject, sys,
-    system,
-};
+use crate::{KERNEL, PID, cluster, drain, dump, encode, number, open, sender, start_dump, system};
 
 fn numbered(indices: impl IntoIterator<Item = u32>) -> Inventory {
     Inventory::new(
@@ -35,7 +32,7 @@ fn an_open_socket_says_1_only_while_evidence_stands() {
     let mut answer = || system(&mut socket, Id::SYS_COPY_ON_FORK);
     assert_eq!(answer(), 0);
 
-    let evidence = subject::evidence(&KERNEL);
+    let evidence = pinfork_testkit_toy::evidence(&KERNEL);
     provider.set_evidence(evidence.clone()).unwrap();
     provider.set_inventory(Inventory::no_devices()).unwrap();
     assert_eq!(answer(), 1);
@@ -49,7 +46,9 @@ fn an_open_socket_says_1_only_while_evidence_stands() {
     assert_eq!(answer(), 0);
     provider.set_evidence(evidence).unwrap();
     assert_eq!(answer(), 0);
-    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
+    provider
+        .set_evidence(pinfork_testkit_toy::evidence(&KERNEL))
+        .unwrap();
     assert_eq!(answer(), 1);
 }
 
@@ -71,12 +70,12 @@ fn answer(provider: &Provider) -> Answer {
 fn a_provider_says_0_on_evidence_about_another_kernel_and_leaves_it_standing() {
     let provider = Provider::new(&KERNEL, Inventory::no_devices());
     assert_eq!(answer(&provider), Answer::NoEvidence);
-    let other = subject::evidence(&Identity::unique());
+    let other = pinfork_testkit_toy::evidence(&Identity::unique());
     provider.set_evidence(other.clone()).unwrap();
     assert_eq!(answer(&provider), Answer::OtherSubject);
     assert!(other.stands());
 
-    let ours = subject::evidence(&KERNEL);
+    let ours = pinfork_testkit_toy::evidence(&KERNEL);
     provider.set_evidence(ours.clone()).unwrap();
     assert_eq!(answer(&provider), Answer::On);
     ours.withdraw();
@@ -94,7 +93,9 @@ fn heard_by(forked_by: &Identity, socket: &mut Socket) -> u64 {
 #[test]
 fn a_guest_of_another_kernel_hears_0_on_a_socket_that_says_1() {
     let provider = Provider::new(&KERNEL, Inventory::no_devices());
-    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
+    provider
+        .set_evidence(pinfork_testkit_toy::evidence(&KERNEL))
+        .unwrap();
     let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
     assert_eq!(heard_by(&KERNEL, &mut socket), 1);
     assert_eq!(heard_by(&Identity::unique(), &mut socket), 0);
@@ -105,7 +106,9 @@ fn a_guest_of_another_kernel_hears_0_on_a_socket_that_says_1() {
 fn a_refutation_of_the_subject_withdraws_the_1() {
     let kernel = Identity::unique();
     let provider = Provider::new(&kernel, Inventory::no_devices());
-    provider.set_evidence(subject::evidence(&kernel)).unwrap();
+    provider
+        .set_evidence(pinfork_testkit_toy::evidence(&kernel))
+        .unwrap();
     let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
     assert_eq!(heard_by(&kernel, &mut socket), 1);
     kernel.refute();
@@ -209,7 +212,9 @@ fn threads_get_their_own_ports_and_whole_answers_while_the_devices_change() {
 #[test]
 fn a_warm_socket_allocates_nothing() {
     let provider = Provider::new(&KERNEL, cluster());
-    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
+    provider
+        .set_evidence(pinfork_testkit_toy::evidence(&KERNEL))
+        .unwrap();
     let mut socket = provider.socket(libc::SOCK_RAW).unwrap();
     let query = encode(&Message::new(Command::SYS_GET), Header::NLM_F_ACK);
     let devices = encode(&Message::new(Command::GET), Header::NLM_F_DUMP);
@@ -219,8 +224,11 @@ fn a_warm_socket_allocates_nothing() {
             while socket.receive(&mut [0; 4096], 0).is_ok() {}
         }
     };
-    assert_ne!(sys::allocations_in(&mut serve), 0);
-    assert_eq!(sys::allocations_in(|| (0..100).for_each(|_| serve())), 0);
+    assert_ne!(pinfork_testkit_netlink::allocations_in(&mut serve), 0);
+    assert_eq!(
+        pinfork_testkit_netlink::allocations_in(|| (0..100).for_each(|_| serve())),
+        0
+    );
 }
 
 #[test]

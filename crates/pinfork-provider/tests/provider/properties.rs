@@ -9,9 +9,9 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::guest::{Call, Guest};
-use crate::loopback::as_served;
-use crate::{cluster, subject};
+use crate::cluster;
+use pinfork_testkit_netlink::guest::{Call, Guest};
+use pinfork_testkit_netlink::loopback::as_served;
 
 fn bytes(max: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(any::<u8>(), 0..max)
@@ -159,7 +159,7 @@ proptest! {
 
     #[test]
     fn any_calls_keep_the_sockets_sound(calls in vec((0..3usize, call()), 0..60)) {
-        let mut guest = Guest::new(cluster(), subject::evidence);
+        let mut guest = Guest::new(cluster(), pinfork_testkit_toy::evidence);
         calls.iter().for_each(|(socket, call)| guest.call(*socket, call));
         guest.finish();
     }

@@ -9,8 +9,8 @@ use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Device, Errno, GuestMemory, Inventory, Provider, Socket};
 use pinfork_testkit::{Need, require, run, scratch};
 
-use crate::arena::Arena;
-use crate::{SENDER, counting, decode, done, sys_get};
+use crate::{SENDER, decode, done, sys_get};
+use pinfork_testkit_netlink::arena::Arena;
 
 const READABLE: i16 = libc::POLLIN | libc::POLLRDNORM;
 
@@ -222,8 +222,8 @@ fn a_warm_sys_get_allocates_nothing_in_any_form() {
             assert_eq!(done(&mut socket, call, &memory).0, Ok(result));
         }
     };
-    assert_ne!(counting::allocations_in(&mut serve), 0);
-    assert_eq!(counting::allocations_in(serve), 0);
+    assert_ne!(pinfork_testkit_netlink::allocations_in(&mut serve), 0);
+    assert_eq!(pinfork_testkit_netlink::allocations_in(serve), 0);
 }
 
 #[test]

@@ -7,8 +7,8 @@ use std::task::Wake;
 use pinfork_mm::Identity;
 use pinfork_provider::{Device, Errno, Inventory, Provider, Socket};
 
-use crate::arena::Arena;
 use crate::{PID, SENDER, decode, done, sys_get};
+use pinfork_testkit_netlink::arena::Arena;
 
 const GROUP: [u8; 4] = 4u32.to_ne_bytes();
 

@@ -1,14 +1,8 @@
 //! The system-call layer: beside Linux, and in what only an embedder can see.
 
-#[path = "../common/arena.rs"]
-mod arena;
-#[path = "../common/sys.rs"]
-mod counting;
 mod embedder;
 mod events;
 mod linux;
-#[path = "../common/wild.rs"]
-mod wild;
 
 use libc::c_long;
 use pinfork_mm::Identity;
@@ -16,6 +10,10 @@ use pinfork_nldev::{Command, Header, Writer};
 use pinfork_provider::Sender;
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Errno, GuestMemory, Socket};
+use pinfork_testkit_netlink::CountingAllocator;
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 const PID: u32 = 100;
 const SENDER: Sender<'_> = Sender::new(PID, &Identity::HOST);

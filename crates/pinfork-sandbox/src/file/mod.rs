@@ -9,6 +9,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::time::TimeSpec;
 use pinfork_provider::{CharDevice, Errno, syscall};
 
 use self::proxied::ProxiedFile;
@@ -54,6 +56,15 @@ impl File {
             Kind::Socket(socket) => socket.readiness(),
             Kind::Proxied(file) => file.readiness(),
         }
+    }
+
+    /// Sleeps on its [`readiness`](Self::readiness), for a kernel that has a thread to spare for
+    /// each call that waits. It also returns once `timeout` has passed, and if a signal interrupts
+    /// this thread it fails with [`io::ErrorKind::Interrupted`].
+    pub fn wait(&self, timeout: Option<Duration>) -> io::Result<()> {
+        let mut asked = [PollFd::new(self.readiness()?, PollFlags::POLLIN)];
+        ppoll(&mut asked, timeout.map(TimeSpec::from), None)?;
+        Ok(())
     }
 
     /// The host's file for the guest's `mmap` of a device's queue, with these `flags`.

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use pinfork_devices::{Devices, Netlink};
-use pinfork_provider::{Detail, Device, Inventory, MirrorError, Port};
+use pinfork_devices::{Detail, Devices, Netlink, QueryError, query};
+use pinfork_provider::{Device, Inventory, Port};
 
 use crate::text::Escaped;
 
@@ -57,8 +57,8 @@ impl Args {
 
 /// As libibverbs finds the devices: over netlink, or in sysfs if that refuses to list them.
 fn inventory(socket: &mut Netlink, detail: Detail) -> Result<Inventory> {
-    match Inventory::mirror(socket, detail) {
-        Err(MirrorError::Refused(_)) => Ok(Devices::host()?.read()?),
+    match query(socket, detail) {
+        Err(QueryError::Refused(_)) => Ok(Devices::host()?.read()?),
         listed => Ok(listed?),
     }
 }

@@ -1,94 +1,124 @@
-//! Descriptors for objects that live in the tracer.
+//! Descriptors for files that live in the tracer.
 //!
 //! Each is a real Unix socket in the guest, so `dup`, `fork`, `exec`, `close`, `fstat` and `poll`
 //! are the host's. The tracer knows it by its inode, and makes it readable by sending it a byte.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::{Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use pinfork_sandbox::File;
 use reverie::syscalls::{Recvfrom, Socket};
 use reverie::{Errno, Guest, Pid, Tool};
-use rustix::event::PollFlags;
+use rustix::buffer::spare_capacity;
+use rustix::event::{PollFlags, epoll};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-/// The objects, by the inode of the guest's socket.
-pub struct Descriptors<T>(Mutex<HashMap<u64, Arc<Entry<T>>>>);
-
-struct Entry<T> {
-    object: Mutex<T>,
-    bell: Arc<Bell>,
+pub struct Descriptors {
+    /// By the inode of the guest's socket.
+    entries: Mutex<HashMap<u64, Arc<Entry>>>,
+    /// Watches the readiness of every file.
+    epoll: OwnedFd,
 }
 
-/// The tracer's way to the guest's socket, which does not keep that open.
-struct Bell {
+/// A file, and the tracer's way to the guest's socket, which does not keep that open.
+struct Entry {
+    file: File,
     sender: UnixDatagram,
     address: SocketAddr,
+    /// Held from a look at the file until the guest's socket shows what was seen.
+    showing: Mutex<()>,
 }
 
-/// A descriptor that a call is made on.
-pub struct File<T> {
-    pub number: i32,
+/// A descriptor that a call is made on, with the tracer's copy of it.
+struct Open {
+    number: i32,
     copy: UnixDatagram,
-    entry: Arc<Entry<T>>,
+    entry: Arc<Entry>,
 }
 
-impl<T> Default for Descriptors<T> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
+/// One system call's view of its process's descriptors.
+pub struct Task<'a> {
+    descriptors: &'a Descriptors,
+    pid: Pid,
+    used: OnceCell<Open>,
+    /// A new file, and whether to close it on exec. Only the guest can give it a number.
+    installed: Option<(File, bool)>,
 }
 
-impl<T> Descriptors<T> {
-    pub async fn open<G: Guest<impl Tool>>(
-        &self,
-        guest: &mut G,
-        object: T,
-        close_on_exec: bool,
-    ) -> Result<File<T>, reverie::Error> {
-        let kind =
-            SocketType::DGRAM.as_raw() | (SocketFlags::CLOEXEC.bits() * close_on_exec as u32);
-        let socket = Socket::new().with_family(AddressFamily::UNIX.as_raw().into());
-        let number = guest.inject_with_retry(socket.with_type(kind as i32));
-        let number = number.await? as i32;
-        Ok(self.insert(guest.pid(), number, object)?)
+impl Descriptors {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            entries: Mutex::default(),
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+        })
     }
 
-    fn insert(&self, pid: Pid, number: i32, object: T) -> io::Result<File<T>> {
+    pub fn task(&self, pid: Pid) -> Task<'_> {
+        Task {
+            descriptors: self,
+            pid,
+            used: OnceCell::new(),
+            installed: None,
+        }
+    }
+
+    /// Shows guests the input that comes between their calls, as monitor events do. It never returns.
+    pub fn watch(&self) {
+        let mut events = Vec::with_capacity(16);
+        loop {
+            let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), None);
+            for event in events.drain(..) {
+                let entry = self.entries.lock().unwrap().get(&event.data.u64()).cloned();
+                if let Some(entry) = entry {
+                    entry.show(None);
+                }
+            }
+        }
+    }
+
+    fn insert(&self, pid: Pid, number: i32, file: File) -> io::Result<()> {
         let (inode, copy) = copy(pid, number)?;
         // With no name given, Linux picks one.
         net::bind(&copy, &net::SocketAddrUnix::new_unnamed())?;
-        let (sender, address) = (UnixDatagram::unbound()?, copy.local_addr()?);
-        let (object, bell) = (Mutex::new(object), Arc::new(Bell { sender, address }));
-        let entry = Arc::new(Entry { object, bell });
+        let entry = Arc::new(Entry {
+            file,
+            sender: UnixDatagram::unbound()?,
+            address: copy.local_addr()?,
+            showing: Mutex::default(),
+        });
+        entry.sender.connect_addr(&entry.address)?;
         self.open_entries().insert(inode, entry.clone());
-        Ok(File {
-            number,
-            copy,
-            entry,
-        })
+        let (data, edges) = (epoll::EventData::new_u64(inode), epoll::EventFlags::ET);
+        let readiness = entry.file.readiness()?;
+        Ok(epoll::add(
+            &self.epoll,
+            readiness,
+            data,
+            epoll::EventFlags::IN | edges,
+        )?)
     }
 
-    pub fn get(&self, pid: Pid, number: i32) -> Option<File<T>> {
+    fn get(&self, pid: Pid, number: i32) -> Option<Open> {
         let entries = Some(self.open_entries()).filter(|entries| !entries.is_empty())?;
         let (inode, copy) = copy(pid, number).ok()?;
         let entry = entries.get(&inode)?.clone();
-        Some(File {
+        Some(Open {
             number,
             copy,
             entry,
         })
     }
 
-    /// Drops the objects whose last descriptor was closed, which took its name away.
-    fn open_entries(&self) -> MutexGuard<'_, HashMap<u64, Arc<Entry<T>>>> {
-        let mut entries = self.0.lock().unwrap();
-        entries.retain(|_, entry| entry.bell.sender.connect_addr(&entry.bell.address).is_ok());
+    /// Drops the files whose last descriptor was closed, which took its name away.
+    fn open_entries(&self) -> MutexGuard<'_, HashMap<u64, Arc<Entry>>> {
+        let mut entries = self.entries.lock().unwrap();
+        entries.retain(|_, entry| entry.sender.connect_addr(&entry.address).is_ok());
         entries
     }
 }
@@ -106,44 +136,81 @@ fn copy(pid: Pid, number: i32) -> io::Result<(u64, UnixDatagram)> {
     Ok((status.st_ino, copy.into()))
 }
 
-impl<T> File<T> {
-    pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.entry.object.lock().unwrap()
-    }
-
-    /// It makes the descriptor readable.
-    pub fn waker(&self) -> Waker {
-        self.entry.bell.clone().into()
-    }
-
-    /// Makes the descriptor readable if `poll` reports input or an error, and otherwise not.
-    pub fn show(&self, poll: impl FnOnce() -> i16) {
-        while net::recv(&self.copy, &mut [0], RecvFlags::DONTWAIT).is_ok() {}
-        if poll().cast_unsigned() & (PollFlags::IN | PollFlags::ERR).bits() != 0 {
-            self.entry.bell.wake_by_ref();
+impl Entry {
+    /// Makes the guest's socket readable if the file has input or an error. With a `copy` of that
+    /// socket, it otherwise makes it not so.
+    fn show(&self, copy: Option<&UnixDatagram>) {
+        let _showing = self.showing.lock().unwrap();
+        if let Some(copy) = copy {
+            while net::recv(copy, &mut [0], RecvFlags::DONTWAIT).is_ok() {}
         }
-    }
-
-    /// Blocks the guest's thread until the descriptor is readable, and says for how long. The error
-    /// is what Linux makes of a signal.
-    pub async fn sleep<G: Guest<impl Tool>>(
-        &self,
-        guest: &mut G,
-        timeout: Option<Duration>,
-    ) -> Result<Duration, Errno> {
-        self.copy.set_read_timeout(timeout).or(Err(Errno::EIO))?;
-        let peek = Recvfrom::new().with_flags(RecvFlags::PEEK.bits() as i32);
-        let start = Instant::now();
-        match guest.inject(peek.with_fd(self.number)).await {
-            Ok(_) | Err(Errno::EAGAIN) => Ok(start.elapsed()),
-            Err(errno) => Err(errno),
+        if self.file.poll().cast_unsigned() & (PollFlags::IN | PollFlags::ERR).bits() != 0 {
+            // If this fails, the socket is full of such bytes, or closed.
+            let _ = net::send(&self.sender, &[0], SendFlags::DONTWAIT);
         }
     }
 }
 
-impl Wake for Bell {
-    fn wake(self: Arc<Self>) {
-        // If this fails, the socket is full of such bytes, or closed.
-        let _ = net::send(&self.sender, &[0], SendFlags::DONTWAIT);
+impl pinfork_sandbox::Task for Task<'_> {
+    fn pid(&self) -> u32 {
+        self.pid.as_raw().cast_unsigned()
+    }
+
+    /// [`finish`](Self::finish) gives the guest the real number.
+    fn install(&mut self, file: File, close_on_exec: bool) -> Result<i32, pinfork_sandbox::Errno> {
+        self.installed = Some((file, close_on_exec));
+        Ok(0)
+    }
+
+    fn file(&self, number: i32) -> Option<File> {
+        let open = self.descriptors.get(self.pid, number)?;
+        Some(self.used.get_or_init(|| open).entry.file.clone())
+    }
+
+    fn close(&mut self, _: i32) {
+        self.installed = None;
+    }
+}
+
+impl Task<'_> {
+    /// Makes the descriptor that the call used as readable as its file is.
+    pub fn show_readiness(&self) {
+        if let Some(open) = self.used.get() {
+            open.entry.show(Some(&open.copy));
+        }
+    }
+
+    /// What the call returns: `result`, or the number of the file that it has opened.
+    pub async fn finish<G: Guest<impl Tool>>(
+        self,
+        guest: &mut G,
+        result: u64,
+    ) -> Result<i64, reverie::Error> {
+        let Some((file, close_on_exec)) = self.installed else {
+            return Ok(result.cast_signed());
+        };
+        let kind =
+            SocketType::DGRAM.as_raw() | (SocketFlags::CLOEXEC.bits() * close_on_exec as u32);
+        let socket = Socket::new().with_family(AddressFamily::UNIX.as_raw().into());
+        let number = guest.inject_with_retry(socket.with_type(kind as i32));
+        let number = number.await?;
+        self.descriptors.insert(self.pid, number as i32, file)?;
+        Ok(number)
+    }
+
+    /// Blocks the guest's thread until the descriptor that the call used is readable. The error is
+    /// what Linux makes of a signal.
+    pub async fn sleep<G: Guest<impl Tool>>(
+        &mut self,
+        guest: &mut G,
+        timeout: Option<Duration>,
+    ) -> Result<(), Errno> {
+        let open = self.used.take().ok_or(Errno::EBADF)?;
+        open.copy.set_read_timeout(timeout).or(Err(Errno::EIO))?;
+        let peek = Recvfrom::new().with_flags(RecvFlags::PEEK.bits() as i32);
+        match guest.inject(peek.with_fd(open.number)).await {
+            Ok(_) | Err(Errno::EAGAIN) => Ok(()),
+            Err(errno) => Err(errno),
+        }
     }
 }

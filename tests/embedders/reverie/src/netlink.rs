@@ -1,26 +1,8 @@
-//! All the glue between reverie's system calls and pinfork's sockets.
+//! All the glue between reverie's system calls and pinfork's sandbox.
 
-use std::cell::RefCell;
-
-use pinfork_provider::syscall::{Arch, Call, Outcome};
-use pinfork_provider::{Errno, GuestMemory};
-use reverie::syscalls::{Addr, AddrMut, MemoryAccess, Syscall, SyscallInfo, Sysno};
+use pinfork_sandbox::{Arch, Call, Errno, Outcome};
+use reverie::syscalls::{Syscall, SyscallInfo, Sysno};
 use reverie::{Error, Guest, Subscription, Tool};
-
-struct Memory<M>(RefCell<M>);
-
-impl<M: MemoryAccess> GuestMemory for Memory<M> {
-    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Errno> {
-        let from = Addr::from_raw(address as usize).ok_or(Errno::EFAULT)?;
-        (self.0.borrow().read_exact_with_user_access(from, bytes)).or(Err(Errno::EFAULT))
-    }
-
-    fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
-        let to = AddrMut::from_raw(address as usize).ok_or(Errno::EFAULT)?;
-        let all = self.0.borrow_mut().write_with_user_access(to, bytes) == Ok(bytes.len());
-        all.then_some(()).ok_or(Errno::EFAULT)
-    }
-}
 
 #[derive(Default)]
 pub struct Netlink;
@@ -35,38 +17,31 @@ impl Tool for Netlink {
         numbers.filter_map(|&n| Sysno::new(n as usize)).collect()
     }
 
-    async fn handle_syscall_event<G>(&self, guest: &mut G, syscall: Syscall) -> Result<i64, Error>
+    async fn handle_syscall_event<G>(&self, thread: &mut G, syscall: Syscall) -> Result<i64, Error>
     where
         G: Guest<Self>,
     {
-        let (provider, devices, sockets) = crate::SANDBOX.wait();
+        let (sandbox, descriptors) = crate::SHARED.wait();
         let fail = |errno: Errno| reverie::Errno::new(errno.raw());
         let (number, a) = syscall.into_parts();
         let arguments = [a.arg0, a.arg1, a.arg2, a.arg3, a.arg4, a.arg5].map(|a| a as u64);
-        let Some(mut call) = Call::decode(Arch::NATIVE, number as u64, arguments) else {
-            guest.tail_inject(syscall).await
-        };
-        let Some(number) = call.descriptor() else {
-            let socket = provider.open(&call).map_err(fail)?;
-            let file = sockets.open(guest, socket, call.closes_on_exec()).await?;
-            (file.lock().set_waker(file.waker())).map_err(|error| fail(error.into()))?;
-            return Ok(file.number.into());
-        };
-        let Some(file) = sockets.get(guest.pid(), number) else {
-            guest.tail_inject(syscall).await
-        };
-        let pid = guest.pid().as_raw().cast_unsigned();
-        let refresh = |request: &[u8]| devices.lock().unwrap().refresh(provider, request);
+        let mut call = Call::new(Arch::NATIVE, number as u64, arguments);
+
+        // The host has the address space, so a guest is no more than a way to reach it.
+        let guest = sandbox.spawn(thread.tid().as_raw().cast_unsigned());
+        let guest = guest.map_err(fail)?;
+        let mut task = descriptors.task(thread.pid());
         loop {
-            let memory = Memory(guest.memory().into());
-            let outcome = file.lock().call_with(&mut call, pid, &memory, refresh);
-            file.show(|| file.lock().poll());
+            let outcome = guest.syscall(&mut call, &mut task);
+            task.show_readiness();
             match outcome {
-                Outcome::Done { result, .. } => return Ok(result.map_err(fail)?.cast_signed()),
-                Outcome::Wait { timeout, .. } => match file.sleep(guest, timeout).await {
-                    Ok(elapsed) => call.waited(elapsed),
-                    Err(signal) => return Ok(call.interrupted().or(Err(signal))?.cast_signed()),
-                },
+                Outcome::NotOurs => thread.tail_inject(syscall).await,
+                Outcome::Done(result) => return task.finish(thread, result.map_err(fail)?).await,
+                Outcome::Wait { timeout, .. } => {
+                    if let Err(signal) = task.sleep(thread, timeout).await {
+                        return Ok(call.interrupted().or(Err(signal))?.cast_signed());
+                    }
+                }
             }
         }
     }

@@ -15,12 +15,9 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use std::sync::LazyLock;
 
-use crate::arena::{Arena, START};
 use crate::decode;
-use crate::wild::{ROOM, RawCall, Wild};
-
-#[path = "../../common/subject.rs"]
-mod subject;
+use pinfork_testkit_netlink::arena::{Arena, START};
+use pinfork_testkit_netlink::wild::{ROOM, RawCall, Wild};
 
 static KERNEL: LazyLock<Identity> = LazyLock::new(Identity::unique);
 
@@ -90,7 +87,9 @@ impl Twins<'_> {
 
 fn compare() {
     let provider = Provider::new(&KERNEL, Inventory::no_devices().with_monitor_mode(true));
-    provider.set_evidence(subject::evidence(&KERNEL)).unwrap();
+    provider
+        .set_evidence(pinfork_testkit_toy::evidence(&KERNEL))
+        .unwrap();
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let mut pages = sys::Pages::like(&Arena::new(ROOM));
     let (mut differences, mut kinds) = (Vec::new(), BTreeSet::new());

@@ -8,8 +8,8 @@ use std::{io, ptr, slice};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use pinfork_provider::Errno;
 
-use crate::arena::{Arena, FILL, PAGE, START};
-use crate::wild::RawCall;
+use pinfork_testkit_netlink::arena::{Arena, FILL, PAGE, START};
+use pinfork_testkit_netlink::wild::RawCall;
 
 pub(super) fn open() -> OwnedFd {
     let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkRDMA);

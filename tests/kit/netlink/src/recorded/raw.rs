@@ -4,15 +4,15 @@ use libc::c_long;
 use pinfork_provider::Errno;
 use serde_json::{Value, json};
 
-use crate::arena::Arena;
-use crate::process::Embedding;
-use crate::step::{
+use super::process::Embedding;
+use super::step::{
     ADDRESS_ROOM, Outcome, control_messages, datagram, hex, int, masked_hex, pack, size, unhex,
     unpack, word,
 };
+use crate::arena::Arena;
 
 /// Something that takes a guest's registers.
-pub(crate) trait SystemCalls {
+pub trait SystemCalls {
     type Socket;
 
     /// It also says whether to close the socket on exec.

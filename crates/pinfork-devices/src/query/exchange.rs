@@ -1,37 +1,32 @@
 //! One request to a kernel, and its replies.
 
-use alloc::vec;
-use alloc::vec::Vec;
+use std::io;
 
-use pinfork_nldev::{AttributeId as Id, Command, Header, Messages, Writer};
-
-use super::replies::Fields;
-use crate::InventoryError;
+use bytes::BytesMut;
+use pinfork_nldev::{AttributeId as Id, Attributes, Command, Header, Messages, Writer};
+use pinfork_provider::InventoryError;
 
 /// No datagram of Linux's is longer.
 const RECEIVE_BUFFER: usize = 32 << 10;
 /// Datagrams in a row that bring nothing new. Linux repeats a few while its lists change.
 const MAX_IDLE: usize = 1024;
 
-/// A `NETLINK_RDMA` socket of the kernel to be mirrored, with nothing queued on it.
+/// A `NETLINK_RDMA` socket of the kernel to be asked, with nothing queued on it.
 pub trait Transport {
-    /// What its calls fail with.
-    type Error;
-
     /// Sends one datagram to the kernel.
-    fn send(&mut self, datagram: &[u8]) -> Result<(), Self::Error>;
+    fn send(&mut self, datagram: &[u8]) -> io::Result<()>;
 
-    /// Waits for the kernel's next datagram, and returns its length.
-    fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, Self::Error>;
+    /// Waits for the kernel's next datagram, and puts it in `datagram`, which is empty and has room.
+    fn receive(&mut self, datagram: &mut BytesMut) -> io::Result<()>;
 }
 
-/// Why [`Inventory::mirror`](crate::Inventory::mirror) failed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+/// Why a [`query`](crate::query) failed.
+#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum MirrorError<E> {
+pub enum QueryError {
     /// The [`Transport`] failed.
     #[error("cannot talk to NETLINK_RDMA: {0}")]
-    Transport(E),
+    Transport(io::Error),
     /// The kernel refused to list its devices, with this errno.
     #[error("NETLINK_RDMA lists no devices: errno {0}")]
     Refused(i32),
@@ -43,35 +38,33 @@ pub enum MirrorError<E> {
     Unfinished,
 }
 
-pub(super) type MirrorResult<V, T> = Result<V, MirrorError<<T as Transport>::Error>>;
-
 /// The device and the port that a request is about.
-pub(super) type About<'a> = &'a [(Id, u32)];
+pub(crate) type About<'a> = &'a [(Id, u32)];
 
-pub(super) struct Connection<'a, T> {
+pub(crate) struct Connection<'a, T> {
     transport: &'a mut T,
-    buffer: Vec<u8>,
-    request: Vec<u8>,
+    reply: BytesMut,
+    request: BytesMut,
     sequence: u32,
 }
 
 impl<'a, T: Transport> Connection<'a, T> {
-    pub(super) fn new(transport: &'a mut T) -> Self {
+    pub(crate) fn new(transport: &'a mut T) -> Self {
         Self {
             transport,
-            buffer: vec![0; RECEIVE_BUFFER],
-            request: Vec::new(),
+            reply: BytesMut::with_capacity(RECEIVE_BUFFER),
+            request: BytesMut::new(),
             sequence: 0,
         }
     }
 
     /// Hands the reply to `read`, or else gives the kernel's errno.
-    pub(super) fn ask<V>(
+    pub(crate) fn ask<V>(
         &mut self,
         command: Command,
         about: About<'_>,
-        read: impl FnOnce(Fields<'_>) -> V,
-    ) -> MirrorResult<Result<V, i32>, T> {
+        read: impl FnOnce(Attributes<'_>) -> V,
+    ) -> Result<Result<V, i32>, QueryError> {
         self.ask_with(command, |writer| put(writer, about), read)
     }
 
@@ -79,8 +72,8 @@ impl<'a, T: Transport> Connection<'a, T> {
         &mut self,
         command: Command,
         fill: impl FnOnce(&mut Writer<'_>),
-        read: impl FnOnce(Fields<'_>) -> V,
-    ) -> MirrorResult<Result<V, i32>, T> {
+        read: impl FnOnce(Attributes<'_>) -> V,
+    ) -> Result<Result<V, i32>, QueryError> {
         let (mut read, mut value) = (Some(read), None);
         let errno = self.exchange(command, 0, fill, |fields| {
             read.take().map(|read| value = Some(read(fields))).is_some()
@@ -96,8 +89,8 @@ impl<'a, T: Transport> Connection<'a, T> {
         &mut self,
         command: Command,
         about: About<'_>,
-        each: impl FnMut(Fields<'_>) -> bool,
-    ) -> MirrorResult<i32, T> {
+        each: impl FnMut(Attributes<'_>) -> bool,
+    ) -> Result<i32, QueryError> {
         self.exchange(command, Header::NLM_F_DUMP, |w| put(w, about), each)
     }
 
@@ -106,19 +99,20 @@ impl<'a, T: Transport> Connection<'a, T> {
         command: Command,
         flags: u16,
         fill: impl FnOnce(&mut Writer<'_>),
-        mut each: impl FnMut(Fields<'_>) -> bool,
-    ) -> MirrorResult<i32, T> {
+        mut each: impl FnMut(Attributes<'_>) -> bool,
+    ) -> Result<i32, QueryError> {
         self.sequence = self.sequence.wrapping_add(1);
         self.request.clear();
         let header = Header::request(command, flags, self.sequence);
         // A request holds a few short attributes, so it is never too long.
         let _ = Writer::message(&mut self.request, header, fill);
-        (self.transport.send(&self.request)).map_err(MirrorError::Transport)?;
+        (self.transport.send(&self.request)).map_err(QueryError::Transport)?;
         let mut idle = 0;
         while idle < MAX_IDLE {
             idle += 1;
-            let len = (self.transport.receive(&mut self.buffer)).map_err(MirrorError::Transport)?;
-            for message in Messages::new(&self.buffer[..len.min(RECEIVE_BUFFER)]) {
+            self.reply.clear();
+            (self.transport.receive(&mut self.reply)).map_err(QueryError::Transport)?;
+            for message in Messages::new(&self.reply) {
                 let header = message.header();
                 if header.sequence() != self.sequence {
                     continue;
@@ -126,7 +120,7 @@ impl<'a, T: Transport> Connection<'a, T> {
                 if header.command().is_none() {
                     return Ok(message.status().unwrap_or(0));
                 }
-                if each(Fields(message.attributes())) {
+                if each(message.attributes()) {
                     idle = 0;
                 }
                 if flags == 0 && header.flags() & Header::NLM_F_MULTI == 0 {
@@ -134,7 +128,7 @@ impl<'a, T: Transport> Connection<'a, T> {
                 }
             }
         }
-        Err(MirrorError::Unfinished)
+        Err(QueryError::Unfinished)
     }
 }
 

@@ -4,18 +4,18 @@ use std::cell::{Cell, RefCell};
 
 use pinfork_provider::{Errno, GuestMemory};
 
-pub(crate) const START: u64 = 0x10_0000;
-pub(crate) const PAGE: u64 = 4096;
+pub const START: u64 = 0x10_0000;
+pub const PAGE: u64 = 4096;
 /// What untouched memory holds.
-pub(crate) const FILL: u8 = 0xee;
+pub const FILL: u8 = 0xee;
 
-pub(crate) struct Arena {
-    pub(crate) bytes: RefCell<Vec<u8>>,
+pub struct Arena {
+    pub bytes: RefCell<Vec<u8>>,
     used: Cell<u64>,
 }
 
 impl Arena {
-    pub(crate) fn new(writable: u64) -> Self {
+    pub fn new(writable: u64) -> Self {
         let len = writable.next_multiple_of(PAGE) + PAGE;
         Self {
             bytes: vec![FILL; len.try_into().unwrap()].into(),
@@ -24,32 +24,32 @@ impl Arena {
     }
 
     /// The first address that is not mapped.
-    pub(crate) fn end(&self) -> u64 {
+    pub fn end(&self) -> u64 {
         START + self.bytes.borrow().len() as u64
     }
 
-    pub(crate) fn read_only(&self) -> u64 {
+    pub fn read_only(&self) -> u64 {
         self.end() - PAGE
     }
 
     /// The address of so many untouched bytes.
-    pub(crate) fn reserve(&self, len: u64) -> u64 {
+    pub fn reserve(&self, len: u64) -> u64 {
         START + self.used.replace(self.used.get() + len.next_multiple_of(8))
     }
 
     /// The address of a copy of `bytes`.
-    pub(crate) fn put(&self, bytes: &[u8]) -> u64 {
+    pub fn put(&self, bytes: &[u8]) -> u64 {
         let address = self.reserve(bytes.len() as u64);
         self.write(address, bytes).unwrap();
         address
     }
 
-    pub(crate) fn put_words(&self, words: &[u64]) -> u64 {
+    pub fn put_words(&self, words: &[u64]) -> u64 {
         let words: Vec<_> = words.iter().map(|word| word.to_ne_bytes()).collect();
         self.put(words.as_flattened())
     }
 
-    pub(crate) fn get(&self, address: u64, len: u64) -> Vec<u8> {
+    pub fn get(&self, address: u64, len: u64) -> Vec<u8> {
         let mut bytes = vec![0; len.try_into().unwrap()];
         self.read(address, &mut bytes).unwrap();
         bytes

@@ -9,21 +9,21 @@ use pinfork_nldev::{Command, Header, Writer};
 use crate::arena::{Arena, START};
 
 /// The arena must have this many writable bytes.
-pub(crate) const ROOM: u64 = 24 << 10;
+pub const ROOM: u64 = 24 << 10;
 const KERNEL_ADDRESS: u64 = 0xffff_8880_0000_0000;
 
 #[derive(Debug)]
-pub(crate) struct RawCall {
-    pub(crate) number: c_long,
+pub struct RawCall {
+    pub number: c_long,
     /// All but the descriptor.
-    pub(crate) arguments: [u64; 5],
+    pub arguments: [u64; 5],
 }
 
-pub(crate) struct Wild<'a, I> {
-    pub(crate) choices: I,
-    pub(crate) arena: &'a Arena,
+pub struct Wild<'a, I> {
+    pub choices: I,
+    pub arena: &'a Arena,
     /// The process, user and group that may send credentials.
-    pub(crate) credentials: [u32; 3],
+    pub credentials: [u32; 3],
 }
 
 /// An `int` in a register.
@@ -221,7 +221,7 @@ impl<I: Iterator<Item = u8>> Wild<'_, I> {
     }
 
     /// Makes the next call, and writes what it points to into the arena.
-    pub(crate) fn call(&mut self) -> RawCall {
+    pub fn call(&mut self) -> RawCall {
         let sends = self.pick(&[true, false, false]);
         let either = |send, receive| if sends { send } else { receive };
         let (number, given) = match self.choices.next().unwrap_or(0) % 16 {

@@ -1,5 +1,7 @@
 //! The simplest memory manager that earns evidence: its fork copies everything.
 
+#![no_std]
+
 extern crate alloc;
 
 use alloc::rc::Rc;
@@ -126,7 +128,7 @@ impl Subject for CopiesEverything {
 }
 
 /// Runs the experiment on such a manager, which is called `kernel`.
-pub(crate) fn evidence(kernel: &Identity) -> Evidence {
+pub fn evidence(kernel: &Identity) -> Evidence {
     let report = Experiment::default()
         .brief()
         .run(&mut CopiesEverything(kernel.clone()));

@@ -6,41 +6,41 @@ use pinfork_provider::Errno;
 use serde_json::{Value, json};
 
 /// Of `struct sockaddr_storage`.
-pub(crate) const ADDRESS_ROOM: usize = 128;
+pub const ADDRESS_ROOM: usize = 128;
 
 /// A step's result.
-pub(crate) type Outcome = Result<Value, Errno>;
+pub type Outcome = Result<Value, Errno>;
 
-pub(crate) fn int(value: &Value, default: i32) -> i32 {
+pub fn int(value: &Value, default: i32) -> i32 {
     let low_half = |number: i64| u32::try_from(number & 0xffff_ffff).unwrap().cast_signed();
     value.as_i64().map_or(default, low_half)
 }
 
-pub(crate) fn size(value: &Value, default: usize) -> usize {
+pub fn size(value: &Value, default: usize) -> usize {
     value
         .as_u64()
         .map_or(default, |size| size.try_into().unwrap())
 }
 
-pub(crate) fn hex(bytes: &[u8]) -> String {
+pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().fold(String::new(), |mut text, byte| {
         write!(text, "{byte:02x}").unwrap();
         text
     })
 }
 
-pub(crate) fn unhex(value: &Value) -> Vec<u8> {
+pub fn unhex(value: &Value) -> Vec<u8> {
     let text = value.as_str().unwrap();
     let byte = |at| u8::from_str_radix(&text[at..at + 2], 16).unwrap();
     (0..text.len()).step_by(2).map(byte).collect()
 }
 
-pub(crate) fn word(bytes: &[u8], at: usize) -> u32 {
+pub fn word(bytes: &[u8], at: usize) -> u32 {
     u32::from_ne_bytes(*bytes[at..].first_chunk().unwrap())
 }
 
 /// A datagram in hexadecimal, with the socket's port in each header as `PPPPPPPP`.
-pub(crate) fn masked_hex(port: u32, data: &[u8]) -> String {
+pub fn masked_hex(port: u32, data: &[u8]) -> String {
     let (mut text, mut at) = (hex(data), 0);
     while at + 16 <= data.len() {
         if port != 0 && word(data, at + 12) == port {
@@ -51,7 +51,7 @@ pub(crate) fn masked_hex(port: u32, data: &[u8]) -> String {
     text
 }
 
-pub(crate) fn control_messages(mut control: &[u8]) -> Vec<Value> {
+pub fn control_messages(mut control: &[u8]) -> Vec<Value> {
     let mut messages = Vec::new();
     while control.len() >= 16 {
         let len = word(control, 0) as usize;
@@ -62,7 +62,7 @@ pub(crate) fn control_messages(mut control: &[u8]) -> Vec<Value> {
     messages
 }
 
-pub(crate) fn pack(pid: u32, address: &Value) -> Vec<u8> {
+pub fn pack(pid: u32, address: &Value) -> Vec<u8> {
     let half = |key, default| {
         u16::try_from(int(&address[key], default))
             .unwrap()
@@ -83,7 +83,7 @@ pub(crate) fn pack(pid: u32, address: &Value) -> Vec<u8> {
 }
 
 /// An address as it reads from a zeroed buffer of which `room` bytes could be written.
-pub(crate) fn unpack(pid: u32, mut address: [u8; 12], room: usize) -> Value {
+pub fn unpack(pid: u32, mut address: [u8; 12], room: usize) -> Value {
     address[room.min(12)..].fill(0);
     let port = match word(&address, 4) {
         port if port == pid => json!("pid"),
@@ -96,7 +96,7 @@ pub(crate) fn unpack(pid: u32, mut address: [u8; 12], room: usize) -> Value {
 }
 
 /// What a `send` step sends.
-pub(crate) fn datagram(step: &Value) -> Vec<u8> {
+pub fn datagram(step: &Value) -> Vec<u8> {
     let mut data = unhex(&step["data"]);
     data.resize(data.len().max(size(&step["pad_to"], 0)), 0);
     data

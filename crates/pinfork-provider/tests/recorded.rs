@@ -2,15 +2,6 @@
 //!
 //! `NLDEV_CASES=path/to/cases.jsonl` replays that file, with the `devices.json` beside it.
 
-#[path = "../common/arena.rs"]
-mod arena;
-mod process;
-mod raw;
-mod replay;
-mod step;
-#[path = "../common/subject.rs"]
-mod subject;
-
 use std::env;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -20,10 +11,12 @@ use pinfork_mm::{Evidence, Identity};
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Errno, Inventory, Provider, Sender, Socket};
 
-use crate::arena::Arena;
-use crate::replay::replay;
+use pinfork_testkit_netlink::arena::Arena;
+use pinfork_testkit_netlink::recorded::raw;
+use pinfork_testkit_netlink::recorded::replay::{self, replay};
 
-static EVIDENCE: LazyLock<Evidence> = LazyLock::new(|| subject::evidence(&Identity::unique()));
+static EVIDENCE: LazyLock<Evidence> =
+    LazyLock::new(|| pinfork_testkit_toy::evidence(&Identity::unique()));
 
 struct Layer(Provider);
 

@@ -7,10 +7,10 @@ use std::rc::Rc;
 use pinfork_provider::Errno;
 use serde_json::{Value, json};
 
-use crate::step::{Outcome, int};
+use super::step::{Outcome, int};
 
 /// One way in to a provider.
-pub(crate) trait Embedding {
+pub trait Embedding {
     type Socket;
 
     /// `op` is `socket` or `socketpair`. It also says whether to close the socket on exec.
@@ -25,14 +25,14 @@ pub(crate) trait Embedding {
 /// A socket, and whether to close it on exec.
 type Descriptor<S> = (Rc<RefCell<S>>, bool);
 
-pub(crate) struct Process<'a, E: Embedding> {
+pub struct Process<'a, E: Embedding> {
     embedding: &'a E,
     pid: u32,
     descriptors: HashMap<String, Descriptor<E::Socket>>,
 }
 
 impl<'a, E: Embedding> Process<'a, E> {
-    pub(crate) fn new(embedding: &'a E) -> Self {
+    pub fn new(embedding: &'a E) -> Self {
         Self {
             embedding,
             pid: 0x3f_0001,
@@ -40,7 +40,7 @@ impl<'a, E: Embedding> Process<'a, E> {
         }
     }
 
-    pub(crate) fn run(&mut self, step: &Value) -> Value {
+    pub fn run(&mut self, step: &Value) -> Value {
         let op = step["op"].as_str().unwrap();
         match op {
             "fork" => {

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use pinfork_testkit::fixture;
 use serde_json::Value;
 
-use crate::process::{Embedding, Process};
+use super::process::{Embedding, Process};
 
-pub(crate) fn main_cases() -> PathBuf {
+pub fn main_cases() -> PathBuf {
     fixture("recordings/linux-nldev/cases.jsonl")
 }
 
-pub(crate) fn random_cases() -> [PathBuf; 3] {
+pub fn random_cases() -> [PathBuf; 3] {
     let folder = fixture("recordings/linux-nldev-random");
     ["0-devices", "5-devices", "40-devices"].map(|devices| folder.join(devices).join("cases.jsonl"))
 }
@@ -22,7 +22,7 @@ fn read(path: &Path) -> String {
 }
 
 /// The inventory file that goes with `cases`.
-pub(crate) fn devices(cases: &Path) -> String {
+pub fn devices(cases: &Path) -> String {
     read(&cases.with_file_name("devices.json"))
 }
 
@@ -39,7 +39,7 @@ fn difference(embedding: &impl Embedding, case: &Value) -> Option<String> {
 }
 
 /// Returns the line that sums up, and whether all passed. Each case closes its sockets at its end.
-pub(crate) fn replay(cases: &Path, embedding: &impl Embedding) -> (String, bool) {
+pub fn replay(cases: &Path, embedding: &impl Embedding) -> (String, bool) {
     let (mut passed, mut failed) = (0, 0);
     for line in read(cases).lines().filter(|line| !line.trim().is_empty()) {
         let case: Value = serde_json::from_str(line).unwrap();

@@ -1,15 +1,17 @@
-//! `Inventory::mirror`, against kernels that are privileged, old or broken.
+//! Taking an inventory from kernels that are privileged, old or broken.
 
 use std::collections::VecDeque;
+use std::io;
 
+use bytes::BytesMut;
+use pinfork_devices::{Detail, QueryError, Transport, query};
 use pinfork_nldev::{
     Attribute, AttributeId as Id, Command, Header, Message, Messages, Value, Writer,
 };
-use pinfork_provider::{Detail, Device, Errno, Inventory, MirrorError, Transport};
+use pinfork_provider::Inventory;
+use pinfork_testkit_netlink::client::{ask, cluster, dump, encode, number, open, request, sender};
+use pinfork_testkit_netlink::loopback::{Loopback, as_served};
 use serde_json::json;
-
-use crate::loopback::{Loopback, as_served};
-use crate::{ask, cluster, dump, number, open, request};
 
 /// A kernel that gives one reply to each command that it knows, and `EINVAL` to the rest.
 struct Scripted {
@@ -18,9 +20,7 @@ struct Scripted {
 }
 
 impl Transport for Scripted {
-    type Error = &'static str;
-
-    fn send(&mut self, datagram: &[u8]) -> Result<(), Self::Error> {
+    fn send(&mut self, datagram: &[u8]) -> io::Result<()> {
         let asked = Messages::new(datagram).next().unwrap().header();
         let mut queue = |message_type, fill: &dyn Fn(&mut Writer<'_>)| {
             let mut bytes = Vec::new();
@@ -48,15 +48,14 @@ impl Transport for Scripted {
         Ok(())
     }
 
-    fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, Self::Error> {
-        let datagram = self.queue.pop_front().ok_or("nothing is queued")?;
-        buffer[..datagram.len()].copy_from_slice(&datagram);
-        Ok(datagram.len())
+    fn receive(&mut self, datagram: &mut BytesMut) -> io::Result<()> {
+        datagram.extend(self.queue.pop_front().ok_or(io::ErrorKind::WouldBlock)?);
+        Ok(())
     }
 }
 
-fn mirror(replies: &[Message], detail: Detail) -> Result<Inventory, MirrorError<&'static str>> {
-    Inventory::mirror(
+fn query_of(replies: &[Message], detail: Detail) -> Result<Inventory, QueryError> {
+    query(
         &mut Scripted {
             replies: replies.into(),
             queue: VecDeque::new(),
@@ -71,12 +70,12 @@ fn device(name: &[u8]) -> Message {
 }
 
 #[test]
-fn a_mirror_of_a_provider_is_its_inventory() {
+fn a_query_of_a_provider_is_its_inventory() {
     assert_eq!(as_served(&cluster()), cluster());
 }
 
 #[test]
-fn keys_are_never_mirrored_and_owners_only_if_asked_for() {
+fn keys_are_never_taken_and_owners_only_if_asked_for() {
     let region = [Id::RES_RKEY, Id::RES_LKEY, Id::RES_MRN, Id::RES_PID];
     let entry = Value::Nest(region.map(|id| Attribute::new(id, Value::U32(9))).into());
     let table = Value::Nest(vec![Attribute::new(Id::RES_MR_ENTRY, entry)]);
@@ -88,7 +87,7 @@ fn keys_are_never_mirrored_and_owners_only_if_asked_for() {
         (Detail::Resources, &region[2..3]),
         (Detail::Owners, &region[2..]),
     ] {
-        let mut socket = open(mirror(&replies, detail).unwrap());
+        let mut socket = open(query_of(&replies, detail).unwrap());
         let one = request(Command::RES_MR_GET, &[(Id::DEV_INDEX, 3), (Id::RES_MRN, 9)]);
         let reply = ask(&mut socket, &one).unwrap();
         assert_eq!(
@@ -112,7 +111,7 @@ fn keys_are_never_mirrored_and_owners_only_if_asked_for() {
 
 #[test]
 fn a_kernel_that_only_lists_devices_still_yields_them() {
-    let inventory = mirror(&[device(b"card\xff")], Detail::Owners).unwrap();
+    let inventory = query_of(&[device(b"card\xff")], Detail::Owners).unwrap();
     let [card] = inventory.devices() else {
         panic!("{inventory:?}")
     };
@@ -130,22 +129,22 @@ fn a_kernel_that_only_lists_devices_still_yields_them() {
 
 #[test]
 fn a_refused_list_is_an_error_and_never_an_empty_inventory() {
-    assert_eq!(
-        mirror(&[], Detail::Devices),
-        Err(MirrorError::Refused(libc::EINVAL))
-    );
     assert!(matches!(
-        mirror(&[device(b"")], Detail::Devices),
-        Err(MirrorError::Invalid(_))
+        query_of(&[], Detail::Devices),
+        Err(QueryError::Refused(libc::EINVAL))
+    ));
+    assert!(matches!(
+        query_of(&[device(b"")], Detail::Devices),
+        Err(QueryError::Invalid(_))
     ));
 }
 
 #[test]
 fn guests_get_the_very_bytes_of_any_name_that_linux_allows() {
     for name in [&b"a/b"[..], b"..", b" ", &[0xff; 63]] {
-        let mut socket = open(mirror(&[device(name)], Detail::Devices).unwrap());
-        let get = crate::encode(&request(Command::GET, &[(Id::DEV_INDEX, 3)]), 0);
-        socket.send(crate::sender(), &get, None, 0).unwrap();
+        let mut socket = open(query_of(&[device(name)], Detail::Devices).unwrap());
+        let get = encode(&request(Command::GET, &[(Id::DEV_INDEX, 3)]), 0);
+        socket.send(sender(), &get, None, 0).unwrap();
         let reply = Messages::new(socket.queued().next().unwrap())
             .next()
             .unwrap();
@@ -161,7 +160,7 @@ fn the_longest_names_that_are_not_utf_8_can_be_recorded_and_replayed() {
         &[(Id::PORT_INDEX, 1), (Id::NDEV_INDEX, 2)],
     );
     let port = port.with(Id::NDEV_NAME, Value::Bytes(b"r\xe9seau-interne0\0".into()));
-    let recording = mirror(&[device(&[0xff; 63]), port], Detail::Devices).unwrap();
+    let recording = query_of(&[device(&[0xff; 63]), port], Detail::Devices).unwrap();
     let replayed = Inventory::from_json(recording.to_json().as_bytes()).unwrap();
     let card = &replayed.devices()[0];
     assert_eq!(card.name(), "?".repeat(63));
@@ -177,7 +176,7 @@ fn two_counters_of_one_name_keep_their_places_and_can_still_be_recorded() {
     };
     let table = Value::Nest(vec![entry(1), entry(2)]);
     let counters = Message::new(Command::STAT_GET).with(Id::STAT_HWCOUNTERS, table.clone());
-    let inventory = mirror(&[device(b"a"), counters], Detail::Resources).unwrap();
+    let inventory = query_of(&[device(b"a"), counters], Detail::Resources).unwrap();
     Inventory::from_json(inventory.to_json().as_bytes()).unwrap();
     let about = [(Id::DEV_INDEX, 3), (Id::PORT_INDEX, 1)];
     let reply = ask(&mut open(inventory), &request(Command::STAT_GET, &about)).unwrap();
@@ -189,7 +188,7 @@ fn described(devices: serde_json::Value) -> Inventory {
 }
 
 #[test]
-fn every_port_of_a_switch_and_the_nodes_of_a_sub_device_are_mirrored() {
+fn every_port_of_a_switch_and_the_nodes_of_a_sub_device_are_taken() {
     let inventory = described(json!([
         {"name": "mlx5_0", "ports": vec![json!({}); 300]},
         {"name": "smi0", "sub_type": "smi", "parent": "mlx5_0", "protocol": null, "node_type": "ca",
@@ -202,12 +201,12 @@ fn every_port_of_a_switch_and_the_nodes_of_a_sub_device_are_mirrored() {
 #[test]
 fn a_port_whose_query_fails_ends_the_dump_and_fails_alone() {
     let inventory = described(json!([{"name": "ib0", "ports": [{}, {"query_error": 110}, {}]}]));
-    let mirrored = as_served(&inventory);
+    let taken = as_served(&inventory);
     assert_eq!(
-        Inventory::from_json(mirrored.to_json().as_bytes()),
+        Inventory::from_json(taken.to_json().as_bytes()),
         Ok(inventory)
     );
-    let mut socket = open(mirrored);
+    let mut socket = open(taken);
     let dumped = dump(
         &mut socket,
         &request(Command::PORT_GET, &[(Id::DEV_INDEX, 0)]),
@@ -223,42 +222,6 @@ fn a_port_whose_query_fails_ends_the_dump_and_fails_alone() {
     assert_eq!(states, [Ok(4), Err(libc::ETIMEDOUT), Ok(4)]);
 }
 
-/// A provider, with the command and the device of each request that names one.
-struct Watched(Loopback, Vec<(Command, u32)>);
-
-impl Transport for Watched {
-    type Error = Errno;
-
-    fn send(&mut self, datagram: &[u8]) -> Result<(), Errno> {
-        let message = Messages::new(datagram).next().unwrap();
-        let index = message.attributes().get(Id::DEV_INDEX);
-        (self.1).extend(
-            message
-                .header()
-                .command()
-                .zip(index.and_then(|i| i.as_u32())),
-        );
-        self.0.send(datagram)
-    }
-
-    fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, Errno> {
-        self.0.receive(buffer)
-    }
-}
-
-#[test]
-fn nothing_is_asked_about_a_device_once_it_is_rejected() {
-    let functions = (0..512).map(|index| Device::new(index, format!("mlx5_{index}")));
-    let all = Inventory::new(functions).unwrap();
-    let mut kernel = Watched(Loopback(open(all.clone())), Vec::new());
-    let by_name = |device: &Device| ["mlx5_7", "mlx5_8"].contains(&device.name());
-    let by_node = |device: &Device| device.uverbs().unwrap().name() == "uverbs7";
-    let some = Inventory::mirror_some(&mut kernel, Detail::Owners, by_name, by_node);
-    assert_eq!(some, Ok(all.filter(|device| device.index() == 7)));
-    kernel.1.retain(|(_, index)| *index != 7);
-    assert_eq!(kernel.1, [(Command::GET_CHARDEV, 8)]);
-}
-
 /// A provider that gives the datagram numbered `at` for ever, cut to `len` bytes.
 struct Stuck {
     kernel: Loopback,
@@ -268,23 +231,20 @@ struct Stuck {
 }
 
 impl Transport for Stuck {
-    type Error = Errno;
-
-    fn send(&mut self, datagram: &[u8]) -> Result<(), Errno> {
+    fn send(&mut self, datagram: &[u8]) -> io::Result<()> {
         // Once it is stuck, the provider's queue is no longer read.
         let _ = self.kernel.send(datagram);
         Ok(())
     }
 
-    fn receive(&mut self, buffer: &mut [u8]) -> Result<usize, Errno> {
+    fn receive(&mut self, datagram: &mut BytesMut) -> io::Result<()> {
         if let Some(left) = self.at.checked_sub(1) {
-            let len = self.kernel.receive(buffer)?;
-            (self.at, self.last) = (left, buffer[..len].into());
-            return Ok(len);
+            self.kernel.receive(datagram)?;
+            (self.at, self.last) = (left, datagram.to_vec());
+        } else {
+            datagram.extend(self.last.iter().take(self.len));
         }
-        let len = self.last.len().min(self.len);
-        buffer[..len].copy_from_slice(&self.last[..len]);
-        Ok(len)
+        Ok(())
     }
 }
 
@@ -294,7 +254,7 @@ fn a_kernel_that_repeats_itself_or_says_nothing_is_given_up_on() {
     for len in [0, usize::MAX] {
         let stuck_at = |at| {
             let (kernel, last) = (Loopback(open(described(json.clone()))), Vec::new());
-            Inventory::mirror(
+            query(
                 &mut Stuck {
                     kernel,
                     at,
@@ -306,7 +266,11 @@ fn a_kernel_that_repeats_itself_or_says_nothing_is_given_up_on() {
         };
         let errors: Vec<_> = (0..).map_while(|at| stuck_at(at).err()).collect();
         assert!(errors.len() > 15, "{errors:?}");
-        assert!(errors.iter().all(|error| *error == MirrorError::Unfinished));
+        assert!(
+            errors
+                .iter()
+                .all(|error| matches!(error, QueryError::Unfinished))
+        );
     }
 }
 
@@ -314,7 +278,7 @@ fn a_kernel_that_repeats_itself_or_says_nothing_is_given_up_on() {
 fn a_count_of_ports_that_no_device_has_is_an_error_and_not_cut() {
     let huge = request(Command::GET, &[(Id::PORT_INDEX, u32::MAX)]);
     let huge = huge.with(Id::DEV_NAME, Value::String("a".into()));
-    let error = mirror(&[huge], Detail::Devices).unwrap_err().to_string();
+    let error = query_of(&[huge], Detail::Devices).unwrap_err().to_string();
     assert!(
         error.ends_with("1 to 65536 ports, not 4294967295"),
         "{error}"

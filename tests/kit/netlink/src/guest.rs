@@ -17,7 +17,7 @@ const POLLIN: i16 = 1;
 const MAX_QUEUED: usize = 425_984 + 33_024;
 
 #[derive(Clone, Debug)]
-pub(crate) enum Call {
+pub enum Call {
     Reopen,
     Bind(Vec<u8>),
     Connect(Vec<u8>),
@@ -31,7 +31,7 @@ pub(crate) enum Call {
     WithdrawEvidence,
 }
 
-pub(crate) struct Guest {
+pub struct Guest {
     kernel: Identity,
     provider: Provider,
     inventory: Inventory,
@@ -42,7 +42,7 @@ pub(crate) struct Guest {
 }
 
 impl Guest {
-    pub(crate) fn new(inventory: Inventory, evidence: fn(&Identity) -> Evidence) -> Self {
+    pub fn new(inventory: Inventory, evidence: fn(&Identity) -> Evidence) -> Self {
         let kernel = Identity::unique();
         let provider = Provider::new(&kernel, inventory.clone());
         let sockets = [(); SOCKETS].map(|()| provider.socket(3).unwrap());
@@ -56,7 +56,7 @@ impl Guest {
         }
     }
 
-    pub(crate) fn call(&mut self, which: usize, call: &Call) {
+    pub fn call(&mut self, which: usize, call: &Call) {
         let copy_on_fork = self.given.is_some();
         let socket = &mut self.sockets[which % SOCKETS];
         match call {
@@ -124,7 +124,7 @@ impl Guest {
     }
 
     /// Whatever happened, reading empties every socket and ends every dump.
-    pub(crate) fn finish(mut self) {
+    pub fn finish(mut self) {
         for socket in &mut self.sockets {
             let is_empty = |_| receive(socket, 32_768, 0, 0) == Err(Errno::EAGAIN);
             assert!((0..10_000).any(is_empty), "an endless dump");

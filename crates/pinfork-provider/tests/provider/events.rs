@@ -1,35 +1,16 @@
 //! What a guest hears when an embedder replaces the devices, beside what Linux sent.
 
-mod recording;
-
-use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId as Id, Messages};
-use pinfork_provider::{Device, Inventory, Port, Provider};
-
-/// The datagrams that a listener gets when `old` is replaced by `new`.
-fn heard(old: Inventory, new: Inventory) -> Vec<Vec<u8>> {
-    const SOCK_RAW: i32 = 3;
-    const IN_THE_NOTIFY_GROUP: [u8; 12] = [16, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0];
-
-    let provider = Provider::new(&Identity::HOST, old);
-    let mut socket = provider.socket(SOCK_RAW).unwrap();
-    socket.bind(1, &IN_THE_NOTIFY_GROUP).unwrap();
-    provider.set_inventory(new).unwrap();
-    let mut buffer = [0; 4096];
-    let next = || {
-        let len = socket.receive(&mut buffer, 0).ok()?.copied();
-        Some(buffer[..len].to_vec())
-    };
-    std::iter::from_fn(next).collect()
-}
+use pinfork_provider::{Device, Inventory, Port};
+use pinfork_testkit_netlink::events::{heard_when, steps};
 
 #[test]
 fn a_change_of_the_inventory_sends_the_bytes_that_linux_sent() {
-    let mut steps = recording::steps("7.2");
+    let mut steps = steps("7.2");
     // Devices came and went within this step, which no two inventories show.
     assert_eq!(steps.remove(10).datagrams.len(), 6);
     for [before, step] in steps.array_windows() {
-        let heard = heard(before.inventory.clone(), step.inventory.clone());
+        let heard = heard_when(before.inventory.clone(), step.inventory.clone());
         assert_eq!(heard, step.datagrams);
     }
 }
@@ -46,7 +27,7 @@ fn an_interface_is_attached_replaced_and_detached_and_an_unlisted_device_is_neve
             let kind = attributes.get(Id::EVENT_TYPE).unwrap().as_u8().unwrap();
             (kind, number(Id::PORT_INDEX), number(Id::NDEV_INDEX))
         };
-        heard(old, new).iter().map(outline).collect()
+        heard_when(old, new).iter().map(outline).collect()
     };
     assert_eq!(outline(with(Port::new(1)), on(2)), [(2, Some(1), Some(2))]);
     assert_eq!(outline(on(2), on(3)), [(2, Some(1), Some(3))]);
