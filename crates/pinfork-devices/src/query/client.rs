@@ -155,8 +155,10 @@ impl<'a, T: Transport> Client<'a, T> {
 
     /// A driver that has no counters refuses both requests, and an older kernel the second.
     fn add_counters(&mut self, port: &mut Port, about: About<'_>) -> Result<(), QueryError> {
-        let set = |reply: Attributes<'_>| reported::set_counters(port, reply);
-        let _ = self.kernel.ask(Command::STAT_GET, about, set)?;
+        let set = |reply: Attributes<'_>| reported::set_counters(port, Some(reply));
+        if self.kernel.ask(Command::STAT_GET, about, set)?.is_err() {
+            reported::set_counters(port, None);
+        }
         let add = |reply: Attributes<'_>| reported::add_idle_counters(port, reply);
         let _ = self.kernel.ask(Command::STAT_GET_STATUS, about, add)?;
         Ok(())

@@ -178,8 +178,9 @@ pub fn char_device(reply: Attributes<'_>) -> Option<CharDevice> {
 }
 
 /// Gives `port` the counters in a reply to `STAT_GET`, which has those that are on, with values.
-pub fn set_counters(port: &mut Port, reply: Attributes<'_>) {
-    port.counters = Some(counters(Fields(reply)));
+/// With no reply, the port will refuse that request too.
+pub fn set_counters(port: &mut Port, reply: Option<Attributes<'_>>) {
+    port.counters = reply.map(|reply| counters(Fields(reply)));
 }
 
 /// Then adds those in a reply to `STAT_GET_STATUS`, which has every counter in the same order, and
