@@ -121,7 +121,11 @@ pub(crate) struct Ours {
 
 impl Ours {
     pub(crate) fn new(pins: &[Range<u64>], pages: PageSize) -> Result<Self> {
-        let manager = Manager::new(Options::default())?;
+        Self::with(Options::default(), pins, pages)
+    }
+
+    pub(crate) fn with(options: Options, pins: &[Range<u64>], pages: PageSize) -> Result<Self> {
+        let manager = Manager::new(options)?;
         let guest = Guest::new(&manager, GIB)?;
         if pages == PageSize::Huge {
             guest.space.advise(GUEST_START, GIB, Advice::HugePage)?;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use pinfork_mm::manager::{Advice, Fault, PAGE_SIZE};
+use pinfork_mm::manager::{Advice, Fault, Options, PAGE_SIZE};
 
 use crate::contestants::{Contestant, Guest, Linux, Ours, PageSize};
 use crate::sys::GUEST_START;
@@ -35,13 +35,11 @@ pub(crate) fn small_pages(
     copies: Copies,
     target: f64,
 ) -> Result<()> {
+    let recycled = if copies == Copies::Recycled { GIB } else { 0 };
     let (linux, ours) = (
         Linux::new(pins, PageSize::Small)?,
-        Ours::new(pins, PageSize::Small)?,
+        Ours::with(Options::default().recycle(recycled), pins, PageSize::Small)?,
     );
-    if copies == Copies::Recycled {
-        ours.manager.recycle(GIB)?;
-    }
     let (theirs, mine) = medians(|| {
         if copies == Copies::Reserve {
             ours.manager.reserve(GIB)?;
@@ -86,9 +84,8 @@ pub(crate) fn huge_pages(title: &str, pins: &[Range<u64>], target: f64) -> Resul
 }
 
 fn checkpointing_job() -> Result<Ours> {
-    let ours = Ours::new(&spread(1, GIB / 2), PageSize::Huge)?;
-    ours.manager.recycle(GIB / 2)?;
-    Ok(ours)
+    let options = Options::default().recycle(GIB / 2);
+    Ours::with(options, &spread(1, GIB / 2), PageSize::Huge)
 }
 
 /// All of a cycle is timed, the child's exit too. The first has nothing to recycle.

@@ -80,6 +80,17 @@ pub(super) fn intersection(a: &Pages, b: &Pages) -> Pages {
     a.start.max(b.start)..a.end.min(b.end)
 }
 
+/// The shortest run that holds both.
+pub(super) fn hull(a: &Pages, b: &Pages) -> Pages {
+    a.start.min(b.start)..a.end.max(b.end)
+}
+
+/// The `len` pages from a multiple of `len` that hold `page`.
+pub(super) fn aligned_around(page: u64, len: u64) -> Pages {
+    let start = page - page % len;
+    start..start + len
+}
+
 pub(super) fn is_within(inner: &Pages, outer: &Pages) -> bool {
     outer.start <= inner.start && inner.end <= outer.end
 }
@@ -95,7 +106,7 @@ pub(super) fn pages_of(blocks: &Range<u64>) -> Pages {
 }
 
 pub(super) fn block_of(page: u64) -> Pages {
-    pages_of(&block_numbers(&(page..page + 1)))
+    aligned_around(page, BLOCK)
 }
 
 /// `pages` without their ragged ends. The result can be empty, and then end before it starts.

@@ -35,6 +35,15 @@ pub enum Error {
     /// The request would exceed one of the manager's limits.
     #[error("the limit on {0} is reached; release some, or raise it with Options::limit")]
     Limit(Limit),
+    /// The host or the cgroup has too little memory left, and would kill a process for more.
+    #[error(
+        "the host or the cgroup has no memory to spare; free some, or raise the cgroup's limit"
+    )]
+    HostMemory,
+    /// The manager was about to part a device from its guest, and stopped itself. Nothing has
+    /// changed, except that all evidence about the manager is withdrawn.
+    #[error("{0}; this is a bug in pinfork's memory manager, so please report it")]
+    Guard(&'static str),
     /// The host kernel or the [`Platform`](super::Platform) failed.
     #[error("cannot {action}: {cause}")]
     #[non_exhaustive]
@@ -62,7 +71,7 @@ impl Error {
         match self {
             Self::Unmapped(_) | Self::Protected(_) | Self::PastEnd(_) => libc::EFAULT,
             Self::Refused { errno, .. } => *errno,
-            Self::Limit(_) | Self::Host { .. } => libc::ENOMEM,
+            Self::Limit(_) | Self::HostMemory | Self::Guard(_) | Self::Host { .. } => libc::ENOMEM,
             Self::HostPin(error) => match error.kind() {
                 PinErrorKind::Unavailable | PinErrorKind::Refused => libc::EOPNOTSUPP,
                 _ => error.raw_os_error().unwrap_or(libc::EIO),

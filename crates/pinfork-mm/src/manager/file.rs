@@ -14,14 +14,17 @@ use super::state::File;
 #[doc(alias = "memfd")]
 pub struct MemoryFile {
     shared: Arc<Shared>,
+    id: u64,
     /// `None` only while being dropped.
     file: Option<Arc<File>>,
 }
 
 impl MemoryFile {
     pub(super) fn new(shared: &Arc<Shared>) -> Result<Self> {
+        let file = shared.state()?.create_file(0)?;
         Ok(Self {
-            file: Some(shared.state()?.create_file(0)?),
+            id: file.number(),
+            file: Some(file),
             shared: Arc::clone(shared),
         })
     }
@@ -41,6 +44,11 @@ impl MemoryFile {
 
     fn file(&self) -> Result<&Arc<File>> {
         self.file_of(&self.shared)
+    }
+
+    /// A number that no other file of this manager ever has.
+    pub fn id(&self) -> u64 {
+        self.id
     }
 
     /// Its length in bytes.

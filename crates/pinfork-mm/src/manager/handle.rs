@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::error::Result;
 use super::shared::Shared;
-use super::{AddressSpace, Counters, MemoryFile, Options, PAGE_SIZE, Platform};
+use super::{AddressSpace, Counters, Limit, MemoryFile, Options, PAGE_SIZE, Platform};
 use crate::Identity;
 
 /// The memory of one sandbox. Clones are handles to the same one.
@@ -20,9 +20,10 @@ pub struct Manager {
 impl Manager {
     /// Makes a manager with no memory in use.
     pub fn new(options: Options) -> Result<Self> {
+        let identity = Identity::unique();
         Ok(Self {
-            shared: Arc::new(Shared::new(options)?),
-            identity: Identity::unique(),
+            shared: Arc::new(Shared::new(options, identity.clone())?),
+            identity,
         })
     }
 
@@ -42,6 +43,8 @@ impl Manager {
     }
 
     /// The memfd that a [`Platform`] maps. Whoever has it can reach all guests' memory.
+    ///
+    /// It is longer than [`Limit::Memory`], and its length never changes.
     pub fn frames(&self) -> Result<BorrowedFd<'_>> {
         Ok(self.shared.memory()?.file())
     }
@@ -55,15 +58,16 @@ impl Manager {
         (self.shared.state()?.frames).set_reserve(bytes.div_ceil(PAGE_SIZE))
     }
 
-    /// Keeps up to `bytes` of the frames that address spaces leave at their exit, and frees any
-    /// that are kept beyond that. At first none are.
-    ///
-    /// Forks copy pinned pages into them as fast as into the [reserve](Self::reserve), so a job
-    /// that forks again and again needs no refills. They are overwritten whole or zeroed before
-    /// anybody gets them, and guests get them as ordinary memory when there is no other.
-    pub fn recycle(&self, bytes: u64) -> Result<()> {
-        (self.shared.state()?.frames).set_recycle_limit(bytes / PAGE_SIZE);
+    /// Gives the reserve and the [recycled](Options::recycle) frames back to the host.
+    pub fn trim(&self) -> Result<()> {
+        self.shared.state()?.frames.trim();
         Ok(())
+    }
+
+    /// The value of a limit. That of [`Limit::Memory`], if it was not set, is what would fit in the
+    /// host and the cgroup if nothing else were there.
+    pub fn limit(&self, limit: Limit) -> Result<u64> {
+        Ok(self.shared.state()?.frames.options.get(limit))
     }
 
     /// What is in use now, and what has been copied so far.

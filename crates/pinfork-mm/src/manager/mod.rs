@@ -30,11 +30,13 @@
 //! those handles releases nothing of the parent's.
 
 mod address;
+mod budget;
 mod counters;
 mod cpu;
 mod error;
 mod file;
 mod handle;
+mod listing;
 mod mirror;
 mod options;
 mod pin;
@@ -55,6 +57,7 @@ pub use cpu::Cpu;
 pub use error::Error;
 pub use file::MemoryFile;
 pub use handle::Manager;
+pub use listing::Region;
 pub use mirror::Mirror;
 pub use options::{Limit, Options};
 pub use pin::Pin;

@@ -103,9 +103,10 @@ impl Pin {
         if let Some(view) = &*view {
             return Ok(view.address());
         }
-        state.take(Limit::HostMappings, table.len())?;
+        let unpaid = self.hold.unpaid_host_mappings();
+        state.take(Limit::HostMappings, unpaid)?;
         let mapped = View::new(memory, *pages, table.extents())
-            .inspect_err(|_| state.give_back(Limit::HostMappings, table.len()))
+            .inspect_err(|_| state.give_back(Limit::HostMappings, unpaid))
             .map_err(Error::host("map a pin's frames side by side"))?;
         Ok(view.insert(mapped).address())
     }
@@ -135,7 +136,7 @@ impl Drop for Pin {
             return;
         };
         if self.view().take().is_some() {
-            state.give_back(Limit::HostMappings, self.hold.table.len());
+            state.give_back(Limit::HostMappings, self.hold.unpaid_host_mappings());
         }
         state.unpin(&mut self.hold);
     }

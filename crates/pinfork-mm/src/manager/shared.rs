@@ -3,10 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::budget::Budget;
 use super::error::Result;
 use super::state::State;
 use super::sys::Memory;
 use super::{Error, Limit, Options, PAGE_SIZE};
+use crate::Identity;
+
+const MIN_DEFAULT_FRAMES: u64 = (64 << 30) / PAGE_SIZE;
 
 /// The frames and their bookkeeping.
 pub(super) struct Shared {
@@ -16,8 +20,15 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(options: Options) -> Result<Self> {
-        let frames = options.get(Limit::Memory) / PAGE_SIZE;
+    pub(super) fn new(mut options: Options, identity: Identity) -> Result<Self> {
+        let mut frames = options.get(Limit::Memory) / PAGE_SIZE;
+        let budget = (!options.is_set(Limit::Memory)).then(Budget::of_host);
+        if let Some(budget) = &budget {
+            // Spare frames cost nothing, and let each mapping keep its own side by side.
+            let roomy = MIN_DEFAULT_FRAMES.max(2 * budget.capacity());
+            frames = roomy.min(Memory::frames_within_rlimits());
+            options = options.limit(Limit::Memory, budget.capacity().min(frames) * PAGE_SIZE);
+        }
         if frames == 0 || options.usable.is_empty() {
             return Err(Error::invalid(
                 "the memory limit and the addresses must each hold a page",
@@ -26,7 +37,7 @@ impl Shared {
         let memory = Memory::new(frames)
             .map_err(Error::host("map a sparse file as large as Limit::Memory"))?;
         let memory = Arc::new(memory);
-        let state = Some(State::new(Arc::clone(&memory), options));
+        let state = Some(State::new(Arc::clone(&memory), options, budget, identity));
         Ok(Self { memory, state })
     }
 

@@ -10,7 +10,7 @@ use super::shared::Shared;
 use super::state::{Context, DeviceFile, Space, SpaceId};
 use super::sync::Mutex;
 use super::{
-    Address, Advice, Fault, Mapping, PAGE_SIZE, Pin, Placement, Platform, Protection, Remap,
+    Address, Advice, Fault, Mapping, PAGE_SIZE, Pin, Placement, Platform, Protection, Region, Remap,
 };
 use crate::Access;
 
@@ -107,12 +107,24 @@ impl AddressSpace {
             .advise(&self.space, address, len, advice)
     }
 
+    /// Every mapping, in order of address.
+    pub fn regions(&self) -> Result<Vec<Region>> {
+        self.with(|space| Ok(space.list_regions()))
+    }
+
+    /// The mapping that holds `address`.
+    pub fn region_at(&self, address: Address) -> Result<Option<Region>> {
+        self.with(|space| Ok(space.region_at(address)))
+    }
+
     /// Handles a page fault: has the [`Platform`] map the page, so that the guest can try again.
     ///
     /// An error with a [`signal`](super::Error::signal) is the guest's doing. Any other means that
     /// there is no memory for it, which is where Linux would kill a process.
+    ///
+    /// Threads that fault at once have the host allocate and copy in parallel.
     pub fn fault(&self, address: Address, fault: Fault) -> Result<()> {
-        self.with(|space| space.fault(address, fault))
+        self.shared.state()?.fault(&self.space, address, fault)
     }
 
     /// Copies guest memory out. If an address is bad, the bytes before it have been read.
@@ -131,7 +143,8 @@ impl AddressSpace {
     ///
     /// Private pages are unshared first, even for [`Access::ReadOnly`]. Every pin is charged in
     /// full to the [memlock limit](Self::set_memlock_limit) until it is dropped. As on Linux, no
-    /// bytes are `EINVAL` at the start of a page, and elsewhere pin that page.
+    /// bytes are `EINVAL` at the start of a page, and elsewhere pin that page. A pin whose frames
+    /// are too scattered for it to have a [host address](Pin::host_address) is `ENOMEM`.
     #[doc(alias = "ib_umem_get", alias = "pin_user_pages")]
     pub fn pin(&self, address: Address, len: u64, access: Access) -> Result<Pin> {
         let hold = self.with(|space| space.pin(address, len, access))?;

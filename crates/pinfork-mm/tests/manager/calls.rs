@@ -57,8 +57,11 @@ fn memory_files_and_host_mappings_have_limits() {
         space.map(Placement::Anywhere, 1, RW, Mapping::Shared),
         Limit::Files,
     );
-    let pin = space.pin(base, 2 * PAGE_SIZE, Access::ReadWrite).unwrap();
-    assert_limit(pin.host_address(), Limit::HostMappings);
+    assert_limit(
+        space.pin(base, 2 * PAGE_SIZE, Access::ReadWrite),
+        Limit::HostMappings,
+    );
+    assert_eq!(manager.counters().unwrap().pinned_bytes(), 0);
 }
 
 #[test]
@@ -85,6 +88,38 @@ fn mappings_are_placed_top_down_and_move_when_they_must() {
         .remap(top, 2 * PAGE_SIZE, 4 * PAGE_SIZE, Remap::MayMove)
         .unwrap();
     assert_eq!((moved.get(), byte(&space, moved)), (0x10_1000, 1));
+}
+
+#[test]
+fn regions_are_listed_with_their_files() {
+    let (manager, space, top) = process(Options::default(), 2);
+    let file = manager.file().unwrap();
+    let mapping = Mapping::SharedFile(&file, 3 * PAGE_SIZE);
+    let low = (space.map(Placement::Anywhere, 2 * PAGE_SIZE, RW, mapping)).unwrap();
+    space.protect(low, 1, Protection::READ).unwrap();
+    let regions = space.regions().unwrap();
+    let listed: Vec<_> = (regions.iter())
+        .map(|region| {
+            (
+                region.range(),
+                region.protection(),
+                region.is_shared(),
+                region.file(),
+            )
+        })
+        .collect();
+    let in_file = |page| Some((file.id(), page * PAGE_SIZE));
+    let expected = [
+        (low..low + PAGE_SIZE, Protection::READ, true, in_file(3)),
+        (low + PAGE_SIZE..top, RW, true, in_file(4)),
+        (top..top + 2 * PAGE_SIZE, RW, false, None),
+    ];
+    assert_eq!(listed, expected);
+    assert_eq!(
+        space.region_at(top + 5000).unwrap().as_ref(),
+        regions.last()
+    );
+    assert_eq!(space.region_at(Address::new(0)).unwrap(), None);
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! What contents cannot show: how much a fork copies, what it records, and what it earns.
 
 use pinfork_mm::Access;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::thread;
+
 use pinfork_mm::manager::{
     Error, Fault, Limit, Mapping, Mirror, Options, PAGE_SIZE, Placement, Protection,
 };
@@ -113,12 +117,9 @@ fn real_dma_reaches_the_parent_after_fork_and_outlives_it() {
 
 #[test]
 fn a_childs_frames_serve_the_next_fork_up_to_the_bound() {
-    let (manager, space, base) = process(Options::default(), 8);
+    let (manager, space, base) = process(Options::default().recycle(6 * PAGE_SIZE), 8);
     let recycled = || manager.counters().unwrap().recycled_bytes() / PAGE_SIZE;
     let _pin = space.pin(base, 8 * PAGE_SIZE, Access::ReadWrite).unwrap();
-    drop(space.fork(()));
-    assert_eq!(recycled(), 0);
-    manager.recycle(6 * PAGE_SIZE).unwrap();
     for _ in 0..3 {
         let child = space.fork(()).unwrap();
         assert_eq!(recycled(), 0);
@@ -129,21 +130,21 @@ fn a_childs_frames_serve_the_next_fork_up_to_the_bound() {
         drop(child);
         assert_eq!((recycled(), resident_bytes(&manager)), (6, 14 * PAGE_SIZE));
     }
-    manager.recycle(0).unwrap();
+    manager.trim().unwrap();
     assert_eq!((recycled(), resident_bytes(&manager)), (0, 8 * PAGE_SIZE));
 }
 
 #[test]
 fn recycled_frames_are_zeros_to_whoever_needs_them_as_the_last_memory() {
     for through_reserve in [false, true] {
-        let (manager, space, base) = process(Options::default().limit(Limit::Memory, 4 << 12), 4);
-        manager.recycle(u64::MAX).unwrap();
+        let options = Options::default().limit(Limit::Memory, 4 << 12);
+        let (manager, space, base) = process(options.recycle(u64::MAX), 4);
         space.fork(()).unwrap().write(base, &[7; 4 << 12]).unwrap();
         assert_eq!(manager.counters().unwrap().recycled_bytes(), 4 << 12);
         if through_reserve {
             manager.reserve(4 << 12).unwrap();
         }
-        space.fault(base, Fault::Read).unwrap();
+        (0..4).for_each(|page| space.fault(base + page * PAGE_SIZE, Fault::Write).unwrap());
         assert!((0..4).all(|page| byte(&space, base + page * PAGE_SIZE) == 0));
         assert_eq!(manager.counters().unwrap().recycled_bytes(), 0);
     }
@@ -173,4 +174,34 @@ fn a_fork_that_may_not_copy_enough_fails_and_can_be_tried_again() {
     assert_eq!(space.fork(()).unwrap_err().errno(), libc::ENOMEM);
     space.set_fork_copy_limit(Some(2 * PAGE_SIZE)).unwrap();
     space.fork(()).unwrap();
+}
+
+#[test]
+fn lent_threads_share_a_large_copy_and_a_lender_may_lend_none() {
+    const PAGES: u64 = 10_000;
+    for threads in [0, 3] {
+        let lent = Arc::new(AtomicU32::new(0));
+        let count = Arc::clone(&lent);
+        let options = Options::default()
+            .recycle(u64::MAX)
+            .lend_threads(move |copy| {
+                count.fetch_add(1, Relaxed);
+                thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(copy))));
+            });
+        let (_, space, base) = process(options, PAGES);
+        let small = space.pin(base, 1, Access::ReadWrite).unwrap();
+        drop((space.fork(()).unwrap(), small));
+        assert_eq!(lent.load(Relaxed), 0);
+
+        let _pin = (space.pin(base, PAGES * PAGE_SIZE, Access::ReadWrite)).unwrap();
+        // Into new frames, and then into those that the first child left.
+        for round in 1..3 {
+            let mark = |page: u64| (page % 251) as u8 + round;
+            let at = |page| base + page * PAGE_SIZE;
+            (0..PAGES).for_each(|page| space.write(at(page), &[mark(page)]).unwrap());
+            let child = space.fork(()).unwrap();
+            assert!((0..PAGES).all(|page| byte(&child, at(page)) == mark(page)));
+            assert_eq!(lent.load(Relaxed), u32::from(round));
+        }
+    }
 }

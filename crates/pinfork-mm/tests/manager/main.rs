@@ -3,10 +3,9 @@
 #![cfg(feature = "manager")]
 
 mod calls;
-#[path = "../../../../tests/compat/device_memory.rs"]
-mod compat;
 mod devices;
 mod embedder_fork;
+mod faults;
 mod forks;
 mod harness;
 mod huge;

@@ -5,13 +5,12 @@ use std::fs;
 use pinfork_mm::Access;
 use pinfork_mm::manager::{
     Address, AddressSpace, Advice, Fault, Limit, Mapping, Options, PAGE_SIZE, Pin, Placement,
-    Protection,
+    Protection, Remap,
 };
 
 use crate::sys::{in_child, swap_on_host};
 use crate::{byte, process};
 
-/// What one fault deals with.
 const CHUNK: u64 = 16 * PAGE_SIZE;
 
 fn pin(space: &AddressSpace, address: Address, len: u64) -> Pin {
@@ -71,21 +70,26 @@ fn buffers_that_are_mapped_one_after_another_are_each_in_one_piece() {
 const HEAP_CHUNKS: u64 = 256;
 
 fn heap() -> (AddressSpace, Address) {
-    let options = Options::default().limit(Limit::HostMappings, 32);
-    let (manager, space, base) = process(options, HEAP_CHUNKS * 16);
-    manager.recycle(4 << 20).unwrap();
+    let options = Options::default()
+        .limit(Limit::HostMappings, 32)
+        .recycle(4 << 20);
+    let (_, space, base) = process(options, HEAP_CHUNKS * 16);
     space.write(base, &vec![1; 16 << 20]).unwrap();
     (space, base)
 }
 
-/// Forks, and then writes `byte` to every `step`th chunk.
+/// Forks, and then writes `byte` to every `step`th chunk. The child's heap is elsewhere meanwhile,
+/// so it is the parent that moves to the copies.
 fn write_after_fork(space: &AddressSpace, base: Address, step: usize, byte: u8) -> AddressSpace {
     let child = space.fork(()).unwrap();
+    let (away, len) = (Address::new(1 << 30), HEAP_CHUNKS * CHUNK);
+    child.remap(base, len, len, Remap::To(away)).unwrap();
     for chunk in (0..HEAP_CHUNKS).step_by(step) {
         space
             .write(base + chunk * CHUNK, &[byte; 16 << 12])
             .unwrap();
     }
+    child.remap(away, len, len, Remap::To(base)).unwrap();
     child
 }
 
@@ -134,6 +138,53 @@ fn frames_return_to_the_side_of_older_pins_even_if_a_child_has_the_place() {
             assert!(seen == vec![1; 16 << 20]);
         }
     }
+}
+
+#[test]
+fn a_parent_keeps_its_frames_through_forks_stores_and_pins() {
+    const PAGES: u64 = 4096;
+    let (manager, space, base) = process(Options::default().limit(Limit::HostMappings, 0), PAGES);
+    space.write(base, &vec![1; 16 << 20]).unwrap();
+    let whole = || pin(&space, base, PAGES * PAGE_SIZE).host_address().unwrap();
+    let (before, mut random) = (whole(), fastrand::Rng::with_seed(1));
+    let (mut children, mut pins) = (Vec::new(), Vec::new());
+    for _ in 0..8 {
+        children.push(space.fork(()).unwrap());
+        for _ in 0..100 {
+            let mut page = || base + random.u64(..PAGES) * PAGE_SIZE;
+            space.fault(page(), Fault::Write).unwrap();
+            space.write(page(), &[2]).unwrap();
+            pins.push(pin(&space, page(), 1));
+        }
+    }
+    assert_eq!(whole(), before);
+    assert!((0..PAGES).all(|page| byte(&children[0], base + page * PAGE_SIZE) == 1));
+    drop(children);
+    assert_eq!(
+        manager.counters().unwrap().allocated_bytes(),
+        PAGES * PAGE_SIZE
+    );
+}
+
+#[test]
+fn a_heap_that_forks_have_scattered_around_many_small_pins_still_has_a_host_address() {
+    const PAGES: u64 = 8192;
+    // The heap, the pins and the limit are each a twelfth of a real job's.
+    let (_, space, base) = process(Options::default().limit(Limit::HostMappings, 1365), PAGES);
+    space.write(base, &vec![1; 32 << 20]).unwrap();
+    let (away, len) = (Address::new(1 << 30), PAGES * PAGE_SIZE);
+    let (mut children, mut pins, mut random) =
+        (Vec::new(), Vec::new(), fastrand::Rng::with_seed(1));
+    let mut page = || base + random.u64(..PAGES) * PAGE_SIZE;
+    for _ in 0..8 {
+        let child = space.fork(()).unwrap();
+        child.remap(base, len, len, Remap::To(away)).unwrap();
+        (0..500).for_each(|_| space.write(page(), &[2]).unwrap());
+        child.remap(away, len, len, Remap::To(base)).unwrap();
+        pins.extend((0..125).map(|_| pin(&space, page(), 1)));
+        children.push(child);
+    }
+    pin(&space, base, len).host_address().unwrap();
 }
 
 #[test]

@@ -51,7 +51,11 @@ impl Segment {
 
     /// Whether it has the frames for a load, or for a store or a pin if `exclusive`.
     pub(super) fn is_ready(&self, exclusive: bool) -> bool {
-        self.frame.is_some() && !(exclusive && self.copy_on_write())
+        match self.frame {
+            Some(_) => !(exclusive && self.copy_on_write()),
+            // Other mappers must see what is stored to a file, so its zeros cannot be stood in for.
+            None => !exclusive && matches!(self.holder, Holder::Space(_)),
+        }
     }
 }
 
@@ -167,7 +171,7 @@ impl Context<'_> {
                 && let [whole] = &segments[..]
                 && matches!((whole.frame, whole.holder), (None, Holder::Space(_)))
             {
-                let _ = self.unshare(&segments, Purpose::Access);
+                let _ = self.unshare(&segments, Purpose::Optional);
             }
         }
     }
@@ -184,71 +188,99 @@ impl Context<'_> {
             return Ok(Replaced::default());
         }
         let grants = self.frames.supply(needs, purpose)?;
-        let copies = grants.iter().filter(|grant| grant.need.source.is_some());
-        let copied: u64 = copies.map(|grant| count(&grant.need.pages)).sum();
-        self.frames.ledger().counters.copied_on_write += copied;
-        Ok(self.enter_grants(grants))
+        self.enter_grants(grants, purpose)
     }
 
-    fn needs(&mut self, segments: &[Segment], exclusive: bool) -> Vec<Need> {
+    pub(super) fn needs(&mut self, segments: &[Segment], exclusive: bool) -> Vec<Need> {
         // A file's page can be mapped twice within one range, and needs one frame.
-        let mut holes: BTreeMap<FileId, (RangeSet<u64>, bool)> = BTreeMap::new();
+        let mut holes: BTreeMap<FileId, RangeSet<u64>> = BTreeMap::new();
         let mut needs = Vec::new();
         for segment in segments
             .iter()
             .filter(|segment| !segment.is_ready(exclusive))
         {
-            let Some((mapping, region)) = self.space.regions.at(segment.pages.start) else {
+            let Some((mapping, _)) = self.space.regions.at(segment.pages.start) else {
                 continue;
             };
-            let huge = self.is_huge(&region);
             match segment.holder {
                 Holder::File { window, shared } if shared || !exclusive => {
-                    let (pages, any_huge) = holes.entry(window.id).or_default();
+                    let pages = holes.entry(window.id).or_default();
                     pages.insert(window.in_file(&segment.pages));
-                    *any_huge |= huge;
                 }
                 _ => {
                     let need = Need {
                         pages: segment.pages.clone(),
                         source: segment.frame,
-                        huge,
                         ..Need::default()
                     };
-                    (self.space.plots).place(self.frames, need, &mapping, &mut needs);
+                    let mut plots = &mut self.space.plots;
+                    if need.source.is_some() && plots.is_taken(self.frames, &need.pages) {
+                        plots = &mut self.space.plots_for_copies;
+                    }
+                    plots.place(self.frames, need, &mapping, &mut needs);
                 }
             }
         }
-        for (id, (holes, huge)) in holes {
+        for (id, holes) in holes {
             for pages in holes {
-                self.file(id).need(self.frames, pages, huge, &mut needs);
+                self.file(id).need(self.frames, pages, &mut needs);
             }
         }
         needs
     }
 
-    pub(super) fn enter_grants(&mut self, grants: Vec<Grant>) -> Replaced {
-        let mut replaced = Replaced::default();
+    /// Enters the frames that an access or a pin lacked, if the guard allows it.
+    pub(super) fn enter_grants(
+        &mut self,
+        grants: Vec<Grant>,
+        purpose: Purpose,
+    ) -> Result<Replaced> {
+        self.allow_moves(&grants)?;
+        let (mut replaced, mut unshared, mut copied) = (Replaced::default(), Vec::new(), 0);
         for grant in grants {
-            if let Some(id) = grant.need.file {
-                self.file(id).enter(self.frames, &grant);
-                continue;
+            let Need {
+                file,
+                ref pages,
+                source,
+                ..
+            } = grant.need;
+            copied += source.map_or(0, |_| count(pages));
+            match file {
+                Some(id) => self.file(id).enter(self.frames, &grant),
+                None if source.is_some() && self.space.table.is_exactly(pages, source) => {
+                    unshared.push(grant);
+                }
+                None => self.move_pages(pages.clone(), grant.frame, &mut replaced),
             }
-            let (table, pages) = (&mut self.space.table, grant.need.pages);
-            replaced.old_frames.extend(table.frames(pages.clone()));
-            table.set(pages.clone(), Some(grant.frame));
-            replaced.pages.push(pages);
         }
-        replaced
+        if !unshared.is_empty() {
+            self.part_from_sharers(&unshared, purpose, &mut replaced);
+        }
+        if copied > 0 {
+            self.frames.ledger().counters.copied_on_write += copied;
+        }
+        Ok(replaced)
+    }
+
+    /// Gives `pages` the frames from `frame`, once [`allow_moves`](Self::allow_moves) has agreed.
+    pub(super) fn move_pages(&mut self, pages: Pages, frame: u64, replaced: &mut Replaced) {
+        let table = &mut self.space.table;
+        replaced.old_frames.extend(table.frames(pages.clone()));
+        table.set(pages.clone(), Some(frame));
+        replaced.pages.push(pages);
+    }
+
+    pub(super) fn stop_showing(&mut self, replaced: Replaced) {
+        for pages in replaced.pages {
+            self.space.cache.unmap(pages);
+        }
+        self.frames.release(replaced.old_frames);
     }
 
     /// Makes `segments` safe to write behind the CPU's back, or changes nothing.
     pub(super) fn unshare(&mut self, segments: &[Segment], purpose: Purpose) -> Result<()> {
         let replaced = self.back(segments, true, purpose)?;
-        for pages in replaced.pages {
-            self.space.cache.unmap(pages);
-        }
-        self.frames.release(replaced.old_frames);
+        self.stop_showing(replaced);
         Ok(())
     }
 }

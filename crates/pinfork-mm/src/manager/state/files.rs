@@ -44,18 +44,21 @@ impl File {
         lock(&self.inode)
     }
 
+    pub(in crate::manager) fn number(&self) -> u64 {
+        self.id.0
+    }
+
     pub(in crate::manager) fn len(&self) -> u64 {
         self.inode().len
     }
 
     /// Adds the need for the hole at `pages` to `needs`.
-    pub(super) fn need(&self, frames: &Frames, pages: Pages, huge: bool, needs: &mut Vec<Need>) {
+    pub(super) fn need(&self, frames: &Frames, pages: Pages, needs: &mut Vec<Need>) {
         let mut inode = self.inode();
         let all = 0..pages.end.max(inode.len.div_ceil(PAGE_SIZE));
         let need = Need {
             file: Some(self.id),
             pages,
-            huge,
             ..Need::default()
         };
         inode.plots.place(frames, need, &all, needs);
@@ -151,7 +154,7 @@ impl State {
             Vec::new(),
         );
         for (pages, _) in runs.into_iter().filter(|(_, frame)| frame.is_none()) {
-            file.need(&self.frames, pages, false, &mut needs);
+            file.need(&self.frames, pages, &mut needs);
         }
         // Unlike a store, this call can tell the guest that it failed.
         self.frames.allow_extents(needs.len())?;

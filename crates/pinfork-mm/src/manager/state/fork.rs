@@ -3,13 +3,16 @@
 //! The parent's lock is held throughout, so nothing of its can be pinned between the plan and the
 //! end. A pin that is dropped meanwhile costs a needless copy, and nothing else.
 
+use std::sync::Arc;
+
 use super::Context;
 use super::region::Region;
 use super::supply::{Grant, Need, Origin, Purpose};
 use super::table::Table;
-use crate::manager::address::{Pages, count, moved_to};
+use crate::manager::address::{Pages, count};
 use crate::manager::error::Result;
-use crate::manager::{Error, Limit, PAGE_SIZE, Protection};
+use crate::manager::sync::lock;
+use crate::manager::{PAGE_SIZE, Protection};
 
 /// A run of pinned pages this long is left writable. Shorter ones are write-protected along with
 /// their neighbours, because a host call for each gap costs more than the faults that undo it.
@@ -40,12 +43,15 @@ impl Context<'_> {
     pub(in crate::manager) fn fork(&mut self, child: &mut Context<'_>) -> Result<Cost> {
         let plan = self.plan_fork();
         let copied = plan.pinned.iter().map(|need| count(&need.pages)).sum();
-        if (self.space.fork_copy_limit).is_some_and(|limit| copied > limit / PAGE_SIZE) {
-            return Err(Error::Limit(Limit::Memory));
-        }
         self.pass_on_devices(&mut child.space.cache)?;
         let extents = plan.regions.len() + plan.shared.len();
-        let copies = self.frames.supply(plan.pinned, Purpose::Fork(extents))?;
+        let most = self.space.fork_copy_limit.unwrap_or(u64::MAX) / PAGE_SIZE;
+        let copies = (self.frames).supply(plan.pinned, Purpose::Fork { extents, most })?;
+        if let Err(refusal) = self.frames.share(&plan.shared) {
+            self.frames
+                .release(copies.iter().map(Grant::frames).collect());
+            return Err(refusal);
+        }
 
         let from = |origin| {
             let grants = copies.iter().filter(|grant| grant.origin == origin);
@@ -62,14 +68,13 @@ impl Context<'_> {
             (self.space.cache).restrict(pages, Protection::READ | Protection::EXECUTE);
         }
         child.space.memlock_limit = self.space.memlock_limit;
+        child.space.family = Arc::clone(&self.space.family);
+        lock(&self.space.family).insert(child.space.id);
         for (pages, region) in plan.regions {
             if let Some(window) = region.file {
                 child.open(&self.space.files[&window.id].0);
             }
             child.occupy(pages, region);
-        }
-        for (pages, frame) in &plan.shared {
-            self.frames.hold(moved_to(*frame, pages));
         }
         let mut extents = plan.shared;
         extents.extend((copies.into_iter()).map(|Grant { need, frame, .. }| (need.pages, frame)));

@@ -9,11 +9,13 @@ use super::gaps::Gaps;
 use super::pool::Pool;
 use super::runs::{Runs, Tally};
 use super::table::{EVERYTHING, Table};
+use crate::Identity;
 use crate::manager::address::{Pages, block_of, count, is_within, moved_to, pages_of};
+use crate::manager::budget::Budget;
 use crate::manager::error::Result;
 use crate::manager::sync::{Mutex, MutexGuard, lock};
 use crate::manager::sys::Memory;
-use crate::manager::{Counters, Limit, Options, PAGE_SIZE};
+use crate::manager::{Counters, Limit, Options};
 
 /// The host's page tables for free blocks are freed once there are this many: 256 KiB.
 const IDLE_PAGE_TABLES: u64 = 64;
@@ -25,16 +27,31 @@ const IDLE_PAGE_TABLES: u64 = 64;
 /// frame can add to either, so under its lock a frame that is its alone stays so.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Users {
-    /// The address spaces that have it as a private page, or 1 for the file that has it.
+    /// The address spaces that have it as a private page, or 1 for the file that has it. A fault
+    /// that is copying it without the lock counts as one more.
     pub(super) maps: u32,
     pub(super) pins: u32,
+}
+
+impl Users {
+    /// The greater of each count.
+    fn most(self, other: Self) -> Self {
+        Self {
+            maps: self.maps.max(other.maps),
+            pins: self.pins.max(other.pins),
+        }
+    }
 }
 
 /// Every frame, and the memory behind it.
 #[derive(Debug)]
 pub(in crate::manager) struct Frames {
     pub(super) memory: Arc<Memory>,
-    pub(super) options: Options,
+    pub(in crate::manager) options: Options,
+    /// The host's memory, unless the embedder has set the limit.
+    pub(super) budget: Option<Budget>,
+    /// What the [guard](super::guard) refutes.
+    pub(super) identity: Identity,
     pub(super) tally: Tally,
     ledger: Mutex<Ledger>,
 }
@@ -49,20 +66,25 @@ pub(super) struct Ledger {
     pub(super) reserve: Pool,
     /// What address spaces left at their exit, with their bytes still in it.
     pub(super) recycled: Pool,
-    /// The most frames that `recycled` takes.
-    pub(super) recycle_limit: u64,
     users: Runs<Users>,
     /// The numbers of blocks that became free, and may still have a page table on the host.
     emptied: Gaps,
 }
 
 impl Frames {
-    pub(super) fn new(memory: Arc<Memory>, options: Options) -> Self {
+    pub(super) fn new(
+        memory: Arc<Memory>,
+        options: Options,
+        budget: Option<Budget>,
+        identity: Identity,
+    ) -> Self {
         let mut ledger = Ledger::default();
-        ledger.free.give(0..options.get(Limit::Memory) / PAGE_SIZE);
+        ledger.free.give(memory.frames());
         Self {
             memory,
             options,
+            budget,
+            identity,
             tally: Tally::default(),
             ledger: Mutex::new(ledger),
         }
@@ -103,18 +125,39 @@ impl Frames {
         (self.ledger().users.at(frame)).is_some_and(|(_, users)| users.maps > 1)
     }
 
-    /// Adds a map to `frames`, which may be fresh from a pool.
-    pub(super) fn hold(&self, frames: Pages) {
+    pub(super) fn is_pinned(&self, frames: Pages) -> bool {
+        let ledger = self.ledger();
+        ledger.counters.pinned > 0
+            && (ledger.users.overlapping(frames)).any(|(_, users)| users.pins > 0)
+    }
+
+    /// The most maps that any of the frames from `first` has, which are as many as `pages`.
+    pub(super) fn maps(&self, first: u64, pages: &Pages) -> usize {
+        let ledger = self.ledger();
+        let runs = ledger.users.overlapping(moved_to(first, pages));
+        runs.map(|(_, users)| users.maps as usize)
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// Adds a map to `frames`, which may be fresh from a pool. Returns the most users that any has.
+    pub(super) fn hold(&self, frames: Pages) -> Users {
         let mut ledger = self.ledger();
         // A fork holds whole runs, and they are joined again when it lets go.
         if let Some(users) = ledger.users.exactly(&frames) {
             let old = *users;
             users.maps += 1;
             let new = *users;
-            return ledger.recount(count(&frames), old, new);
+            ledger.recount(count(&frames), old, new);
+            return new;
         }
         drop(ledger);
-        self.update([frames], |users| users.maps += 1);
+        let mut most = Users::default();
+        self.update([frames], |users| {
+            users.maps += 1;
+            most = most.most(*users);
+        });
+        most
     }
 
     /// Takes a map from `extents`. The platform of whoever had it must no longer show them.
@@ -128,8 +171,14 @@ impl Frames {
         self.discard(self.recycle(unused.into_iter().collect()));
     }
 
-    pub(super) fn pin(&self, table: &Table) {
-        self.update(table.frames(EVERYTHING), |users| users.pins += 1);
+    /// Adds a pin to the frames of `table`. Returns the most users that any has.
+    pub(super) fn pin(&self, table: &Table) -> Users {
+        let mut most = Users::default();
+        self.update(table.frames(EVERYTHING), |users| {
+            users.pins += 1;
+            most = most.most(*users);
+        });
+        most
     }
 
     pub(super) fn unpin(&self, extents: Vec<Pages>) {
@@ -141,7 +190,7 @@ impl Frames {
     fn update(
         &self,
         extents: impl IntoIterator<Item = Pages>,
-        change: impl Fn(&mut Users),
+        mut change: impl FnMut(&mut Users),
     ) -> RangeSet<u64> {
         let mut unused = RangeSet::new();
         for mut left in extents {

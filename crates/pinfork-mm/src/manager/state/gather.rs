@@ -1,19 +1,19 @@
 //! Moving scattered frames together before they are pinned, after which they cannot move.
 //!
 //! A pin's host address takes a host mapping for each extent. [Plots](super::plots) keep most
-//! memory in few extents, but not a heap that has been written here and there between forks.
+//! memory in few extents, and forks mostly [leave it so](super::family). This deals with the rest.
 //! Nothing here can fail a pin: what cannot move stays.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use super::Context;
-use super::backing::{Holder, Segment};
+use super::backing::{Holder, Replaced, Segment};
 use super::supply::{Need, Purpose};
 use crate::manager::Limit;
 use crate::manager::address::{
     BLOCK, Pages, block_numbers, count, in_blocks, intersection, moved_to, pages_of,
 };
-use crate::manager::sync::lock;
+use crate::manager::sync::lock_those_not_busy;
 
 /// Extents that are this long on average cost far less to map than to copy.
 const LONG_ENOUGH: u64 = BLOCK / 2;
@@ -48,7 +48,8 @@ impl Context<'_> {
     pub(super) fn gather(&mut self, pages: &Pages, extents: usize) -> bool {
         let budget = self.frames.options.get(Limit::HostMappings) / 4;
         let scattered = extents > 1 && count(pages) / (extents as u64) < LONG_ENOUGH;
-        let blocked: Vec<_> = if self.space.table.len() as u64 > budget {
+        let crowded = self.space.table.len() as u64 > budget;
+        let mut blocked: Vec<_> = if crowded {
             // Many small pins could fix these frames where a large one cannot reach them all.
             let blocks = in_blocks(pages_of(&block_numbers(pages)));
             blocks.flat_map(|block| self.line_up(block)).collect()
@@ -59,41 +60,38 @@ impl Context<'_> {
         } else {
             (in_blocks(pages.clone()).flat_map(|part| self.line_up(part))).collect()
         };
-        if blocked.len() as u64 > budget {
+        blocked.retain(|need| !intersection(&need.pages, pages).is_empty());
+        if crowded && !blocked.is_empty() {
             self.clear_relatives_from(&blocked);
             self.move_where_unused(blocked);
         }
         true
     }
 
-    /// Moves the frames of `pages` in line with those that are pinned, or else to new blocks.
-    /// Returns the moves whose goals are in use.
+    /// Moves the frames of `pages` in line with those that are pinned, or else with most of the
+    /// others if there is room, or else to new blocks. Returns the moves whose goals are in use.
     fn line_up(&mut self, pages: Pages) -> Vec<Need> {
         let segments = self.segments(pages.clone()).into_iter();
         let runs: Vec<_> = segments.filter_map(Run::of).collect();
         if runs.iter().all(|run| run.distance() == runs[0].distance()) {
             return Vec::new();
         }
-        let pinned = runs.iter().filter(|run| run.pinned);
-        let distance = pinned
-            .max_by_key(|run| count(&run.pages))
-            .map(Run::distance);
-        let Some(distance) = distance.or_else(|| self.distance_to_new_blocks(&pages)) else {
-            return Vec::new();
+        let pinned = commonest_distance(runs.iter().filter(|run| run.pinned));
+        let roomy = || {
+            let distance = commonest_distance(runs.iter())?;
+            let moves = moves_to(distance, &runs);
+            moves
+                .iter()
+                .all(|need| self.is_unused(need))
+                .then_some(distance)
         };
-        let astray = runs
-            .into_iter()
-            .filter(|run| !run.pinned && run.distance() != distance);
-        let moves = astray.filter_map(|run| {
-            Some(Need {
-                // A pinned frame can be too near the start of the memfd for its neighbours.
-                goal: Some(run.pages.start.checked_add_signed(distance.cast_signed())?),
-                source: Some(run.frame),
-                pages: run.pages,
-                ..Need::default()
-            })
-        });
-        self.move_where_unused(moves.collect())
+        match pinned
+            .or_else(roomy)
+            .or_else(|| self.distance_to_new_blocks(&pages))
+        {
+            Some(distance) => self.move_where_unused(moves_to(distance, &runs)),
+            None => Vec::new(),
+        }
     }
 
     fn distance_to_new_blocks(&self, pages: &Pages) -> Option<u64> {
@@ -105,11 +103,7 @@ impl Context<'_> {
 
     /// Makes the moves whose goals are unused, and returns the others.
     fn move_where_unused(&mut self, moves: Vec<Need>) -> Vec<Need> {
-        let (possible, blocked) = moves.into_iter().partition(|need| {
-            let ledger = self.frames.ledger();
-            goal(need)
-                .is_some_and(|goal| ledger.free.contains(&goal) || ledger.recycled.contains(&goal))
-        });
+        let (possible, blocked) = moves.into_iter().partition(|need| self.is_unused(need));
         self.move_frames(possible);
         blocked
     }
@@ -119,21 +113,29 @@ impl Context<'_> {
         for need in &moves {
             self.space.cache.unmap(need.pages.clone());
         }
-        if let Ok(grants) = self.frames.supply(moves, Purpose::Access) {
-            let replaced = self.enter_grants(grants);
+        if let Ok(grants) = self.frames.supply(moves, Purpose::Optional)
+            && self.allow_moves(&grants).is_ok()
+        {
+            let mut replaced = Replaced::default();
+            for grant in grants {
+                self.move_pages(grant.need.pages, grant.frame, &mut replaced);
+            }
             self.frames.release(replaced.old_frames);
         }
+    }
+
+    /// Whether nobody has the goal of `need`.
+    fn is_unused(&self, need: &Need) -> bool {
+        let ledger = self.frames.ledger();
+        goal(need)
+            .is_some_and(|goal| ledger.free.contains(&goal) || ledger.recycled.contains(&goal))
     }
 
     /// Moves other address spaces off the goals of `blocked`. A child has them if this one has
     /// written around its pins since the fork. One that is busy is left alone.
     fn clear_relatives_from(&self, blocked: &[Need]) {
-        let spaces: Vec<_> = lock(&self.state.spaces)
-            .iter()
-            .filter(|(id, _)| **id != self.space.id)
-            .map(|(_, space)| Arc::clone(space))
-            .collect();
-        for mut space in spaces.iter().filter_map(|space| space.try_lock().ok()) {
+        let relatives = self.relatives(|_| true);
+        for mut space in lock_those_not_busy(&relatives) {
             let mut relative = self.state.context(&mut space);
             let mut moves = Vec::new();
             for need in blocked {
@@ -156,6 +158,31 @@ impl Context<'_> {
             relative.move_frames(moves);
         }
     }
+}
+
+/// The distance from page to frame that most pages of `runs` have.
+fn commonest_distance<'a>(runs: impl Iterator<Item = &'a Run>) -> Option<u64> {
+    let mut pages_at: BTreeMap<u64, u64> = BTreeMap::new();
+    for run in runs {
+        *pages_at.entry(run.distance()).or_default() += count(&run.pages);
+    }
+    let (distance, _) = pages_at.into_iter().max_by_key(|&(_, pages)| pages)?;
+    Some(distance)
+}
+
+/// The moves that would bring the unpinned `runs` to `distance`.
+fn moves_to(distance: u64, runs: &[Run]) -> Vec<Need> {
+    let astray = (runs.iter()).filter(|run| !run.pinned && run.distance() != distance);
+    let moves = astray.filter_map(|run| {
+        Some(Need {
+            // A frame can be too near the start of the memfd for its neighbours.
+            goal: Some(run.pages.start.checked_add_signed(distance.cast_signed())?),
+            source: Some(run.frame),
+            pages: run.pages.clone(),
+            ..Need::default()
+        })
+    });
+    moves.collect()
 }
 
 fn goal(need: &Need) -> Option<Pages> {

@@ -8,7 +8,7 @@ use super::files::{File, MAX_FILE_LEN};
 use super::region::{Region, Window};
 use crate::manager::address::{BLOCK, Pages, count, whole_blocks};
 use crate::manager::error::Result;
-use crate::manager::{Address, Error, Limit, PAGE_SIZE, Placement, Protection};
+use crate::manager::{Address, Error, Limit, PAGE_SIZE, Placement, Protection, listing};
 
 pub(super) fn require_aligned(address: Address) -> Result<()> {
     if address.is_aligned() {
@@ -128,6 +128,18 @@ impl Context<'_> {
         Ok(())
     }
 
+    pub(in crate::manager) fn list_regions(&self) -> Vec<listing::Region> {
+        let regions = self.space.regions.iter();
+        regions
+            .map(|(pages, region)| region.listed(&pages))
+            .collect()
+    }
+
+    pub(in crate::manager) fn region_at(&self, address: Address) -> Option<listing::Region> {
+        let (pages, region) = self.space.regions.at(address.page())?;
+        Some(region.listed(&pages))
+    }
+
     /// The regions and holes of `pages`, for a caller that changes them as it goes.
     pub(super) fn regions(&self, pages: Pages) -> Vec<(Pages, Option<Region>)> {
         self.space.regions.walk(pages).collect()
@@ -183,6 +195,7 @@ impl Context<'_> {
         }
         self.drop_private_pages(pages.clone());
         self.space.plots.forget(&pages);
+        self.space.plots_for_copies.forget(&pages);
         for (pages, region) in self.space.regions.walk(pages.clone()) {
             if let Some(window) = region.and_then(|region| region.file)
                 && let Entry::Occupied(mut entry) = self.space.files.entry(window.id)

@@ -3,7 +3,7 @@
 //! Three rules hold throughout:
 //!
 //! - A fork, a pin or a fault plans first, gets all its frames from [`supply`], and only then
-//!   changes a table. From there on nothing can fail.
+//!   changes a table. From there on nothing can fail. The [`guard`] checks each plan at that point.
 //! - A platform stops showing a frame before its address space lets go of that frame.
 //! - Work and records grow with extents, never with pages, except for the copying itself.
 //!
@@ -11,7 +11,7 @@
 //!
 //! 1. A file's `call`.
 //! 2. An address space's. A fork also takes its new child's. Any other second one is only tried.
-//! 3. The list of address spaces, or a file's `inode`.
+//! 3. The list of address spaces, a family, or a file's `inode`.
 //! 4. The frames' ledger.
 
 mod access;
@@ -20,12 +20,15 @@ mod backing;
 mod cache;
 mod copier;
 mod devices;
+mod family;
 mod fault;
 mod files;
+mod fill;
 mod fork;
 mod frames;
 mod gaps;
 mod gather;
+mod guard;
 mod layout;
 mod max_tree;
 mod pins;
@@ -36,10 +39,11 @@ mod regions;
 mod remap;
 mod reserve;
 mod runs;
+mod streams;
 mod supply;
 mod table;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -49,16 +53,20 @@ pub(super) use devices::DeviceFile;
 pub(super) use files::File;
 pub(super) use pins::Hold;
 
+use super::address::Pages;
+use super::budget::Budget;
 use super::error::Result;
-use super::sync::{Mutex, lock};
+use super::sync::{Condvar, Mutex, lock};
 use super::sys::Memory;
 use super::{Error, Limit, Options, Platform};
+use crate::Identity;
 use cache::Cache;
-use fault::Stride;
+use family::Family;
 use frames::Frames;
 use plots::Plots;
 use region::FileId;
 use regions::Regions;
+use streams::Streams;
 use table::{EVERYTHING, Table};
 
 /// Names an address space. A child's is greater than its parent's.
@@ -86,8 +94,14 @@ pub(super) struct Space {
     /// With how many pages show each. Pages, unlike regions, never split or merge.
     files: BTreeMap<FileId, (Arc<File>, u64)>,
     plots: Plots,
+    /// For copies of pages whose own places are taken, most often by their originals.
+    plots_for_copies: Plots,
+    family: Family,
     cache: Cache,
-    stride: Stride,
+    streams: Streams,
+    /// The windows that faults are filling without the lock, and the end of each such fill.
+    filling: Vec<Pages>,
+    filled: Arc<Condvar>,
     /// Pages charged to the memlock limit. A pin takes its own back without the lock.
     charged: Arc<AtomicU64>,
     /// In bytes.
@@ -104,9 +118,14 @@ pub(super) struct Context<'a> {
 }
 
 impl State {
-    pub(super) fn new(memory: Arc<Memory>, options: Options) -> Self {
+    pub(super) fn new(
+        memory: Arc<Memory>,
+        options: Options,
+        budget: Option<Budget>,
+        identity: Identity,
+    ) -> Self {
         Self {
-            frames: Frames::new(memory, options),
+            frames: Frames::new(memory, options, budget, identity),
             spaces: Mutex::default(),
             used: Default::default(),
             next_space: AtomicU64::new(0),
@@ -146,8 +165,12 @@ impl State {
             table: Table::new(tally),
             files: BTreeMap::new(),
             plots: Plots::default(),
+            plots_for_copies: Plots::default(),
+            family: Arc::new(Mutex::new(BTreeSet::from([id]))),
             cache: Cache::new(platform, usable.clone()),
-            stride: Stride::default(),
+            streams: Streams::default(),
+            filling: Vec::new(),
+            filled: Arc::new(Condvar::new()),
             charged: Arc::default(),
             memlock_limit: None,
             fork_copy_limit: None,
@@ -185,6 +208,7 @@ impl State {
     /// Ends an address space, and drops its platform with no lock held.
     pub(super) fn remove_space(&self, id: SpaceId, space: &Mutex<Space>) {
         let closed = self.enter(space, |context| {
+            lock(&context.space.family).remove(&id);
             let cache = context.space.cache.close();
             (self.frames).release_at_exit(context.space.table.take(EVERYTHING));
             context.vacate(EVERYTHING);
@@ -208,7 +232,17 @@ impl State {
     #[cfg(test)]
     pub(super) fn books(&self) -> String {
         let spaces: Vec<_> = lock(&self.spaces).values().cloned().collect();
-        let describe = |space: &Arc<Mutex<Space>>| format!("{:?}", *lock(space));
+        let describe = |space: &Arc<Mutex<Space>>| {
+            let Space {
+                regions,
+                table,
+                files,
+                cache,
+                charged,
+                ..
+            } = &*lock(space);
+            format!("{regions:?} {table:?} {files:?} {cache:?} {charged:?}")
+        };
         let spaces: Vec<_> = spaces.iter().map(describe).collect();
         format!(
             "{spaces:?} {:?} {}",

@@ -23,8 +23,24 @@ pub(in crate::manager) struct Hold {
     charged: Arc<AtomicU64>,
 }
 
+impl Hold {
+    /// The host mappings that a view of it takes, beyond those that it was charged at the start.
+    pub(in crate::manager) fn unpaid_host_mappings(&self) -> usize {
+        self.table.len() - host_mappings(&self.table)
+    }
+}
+
+/// What the host address of a pin takes. One extent is already mapped, with all other frames.
+fn host_mappings(table: &Table) -> usize {
+    match table.len() {
+        1 => 0,
+        extents => extents,
+    }
+}
+
 impl State {
     pub(in crate::manager) fn unpin(&self, hold: &mut Hold) {
+        self.give_back(Limit::HostMappings, host_mappings(&hold.table));
         self.frames.unpin(hold.table.take(EVERYTHING));
         hold.charged.fetch_sub(hold.pages, Relaxed);
         self.give_back(Limit::Pins, 1);
@@ -47,15 +63,24 @@ impl Context<'_> {
             .ok_or(Error::invalid("the range wraps around"))?;
         self.allow_charge(count(&pages))?;
         self.state.take(Limit::Pins, 1)?;
-        let table = (self.settle(address, &pages, access))
+        let table = (self.take_frames(address, &pages, access))
             .inspect_err(|_| self.state.give_back(Limit::Pins, 1))?;
-        self.frames.pin(&table);
         self.space.charged.fetch_add(count(&pages), Relaxed);
         Ok(Hold {
             table,
             pages: count(&pages),
             charged: Arc::clone(&self.space.charged),
         })
+    }
+
+    /// Pins the frames of `pages`, if they can have a host address, and returns them.
+    fn take_frames(&mut self, address: Address, pages: &Pages, access: Access) -> Result<Table> {
+        let table = self.settle(address, pages, access)?;
+        let mappings = host_mappings(&table);
+        self.state.take(Limit::HostMappings, mappings)?;
+        (self.pin_frames(pages, &table))
+            .inspect_err(|_| self.state.give_back(Limit::HostMappings, mappings))?;
+        Ok(table)
     }
 
     fn allow_charge(&self, pages: u64) -> Result<()> {

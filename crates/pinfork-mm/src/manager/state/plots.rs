@@ -3,7 +3,7 @@
 //! Frames handed out in the order of first touch are as scattered as that order. So the first
 //! touch sets aside a plot: free blocks, as many as the mapping has. Each page then asks for its own
 //! place in the plot. A plot is only a wish. It takes no frames, and when a place turns out to be
-//! in use, as it is for a page that is being copied on write, a new plot replaces the old.
+//! in use, a new plot replaces the old.
 
 use std::fmt;
 
@@ -58,6 +58,11 @@ impl Plots {
         Some(moved_to(first, &intersection(pages, &plot)))
     }
 
+    /// Whether `pages` have a place, and it is in use.
+    pub(super) fn is_taken(&self, frames: &Frames, pages: &Pages) -> bool {
+        (self.place_of(pages)).is_some_and(|place| !frames.ledger().free.contains(&place))
+    }
+
     fn free_place(&self, frames: &Frames, pages: &Pages) -> Option<Pages> {
         (self.place_of(pages)).filter(|place| frames.ledger().free.contains(place))
     }
@@ -69,7 +74,7 @@ impl Plots {
         }
         let block = pages.start / BLOCK;
         let window = |len: u64| block - block % len..block - block % len + len;
-        let most = frames.options.get(Limit::Memory) / PAGE_SIZE / BLOCK / SHARE;
+        let most = count(&frames.memory.frames()) / BLOCK / SHARE;
         // The neighbours that have other plots keep them.
         let alike = block_numbers(&self.0.around(pages.start));
         let mut wanted = intersection(&alike, &block_numbers(mapping));
@@ -113,13 +118,15 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
+    use crate::Identity;
     use crate::manager::Options;
     use crate::manager::sys::Memory;
 
     #[test]
     fn a_need_for_more_than_all_memory_is_not_cut_into_parts() {
         let options = Options::default().limit(Limit::Memory, 2 * BLOCK * PAGE_SIZE);
-        let frames = Frames::new(Arc::new(Memory::new(2 * BLOCK).unwrap()), options);
+        let memory = Arc::new(Memory::new(2 * BLOCK).unwrap());
+        let frames = Frames::new(memory, options, None, Identity::unique());
         let (pages, mut needs) = (0..1000 * BLOCK, Vec::new());
         let need = Need {
             pages: pages.clone(),

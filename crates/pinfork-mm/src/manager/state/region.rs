@@ -1,7 +1,7 @@
 //! One mapping of an address space: Linux's `vm_area_struct`.
 
-use crate::manager::Protection;
-use crate::manager::address::{Pages, moved_to};
+use crate::manager::address::{Pages, addresses, moved_to};
+use crate::manager::{PAGE_SIZE, Protection, listing};
 
 /// Names a file, or one mapping of a driver's. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,6 +31,18 @@ impl Region {
             dont_fork: false,
             wipe_on_fork: false,
             huge: false,
+        }
+    }
+
+    /// As the embedder sees it, if it lies at `pages`.
+    pub(super) fn listed(self, pages: &Pages) -> listing::Region {
+        let in_file = |window: Window| (window.id.0, window.page(pages.start) * PAGE_SIZE);
+        listing::Region {
+            range: addresses(pages),
+            protection: self.protection,
+            shared: self.shared,
+            device: self.device.is_some(),
+            file: self.file.or(self.device).map(in_file),
         }
     }
 

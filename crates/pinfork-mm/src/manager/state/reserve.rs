@@ -3,20 +3,23 @@
 use std::cmp::Reverse;
 
 use super::frames::Frames;
+use crate::manager::Error;
 use crate::manager::address::{Pages, count};
+use crate::manager::budget::Urgency;
 use crate::manager::error::Result;
-use crate::manager::{Error, Limit};
 
 impl Frames {
     /// Fills or trims the reserve to `target` frames.
     pub(in crate::manager) fn set_reserve(&self, target: u64) -> Result<()> {
+        let short = target.saturating_sub(self.ledger().reserve.frames());
+        let promise = self.promise(short, Urgency::CanFail);
         let mut ledger = self.ledger();
-        let short = target.saturating_sub(ledger.reserve.frames());
-        if short > ledger.free.frames() + ledger.recycled.frames() {
-            return Err(Error::Limit(Limit::Memory));
-        }
-        let lacking = short.saturating_sub(ledger.free.frames());
-        let (recycled, mut runs) = (ledger.recycled.take(lacking), ledger.free.take(short));
+        let room = self.room(&ledger, promise.as_ref(), short, ledger.recycled.frames())?;
+        let lacking = short.saturating_sub(room);
+        let (recycled, mut runs) = (
+            ledger.recycled.take(lacking),
+            ledger.free.take(short - lacking),
+        );
         drop(ledger);
 
         let zeroed = recycled.iter().try_for_each(|run| self.memory.discard(run));
@@ -39,11 +42,12 @@ impl Frames {
         filled.map_err(Error::host("allocate the reserve"))
     }
 
-    pub(in crate::manager) fn set_recycle_limit(&self, frames: u64) {
+    /// Frees the reserve and all that was recycled.
+    pub(in crate::manager) fn trim(&self) {
         let mut ledger = self.ledger();
-        ledger.recycle_limit = frames;
-        let excess = ledger.recycled.frames().saturating_sub(frames);
-        let runs = ledger.recycled.take(excess);
+        let (reserved, recycled) = (ledger.reserve.frames(), ledger.recycled.frames());
+        let mut runs = ledger.reserve.take(reserved);
+        runs.extend(ledger.recycled.take(recycled));
         drop(ledger);
         self.discard(runs);
     }
@@ -53,9 +57,7 @@ impl Frames {
         runs.sort_by_key(|run| Reverse(count(run)));
         for run in &mut runs {
             let mut ledger = self.ledger();
-            let room = ledger
-                .recycle_limit
-                .saturating_sub(ledger.recycled.frames());
+            let room = (self.options.recycle_limit).saturating_sub(ledger.recycled.frames());
             if room == 0 {
                 break;
             }

@@ -4,15 +4,14 @@
 //! ledger's lock and filled without it, while nobody else can know of them.
 
 use std::collections::VecDeque;
-use std::io;
 
-use super::copier::Copier;
 use super::frames::{Frames, Ledger};
 use super::pool::Pool;
 use super::region::FileId;
 use crate::manager::address::{Pages, count, moved_to, whole_blocks};
+use crate::manager::budget::{Promise, Urgency};
 use crate::manager::error::Result;
-use crate::manager::{Error, Limit};
+use crate::manager::{Error, Limit, PAGE_SIZE};
 
 /// Pages that need frames of their own.
 #[derive(Clone, Debug, Default)]
@@ -24,8 +23,6 @@ pub(super) struct Need {
     pub(super) source: Option<u64>,
     /// The first of the frames that they should get, if those are unused.
     pub(super) goal: Option<u64>,
-    /// Whether whole blocks of zeros should be huge pages on the host.
-    pub(super) huge: bool,
 }
 
 impl Need {
@@ -48,7 +45,7 @@ pub(super) enum Origin {
 }
 
 /// A need, or part of one, with the first of its frames. They have one map, to be entered in a table.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Grant {
     pub(super) need: Need,
     pub(super) frame: u64,
@@ -60,94 +57,132 @@ impl Grant {
         moved_to(self.frame, &self.need.pages)
     }
 
-    fn source(&self) -> Option<Pages> {
+    pub(super) fn source(&self) -> Option<Pages> {
         Some(moved_to(self.need.source?, &self.need.pages))
+    }
+
+    /// Gives up its first `len` pages, and returns the grant of them.
+    pub(super) fn split_off_front(&mut self, len: u64) -> Self {
+        let need = self.need.split_off_front(len);
+        let front = Self { need, ..*self };
+        self.frame += len;
+        front
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// The host may allocate the frames when they are first touched. The limit on extents does not
-    /// apply, because a guest cannot be told that a store failed.
+    /// A load or a store. The limit on extents does not apply, since a guest cannot be told of it.
     Access,
-    /// The host must allocate them now. The pin records this many extents besides.
+    /// As `Access`, but the guest can do without: these are ahead of it, or only better placed.
+    Optional,
+    /// The pin records this many extents besides.
     Pin(usize),
-    /// The sources are pinned, and the reserve is for this. The child has this many extents besides.
-    Fork(usize),
+    /// The sources are pinned, and the reserve is for this.
+    Fork {
+        /// The child's, besides those of the copies.
+        extents: usize,
+        /// The most frames that it may take.
+        most: u64,
+    },
+}
+
+/// Frames that have left their pools, and must be given to [`Frames::fill`].
+#[must_use]
+pub(super) struct Order<'a> {
+    grants: Vec<Grant>,
+    purpose: Purpose,
+    _promise: Option<Promise<'a>>,
+}
+
+impl Order<'_> {
+    /// The frames that it copies.
+    pub(super) fn sources(&self) -> Vec<Pages> {
+        self.grants.iter().filter_map(Grant::source).collect()
+    }
 }
 
 impl Frames {
     /// Meets every need.
     pub(super) fn supply(&self, needs: Vec<Need>, purpose: Purpose) -> Result<Vec<Grant>> {
-        let grants = self.ledger().take(needs, purpose)?;
-        let allowed = self.allow_extents(match purpose {
-            Purpose::Access => 0,
+        self.fill(self.order(needs, purpose)?)
+    }
+
+    /// Takes frames for every need. This is quick.
+    pub(super) fn order(&self, needs: Vec<Need>, purpose: Purpose) -> Result<Order<'_>> {
+        let urgency = match purpose {
+            Purpose::Access => Urgency::MustNotFail,
+            _ => Urgency::CanFail,
+        };
+        let wanted = total(&needs);
+        let promise = self.promise(wanted, urgency);
+        let mut ledger = self.ledger();
+        let idle = ledger.reserve.frames() + ledger.recycled.frames();
+        let tight = self.room(&ledger, promise.as_ref(), wanted, idle)? < wanted;
+        let origins = match purpose {
+            Purpose::Fork { .. } => [Origin::Reserve, Origin::Recycled, Origin::Free],
+            _ if tight => [Origin::Recycled, Origin::Reserve, Origin::Free],
+            _ => [Origin::Free, Origin::Recycled, Origin::Reserve],
+        };
+        Ok(Order {
+            grants: ledger.take(needs, origins, tight),
+            purpose,
+            _promise: promise,
+        })
+    }
+
+    pub(super) fn promise(&self, wanted: u64, urgency: Urgency) -> Option<Promise<'_>> {
+        let budget = self.budget.as_ref().filter(|_| wanted > 0)?;
+        Some(budget.promise(wanted, urgency))
+    }
+
+    /// How many free frames may be taken. It fails unless those and `idle` others make `wanted`.
+    pub(super) fn room(
+        &self,
+        ledger: &Ledger,
+        promise: Option<&Promise<'_>>,
+        wanted: u64,
+        idle: u64,
+    ) -> Result<u64> {
+        let taken = count(&self.memory.frames()) - ledger.free.frames();
+        let within_limit = (self.options.get(Limit::Memory) / PAGE_SIZE).saturating_sub(taken);
+        let room = within_limit.min(promise.map_or(u64::MAX, |promise| promise.frames));
+        match promise {
+            _ if room + idle >= wanted => Ok(room),
+            Some(_) => Err(Error::HostMemory),
+            None => Err(Error::Limit(Limit::Memory)),
+        }
+    }
+
+    /// Fills the frames of `order`, or else puts them back. This is slow, and needs no lock.
+    pub(super) fn fill(&self, order: Order<'_>) -> Result<Vec<Grant>> {
+        let (grants, purpose) = (order.grants, order.purpose);
+        let allowed = match purpose {
+            Purpose::Access | Purpose::Optional => Ok(()),
             // A grant can cut an extent in two, and the pin records it once more.
-            Purpose::Pin(others) => 3 * grants.len() + others,
-            Purpose::Fork(others) => grants.len() + others,
-        });
-        let runs = runs(&grants);
+            Purpose::Pin(others) => self.allow_extents(3 * grants.len() + others),
+            // Only now, so that the experiment's fork fails as one does that the host refuses.
+            Purpose::Fork { most, .. } if total(grants.iter().map(|grant| &grant.need)) > most => {
+                Err(Error::Limit(Limit::Memory))
+            }
+            Purpose::Fork { extents, .. } => self.allow_extents(grants.len() + extents),
+        };
         let filled = allowed.and_then(|()| {
-            (self.fill(&grants, &runs, purpose)).map_err(Error::host("allocate and fill frames"))
+            (self.fill_grants(&grants, purpose)).map_err(Error::host("allocate and fill frames"))
         });
-        for (frames, origin) in runs {
+        for (frames, origin) in runs(&grants) {
             match (&filled, origin) {
-                (Ok(()), _) => self.hold(frames),
+                (Ok(()), _) => _ = self.hold(frames),
                 (Err(_), Origin::Free) => self.discard([frames]),
                 (Err(_), _) => _ = self.ledger().pool(origin).give(frames),
             }
         }
         filled.map(|()| grants)
     }
-
-    /// On an error the reserve's frames are still zeros.
-    fn fill(&self, grants: &[Grant], runs: &[(Pages, Origin)], purpose: Purpose) -> io::Result<()> {
-        let memory = &*self.memory;
-        let (pin, fork) = (
-            matches!(purpose, Purpose::Pin(_)),
-            matches!(purpose, Purpose::Fork(_)),
-        );
-        for (frames, _) in runs.iter().filter(|run| run.1 == Origin::Recycled) {
-            match fork {
-                // Their last user may never have touched them.
-                true => memory.fault_in_for_writing(frames)?,
-                // Only a fork is sure to overwrite every byte.
-                false => memory.discard(frames)?,
-            }
-        }
-        let is_allocated = |grant: &&Grant| match grant.origin {
-            Origin::Free => false,
-            Origin::Reserve => true,
-            Origin::Recycled => fork,
-        };
-        let mut copier = Copier::new(memory);
-        for grant in grants.iter().filter(|grant| !is_allocated(grant)) {
-            match grant.source() {
-                // Much registered memory has never been written, and a hole is a copy of that.
-                Some(source) if fork => (source.zip(grant.frames()))
-                    .filter(|&(from, _)| !memory.is_zero(from))
-                    .try_for_each(|(from, to)| copier.add(from..from + 1, to))?,
-                Some(source) => copier.add(source, grant.frame)?,
-                None if pin => {
-                    memory.fault_in_huge(&grant.frames());
-                    memory.fault_in(&grant.frames())?;
-                }
-                None if grant.need.huge => _ = memory.fault_in_huge(&grant.frames()),
-                None => {}
-            }
-        }
-        copier.flush()?;
-        for grant in grants.iter().filter(is_allocated) {
-            if let Some(source) = grant.source() {
-                memory.copy(&source, grant.frame);
-            }
-        }
-        Ok(())
-    }
 }
 
 /// The frames of `grants`, with neighbours joined.
-fn runs(grants: &[Grant]) -> Vec<(Pages, Origin)> {
+pub(super) fn runs(grants: &[Grant]) -> Vec<(Pages, Origin)> {
     let mut runs: Vec<(Pages, Origin)> = Vec::new();
     for grant in grants {
         match runs.last_mut() {
@@ -173,13 +208,12 @@ impl Ledger {
         }
     }
 
-    fn take(&mut self, needs: Vec<Need>, purpose: Purpose) -> Result<Vec<Grant>> {
-        if total(&needs) > self.free.frames() + self.reserve.frames() + self.recycled.frames() {
-            return Err(Error::Limit(Limit::Memory));
-        }
+    /// Meets `needs`, for which there are enough frames, from `origins` in turn. If memory is
+    /// `tight`, no goal is worth a free frame while there are idle ones.
+    fn take(&mut self, needs: Vec<Need>, origins: [Origin; 3], tight: bool) -> Vec<Grant> {
         let (mut grants, mut left) = (Vec::with_capacity(needs.len()), VecDeque::new());
         for need in needs {
-            let met = need.goal.and_then(|frame| {
+            let met = need.goal.filter(|_| !tight).and_then(|frame| {
                 let goal = moved_to(frame, &need.pages);
                 let mut pools = [Origin::Free, Origin::Recycled].into_iter();
                 Some(frame).zip(pools.find(|&origin| self.pool(origin).take_exactly(&goal)))
@@ -193,10 +227,6 @@ impl Ledger {
                 None => left.push_back(need),
             }
         }
-        let origins = match purpose {
-            Purpose::Fork(_) => [Origin::Reserve, Origin::Recycled, Origin::Free],
-            _ => [Origin::Free, Origin::Recycled, Origin::Reserve],
-        };
         for origin in origins {
             let pool = self.pool(origin);
             if left.is_empty() || pool.frames() == 0 {
@@ -213,7 +243,7 @@ impl Ledger {
             left.append(&mut blocks);
             deal(pool.take(total(&left)), origin, &mut left, &mut grants);
         }
-        Ok(grants)
+        grants
     }
 }
 

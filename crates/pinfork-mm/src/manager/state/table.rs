@@ -38,6 +38,16 @@ impl Table {
         (self.0.at(page)).map(|(_, distance)| page.wrapping_add(distance))
     }
 
+    /// The whole extent or hole that holds `page`.
+    pub(super) fn around(&self, page: u64) -> Pages {
+        self.0.around(page)
+    }
+
+    /// Whether `pages` have the frames from `frame`, or are all a hole if that is `None`.
+    pub(super) fn is_exactly(&self, pages: &Pages, frame: Option<u64>) -> bool {
+        self.walk(pages.clone()).next() == Some((pages.clone(), frame))
+    }
+
     /// Walks all of `pages`, with the first frame of each extent, and `None` for each hole.
     pub(super) fn walk(&self, pages: Pages) -> impl Iterator<Item = (Pages, Option<u64>)> {
         self.0.walk(pages).map(|(run, distance)| {

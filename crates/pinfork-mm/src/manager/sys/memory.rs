@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -15,7 +15,7 @@ use rustix::process::{Resource, getrlimit};
 use super::{bytes, copy, size};
 use crate::host::Owner;
 use crate::manager::PAGE_SIZE;
-use crate::manager::address::{BLOCK, Pages, count, in_blocks, moved_to, whole_blocks};
+use crate::manager::address::{BLOCK, Pages, block_of, count, in_blocks, moved_to, whole_blocks};
 use crate::sys::Mapping;
 
 /// From Linux 6.1. rustix lacks it, and so does the `libc` crate for musl.
@@ -33,6 +33,10 @@ const HUGE_PAUSE: u32 = 16;
 pub(in crate::manager) struct Memory {
     file: File,
     direct: Mapping,
+    frames: u64,
+    /// Whether the host makes a huge page of any first touch of a block, as it does with
+    /// `transparent_hugepage/shmem_enabled` at `always`, unless the mapping is advised against it.
+    always_huge: bool,
     owner: Owner,
     huge_pause: AtomicU32,
 }
@@ -42,14 +46,37 @@ impl Memory {
         if rustix::param::page_size() != size(1) {
             return Err(io::Error::other("this host's pages are not 4 KiB"));
         }
+        let len = frames.next_multiple_of(BLOCK) + BLOCK;
+        let file = sealed_memfd(len.saturating_mul(PAGE_SIZE))?;
+        let room = Mapping::reserve(size(frames + BLOCK)).map_err(blame_rlimit_as)?;
         let memory = Self {
-            file: sealed_memfd(frames * PAGE_SIZE)?,
-            direct: Mapping::reserve(size(frames + BLOCK))?.aligned(size(BLOCK), size(frames)),
+            always_huge: file.metadata()?.blksize() > PAGE_SIZE,
+            file,
+            direct: room.aligned(size(BLOCK), size(frames)),
+            frames,
             owner: Owner::new(),
             huge_pause: AtomicU32::new(0),
         };
         memory.map_afresh(&(0..frames))?;
         Ok(memory)
+    }
+
+    /// The most frames that this process's limits allow, with half of its addresses left over.
+    pub(in crate::manager) fn frames_within_rlimits() -> u64 {
+        let pages = |resource| getrlimit(resource).current.unwrap_or(u64::MAX) / PAGE_SIZE;
+        let most = (pages(Resource::As) / 2).min(pages(Resource::Fsize).saturating_sub(2 * BLOCK));
+        // With less than one, `new` says which limit is in the way.
+        most.max(1)
+    }
+
+    /// The frames that can be given out.
+    pub(in crate::manager) fn frames(&self) -> Pages {
+        0..self.frames
+    }
+
+    /// A block past those, which nobody writes. Platforms show it where there is no frame to read.
+    pub(in crate::manager) fn zeros(&self) -> Pages {
+        block_of(self.frames.next_multiple_of(BLOCK))
     }
 
     /// Maps `frames` here, which also frees the host's page tables for the whole blocks among them.
@@ -60,6 +87,9 @@ impl Memory {
         direct.advise_part(bytes(frames), Advice::LinuxDontFork)?;
         // A core dump would read, and so allocate, every hole.
         let _ = direct.advise_part(bytes(frames), Advice::LinuxDontDump);
+        if self.always_huge {
+            direct.advise_part(bytes(frames), Advice::LinuxNoHugepage)?;
+        }
         Ok(())
     }
 
@@ -141,6 +171,9 @@ impl Memory {
     fn collapse(&self, blocks: &Pages) -> io::Result<()> {
         #[cfg(test)]
         crate::manager::tests::host_allocation()?;
+        if self.always_huge {
+            return self.fallocate(FallocateFlags::empty(), blocks);
+        }
         // Linux does not collapse a block that has no page at all.
         for block in in_blocks(blocks.clone()) {
             self.fallocate(FallocateFlags::empty(), &(block.start..block.start + 1))?;
@@ -196,9 +229,13 @@ impl Memory {
     /// mapping would do. rustix's takes slices of plain bytes, which frames must never be.
     pub(in crate::manager) fn write_from<'a>(
         &self,
-        sources: impl Iterator<Item = &'a Pages>,
+        sources: impl Iterator<Item = &'a Pages> + Clone,
         first: u64,
     ) -> io::Result<()> {
+        if self.always_huge {
+            // A write to a hole would take a whole huge page.
+            self.fault_in(&(first..first + sources.clone().map(count).sum::<u64>()))?;
+        }
         let buffer = |frames| {
             let part = self.direct.part(bytes(frames));
             libc::iovec {
@@ -250,6 +287,20 @@ fn advance(mut buffers: &mut [libc::iovec], mut done: usize) -> &mut [libc::iove
         buffers = &mut buffers[1..];
     }
     buffers
+}
+
+/// Linux says only that it cannot allocate memory.
+fn blame_rlimit_as(error: io::Error) -> io::Error {
+    match getrlimit(Resource::As).current {
+        Some(limit) if error.kind() == io::ErrorKind::OutOfMemory => io::Error::new(
+            error.kind(),
+            format!(
+                "it does not fit in RLIMIT_AS, which is {} MiB; lower Limit::Memory, or raise ulimit -v",
+                limit >> 20
+            ),
+        ),
+        _ => error,
+    }
 }
 
 /// A memfd whose size nobody can change, since platforms pass it on to less trusted processes.

@@ -30,6 +30,8 @@ impl View {
             mapping.overlay(bytes(&pages), memory.file(), frame * PAGE_SIZE)?;
         }
         mapping.advise(Advice::LinuxDontFork)?;
+        // Only a head start for the driver, which would otherwise take a fault for each page.
+        let _ = mapping.advise(Advice::LinuxPopulateRead);
         Ok(Self {
             mapping,
             memory: Arc::clone(memory),

@@ -74,7 +74,6 @@ impl World {
         space.advise(page(0), 4 * len, Advice::HugePage)?;
         space.write(page(0), &vec![7; usize::try_from(3 * len).unwrap()])?;
         let mut pins = vec![space.pin(page(BLOCK + 3), 40 * PAGE_SIZE, Access::ReadWrite)?];
-        manager.recycle(20 * PAGE_SIZE)?;
         let sibling = process.fork()?;
         pins.push(space.pin(page(0), len, Access::ReadWrite)?);
         drop(process.fork()?);
@@ -106,11 +105,25 @@ fn pinned_bytes(pin: &Pin) -> Vec<u8> {
     bytes
 }
 
-/// Makes a world, and says by how many pages to raise the limit on memory each time.
-type Setting = (fn(&Manager) -> Result<World>, u64);
+#[derive(Clone, Copy)]
+struct Setting {
+    new_world: fn(&Manager) -> Result<World>,
+    /// The pages by which the limit on memory is raised each time.
+    step: u64,
+    /// The most pages that are recycled.
+    recycled: u64,
+}
 
-const SMALL: Setting = (World::new, 1);
-const HUGE: Setting = (World::huge, BLOCK / 2);
+const SMALL: Setting = Setting {
+    new_world: World::new,
+    step: 1,
+    recycled: 0,
+};
+const HUGE: Setting = Setting {
+    new_world: World::huge,
+    step: BLOCK / 2,
+    recycled: 20,
+};
 
 /// Returns the bytes that the child or the device sees.
 type Operation = fn(&World) -> Result<Vec<u8>>;
@@ -119,6 +132,13 @@ const FORK: Operation = |world| Ok(world.bytes_of(&world.process.fork()?));
 const PIN: Operation = |world| {
     let pin = (world.process.space).pin(page(0), world.pages * PAGE_SIZE, Access::ReadOnly)?;
     Ok(pinned_bytes(&pin))
+};
+
+/// Stores the byte that is there to a copy-on-write huge frame and to an untouched one.
+const FAULT: Operation = |world| {
+    world.process.store(page(2 * BLOCK), &[7])?;
+    world.process.store(page(3 * BLOCK), &[0])?;
+    Ok(world.bytes_of(&world.process))
 };
 
 enum Attempt {
@@ -132,10 +152,14 @@ enum Attempt {
 fn attempt(
     options: Options,
     host_allocations: Option<u32>,
-    (new_world, _): Setting,
+    Setting {
+        new_world,
+        recycled,
+        ..
+    }: Setting,
     operation: Operation,
 ) -> Attempt {
-    let manager = Manager::new(options).unwrap();
+    let manager = Manager::new(options.recycle(recycled * PAGE_SIZE)).unwrap();
     let attempt = new_world(&manager).map_or(Attempt::NoWorld, |world| {
         // These include what each platform shows.
         let books = || manager.shared().state().unwrap().books();
@@ -169,7 +193,7 @@ fn sweep(setting: Setting, operation: Operation, limit: Option<Limit>, at_least:
         let mut refusals = 0;
         for allowed in 0..1000 {
             let unit = match limit {
-                Some(Limit::Memory) => setting.1 * PAGE_SIZE,
+                Some(Limit::Memory) => setting.step * PAGE_SIZE,
                 _ => 1,
             };
             let (options, allocations) = match limit {
@@ -236,6 +260,11 @@ fn pin_past_the_last_one_changes_nothing() {
 fn pin_whose_pages_the_host_refuses_changes_nothing() {
     sweep(SMALL, PIN, None, 6);
     sweep(HUGE, PIN, None, 3);
+}
+
+#[test]
+fn fault_whose_window_the_host_refuses_gets_its_page() {
+    sweep(HUGE, FAULT, None, 3);
 }
 
 #[test]

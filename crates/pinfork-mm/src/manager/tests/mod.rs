@@ -40,8 +40,7 @@ fn config() -> shuttle::Config {
 /// With every other handle dropped, neither the books nor the host have a frame in use.
 #[track_caller]
 fn assert_nothing_leaked(manager: &Manager) {
-    manager.reserve(0).unwrap();
-    manager.recycle(0).unwrap();
+    manager.trim().unwrap();
     let counters = manager.counters().unwrap();
     assert_eq!(
         (

@@ -14,7 +14,7 @@ use super::{assert_nothing_leaked, config, page};
 use crate::Access;
 use crate::manager::address::BLOCK;
 use crate::manager::{
-    Address, Advice, Limit, Manager, Mapping, Options, PAGE_SIZE, Pin, Placement, Protection,
+    Address, Advice, Limit, Manager, Mapping, Options, PAGE_SIZE, Pin, Placement, Protection, Remap,
 };
 
 /// For each of two schedulers.
@@ -24,7 +24,11 @@ fn explore(options: &Options, race: fn(&Manager)) {
     explore_some(SCHEDULES, options, race);
 }
 
-fn explore_some(schedules: usize, options: &Options, race: fn(&Manager)) {
+fn explore_some(
+    schedules: usize,
+    options: &Options,
+    race: impl Fn(&Manager) + Clone + Send + Sync + 'static,
+) {
     let options = options.clone();
     let body = move || {
         let manager = Manager::new(options.clone()).unwrap();
@@ -127,8 +131,7 @@ fn the_same_schedules_catch_plain_copy_on_write() {
 
 #[test]
 fn unpin_exit_and_refill_race_with_fork() {
-    explore(&Options::default(), |manager| {
-        manager.recycle(4 * PAGE_SIZE).unwrap();
+    explore(&Options::default().recycle(4 * PAGE_SIZE), |manager| {
         let parent = process(manager, Mapping::Private);
         let (elder, pin) = (parent.fork().unwrap(), pin_first_page(&parent));
         let manager = manager.clone();
@@ -176,8 +179,7 @@ fn store_never_lands_in_a_frame_that_was_freed_under_it() {
 
 #[test]
 fn relatives_that_fork_store_and_exit_at_once_see_only_their_own_bytes() {
-    explore(&Options::default(), |manager| {
-        manager.recycle(32 * PAGE_SIZE).unwrap();
+    explore(&Options::default().recycle(32 * PAGE_SIZE), |manager| {
         let parent = process(manager, Mapping::Private);
         let live = |process: Arc<Process>, byte: u8| {
             thread::spawn(move || {
@@ -242,7 +244,11 @@ fn no_store_is_lost_while_frames_are_gathered_and_a_child_makes_way() {
             let parent = process(manager, Mapping::Private);
             let _first = pin_first_page(&parent);
             let child = Arc::new(parent.fork().unwrap());
-            parent.store(page(1), &[2]).unwrap();
+            // The parent moves, as it does when a child has remapped the page.
+            let (here, away) = (page(1), page(2 * BLOCK));
+            (child.space.remap(here, 1, 1, Remap::To(away))).unwrap();
+            parent.store(here, &[2]).unwrap();
+            (child.space.remap(away, 1, 1, Remap::To(here))).unwrap();
             let count_up = |process: &Process| {
                 for byte in 3..6 {
                     process.store(page(1), &[byte]).unwrap();
@@ -250,15 +256,105 @@ fn no_store_is_lost_while_frames_are_gathered_and_a_child_makes_way() {
                 }
             };
             let storing = [spawn(&parent, count_up), spawn(&child, count_up)];
-            let both = parent
-                .space
-                .pin(page(0), 2 * PAGE_SIZE, Access::ReadWrite)
-                .unwrap();
+            let both = (parent.space).pin(page(0), 2 * PAGE_SIZE, Access::ReadWrite);
             storing
                 .into_iter()
                 .for_each(|thread| thread.join().unwrap());
-            both.write(PAGE_SIZE, &[9]).unwrap();
+            // A child that was busy has kept its place, and the pin was refused.
+            let both =
+                both.or_else(|_| parent.space.pin(page(0), 2 * PAGE_SIZE, Access::ReadWrite));
+            both.unwrap().write(PAGE_SIZE, &[9]).unwrap();
             assert_eq!([load(&parent, page(1)), load(&child, page(1))], [9, 5]);
         },
     );
+}
+
+/// A process with one huge frame's worth of memory, whose faults are filled without the lock.
+fn huge_process(manager: &Manager, mapping: Mapping<'_>) -> Arc<Process> {
+    let (process, len) = (Process::new(manager).unwrap(), BLOCK * PAGE_SIZE);
+    let (placement, protection) = (Placement::Fixed(page(0)), Protection::READ_WRITE);
+    process
+        .space
+        .map(placement, len, protection, mapping)
+        .unwrap();
+    process
+        .space
+        .advise(page(0), len, Advice::HugePage)
+        .unwrap();
+    Arc::new(process)
+}
+
+#[test]
+fn threads_that_fault_in_one_window_fill_it_once() {
+    explore_some(SCHEDULES / 10, &Options::default(), |manager| {
+        let process = huge_process(manager, Mapping::Private);
+        let other = spawn(&process, |process| process.store(page(1), &[2]).unwrap());
+        process.store(page(0), &[3]).unwrap();
+        other.join().unwrap();
+        assert_eq!([load(&process, page(0)), load(&process, page(1))], [3, 2]);
+        assert_eq!(manager.counters().unwrap().allocated, BLOCK);
+    });
+}
+
+#[test]
+fn a_window_that_is_filled_late_never_replaces_what_came_meanwhile() {
+    let race = |manager: &Manager, mapping| {
+        let process = huge_process(manager, mapping);
+        let faulting = spawn(&process, |process| process.store(page(0), &[2]).unwrap());
+        let replacing = spawn(&process, |process| {
+            let (placement, protection) = (Placement::Fixed(page(9)), Protection::READ_WRITE);
+            (process.space.map(placement, 1, protection, Mapping::Shared)).unwrap();
+            process.fork().unwrap().store(page(9), &[9]).unwrap();
+        });
+        let pin = process.space.pin(page(1), 1, Access::ReadWrite).unwrap();
+        pin.write(0, &[3]).unwrap();
+        faulting.join().unwrap();
+        replacing.join().unwrap();
+        assert_eq!(
+            [0, 1, 9].map(|number| load(&process, page(number))),
+            [2, 3, 9]
+        );
+    };
+    explore_some(SCHEDULES / 10, &Options::default(), move |manager| {
+        race(manager, Mapping::Private)
+    });
+    explore_some(SCHEDULES / 10, &Options::default(), move |manager| {
+        race(manager, Mapping::Shared)
+    });
+}
+
+#[test]
+fn a_copy_made_without_the_lock_loses_no_store_when_the_other_sharer_exits() {
+    explore_some(SCHEDULES / 5, &Options::default(), |manager| {
+        let parent = huge_process(manager, Mapping::Private);
+        parent.store(page(0), &[1]).unwrap();
+        let child = Arc::new(parent.fork().unwrap());
+        let faulting = spawn(&child, |child| child.store(page(1), &[2]).unwrap());
+        drop(parent);
+        child.space.write(page(0), &vec![3; 4096]).unwrap();
+        child.space.write(page(2), &vec![4; 510 << 12]).unwrap();
+        faulting.join().unwrap();
+        assert_eq!(
+            [0, 1, 2].map(|number| load(&child, page(number))),
+            [3, 2, 4]
+        );
+    });
+}
+
+#[test]
+fn children_that_make_way_for_their_parent_keep_their_bytes() {
+    explore(&Options::default(), |manager| {
+        let parent = process(manager, Mapping::Private);
+        let [reader, forker] = [(); 2].map(|()| Arc::new(parent.fork().unwrap()));
+        let reading = spawn(&reader, |child| [(); 3].map(|()| load(child, page(0))));
+        let forking = spawn(&forker, |child| child.fork().unwrap());
+        parent.store(page(0), &[2]).unwrap();
+        let pin = parent.space.pin(page(1), 1, Access::ReadWrite).unwrap();
+        pin.write(0, &[3]).unwrap();
+        assert_eq!(reading.join().unwrap(), [1; 3]);
+        for relative in [&*reader, &*forker, &forking.join().unwrap()] {
+            assert_eq!([load(relative, page(0)), load(relative, page(1))], [1, 1]);
+        }
+        assert_eq!([load(&parent, page(0)), load(&parent, page(1))], [2, 3]);
+    });
 }

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pinfork_mm::manager::{
@@ -32,6 +33,7 @@ pub(crate) struct Cpu {
     /// Every so many calls fail, as the host's do at `vm.max_map_count`.
     fail_every: Option<u32>,
     calls: u32,
+    faults: Arc<AtomicU32>,
 }
 
 fn pages(range: Range<Address>) -> Range<u64> {
@@ -56,6 +58,10 @@ impl Cpu {
             parents: self.entries.clone(),
             ..Self::new(self.fail_every)
         }
+    }
+
+    pub(crate) fn faults(&self) -> u32 {
+        self.faults.load(Relaxed)
     }
 
     pub(crate) fn mapped_pages(&self) -> usize {
@@ -87,6 +93,7 @@ impl Cpu {
         };
         while !bytes.is_empty() {
             if translate(at).is_none() {
+                self.faults.fetch_add(1, Relaxed);
                 space.fault(at, fault)?;
             }
             let entry = translate(at).expect("a fault that succeeds maps its page");

@@ -14,6 +14,9 @@ use pinfork_mm::manager::{
 use super::cpu::{Cpu, queue};
 use super::op::{BASE, Hint, Kind, Op, Outcome, PAGE, Player, Prot, file_contents};
 
+/// The outcome of a pin that could have no host address, which the model cannot foresee.
+pub(crate) const TOO_SCATTERED: &str = "too scattered";
+
 /// How a `read` or a `write` reaches memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
@@ -247,8 +250,7 @@ impl Player for Machine {
 
     fn finish(self) -> Result<(), String> {
         drop((self.processes, self.pins, self.file));
-        self.manager.reserve(0).unwrap();
-        self.manager.recycle(0).unwrap();
+        self.manager.trim().unwrap();
         let (left, blocks) = (
             self.manager.counters().unwrap(),
             self.frames.metadata().unwrap().blocks(),
@@ -273,6 +275,8 @@ struct Failure(String);
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let name = match error.errno() {
+            _ if matches!(error, Error::Limit(Limit::HostMappings)) => TOO_SCATTERED,
+            _ if matches!(error, Error::Guard(_)) => panic!("{error}"),
             libc::EACCES => "EACCES",
             libc::EFAULT => "EFAULT",
             libc::EINVAL => "EINVAL",
@@ -287,10 +291,7 @@ impl From<Error> for Failure {
 
 /// A real driver would read the same.
 fn assert_same_at_host_address(pin: &Pin, offset: u64, bytes: &[u8]) {
-    let address = match pin.host_address() {
-        Err(Error::Limit(Limit::HostMappings)) => return,
-        address => address.unwrap().addr().get() as u64,
-    };
+    let address = pin.host_address().unwrap().addr().get() as u64;
     let (memory, mut found) = (File::open("/proc/self/mem").unwrap(), bytes.to_vec());
     memory.read_exact_at(&mut found, address + offset).unwrap();
     assert!(found == bytes, "the host address shows other bytes");

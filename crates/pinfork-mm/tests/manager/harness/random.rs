@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use pinfork_mm::manager::{Limit, Options};
 
-use super::machine::{Machine, Route};
+use super::machine::{Machine, Route, TOO_SCATTERED};
 use super::model::Model;
-use super::op::{Hint, Kind, Op, PAGE, Player, Prot};
+use super::op::{Hint, Kind, Op, Outcome, PAGE, Player, Prot};
 
 /// One step: what, who, first page, pages, two arguments, and the quirks below.
 pub(crate) type Code = [u8; 7];
 
-/// Three of the manager's fault chunks.
+/// Enough for a guest that runs through it to earn a window that is filled without the lock.
 const ARENA_PAGES: u8 = 48;
 const PROCESSES: u8 = 5;
 const PINS: u8 = 8;
@@ -194,7 +194,33 @@ impl Pair {
     fn play(&mut self, op: Op, route: Route) -> Result<(), String> {
         self.history.push((op, route));
         self.machine.route = route;
-        let (found, expected) = (self.machine.play(op), self.model.play(op));
+        let found = self.machine.play(op);
+        let expected = match op {
+            // It has unshared its pages all the same.
+            Op::Pin {
+                proc,
+                addr,
+                len,
+                access,
+                ..
+            } if found == Outcome::word(TOO_SCATTERED) => {
+                let pin = u32::from(PINS);
+                let pinned = self.model.play(Op::Pin {
+                    proc,
+                    pin,
+                    addr,
+                    len,
+                    access,
+                });
+                self.model.play(Op::Unpin { pin });
+                if pinned == Outcome::ok() {
+                    found.clone()
+                } else {
+                    pinned
+                }
+            }
+            _ => self.model.play(op),
+        };
         let charged = |(&id, process): (_, &super::machine::Process)| {
             (id, process.space.pinned_bytes().unwrap())
         };
@@ -280,13 +306,10 @@ pub(crate) fn compare_with_model(
         options = options.limit(Limit::HostMappings, 3);
     }
     let fails_every = has(PLATFORM_FAILS).then_some(u32::from(setup % 8) + 3);
-    let machine = Machine::new(options, Route::Cpu, fails_every);
     if has(RECYCLE) {
-        machine
-            .manager
-            .recycle(if huge { 3 * BLOCK / 2 } else { 20 * PAGE })
-            .unwrap();
+        options = options.recycle(if huge { 3 * BLOCK / 2 } else { 20 * PAGE });
     }
+    let machine = Machine::new(options, Route::Cpu, fails_every);
     let mut pair = Pair {
         machine,
         model: Model::new(),

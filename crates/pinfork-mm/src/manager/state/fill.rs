@@ -1,0 +1,102 @@
+//! Having the host allocate new frames, and copying into them.
+
+use std::io;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::copier::Copier;
+use super::frames::Frames;
+use super::supply::{Grant, Origin, Purpose, runs};
+use crate::manager::address::{BLOCK, count};
+
+/// The frames that a thread takes on at a time: 32 MiB.
+const SHARE: u64 = 16 * BLOCK;
+
+impl Frames {
+    /// On an error the reserve's frames are still zeros.
+    pub(super) fn fill_grants(&self, grants: &[Grant], purpose: Purpose) -> io::Result<()> {
+        let fork = matches!(purpose, Purpose::Fork { .. });
+        for (frames, origin) in runs(grants) {
+            match origin {
+                // Their last user may never have touched them.
+                Origin::Recycled if fork => self.memory.fault_in_for_writing(&frames)?,
+                // Only a fork is sure to overwrite every byte.
+                Origin::Recycled => self.memory.discard(&frames)?,
+                Origin::Free | Origin::Reserve => {}
+            }
+        }
+        let is_allocated = |grant: &&Grant| match grant.origin {
+            Origin::Free => false,
+            Origin::Reserve => true,
+            Origin::Recycled => fork,
+        };
+        let holes = grants.iter().filter(|grant| !is_allocated(grant));
+        self.in_shares(holes, fork, |share| self.fill_holes(share, purpose))?;
+        self.in_shares(grants.iter().filter(is_allocated), fork, |share| {
+            for grant in share {
+                if let Some(source) = grant.source() {
+                    self.memory.copy(&source, grant.frame);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn fill_holes(&self, grants: &[Grant], purpose: Purpose) -> io::Result<()> {
+        let memory = &*self.memory;
+        let mut copier = Copier::new(memory);
+        for grant in grants {
+            match (grant.source(), purpose) {
+                // Much registered memory has never been written, and a hole is a copy of that.
+                (Some(source), Purpose::Fork { .. }) => (source.zip(grant.frames()))
+                    .filter(|&(from, _)| !memory.is_zero(from))
+                    .try_for_each(|(from, to)| copier.add(from..from + 1, to))?,
+                (Some(source), _) => copier.add(source, grant.frame)?,
+                // Mapped here too, or a driver's first pin of them would take a fault for each.
+                (None, _) => {
+                    memory.fault_in_huge(&grant.frames());
+                    memory.fault_in(&grant.frames())?;
+                }
+            }
+        }
+        copier.flush()
+    }
+
+    /// Does `work` on all of `grants`, a share at a time, until it fails. A fork borrows threads.
+    fn in_shares<'a>(
+        &self,
+        grants: impl Iterator<Item = &'a Grant>,
+        fork: bool,
+        work: impl Fn(&[Grant]) -> io::Result<()> + Sync,
+    ) -> io::Result<()> {
+        let (mut parts, mut total) = (Vec::new(), 0);
+        for grant in grants {
+            total += count(&grant.need.pages);
+            let mut rest = grant.clone();
+            while !rest.need.pages.is_empty() {
+                let len = count(&rest.need.pages).min(SHARE - rest.frame % SHARE);
+                parts.push(rest.split_off_front(len));
+            }
+        }
+        let shares: Vec<_> = (parts.chunk_by(|a, b| a.frame / SHARE == b.frame / SHARE)).collect();
+        let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
+        let take_shares = || {
+            while failure.get().is_none()
+                && let Some(share) = shares.get(next.fetch_add(1, Relaxed))
+            {
+                if let Err(error) = work(share) {
+                    failure.get_or_init(|| error);
+                }
+            }
+        };
+        if let Some(lender) = &self.options.lender
+            && fork
+            && total > SHARE
+        {
+            lender.run(&take_shares);
+        }
+        // The lender may have had no thread to spare.
+        take_shares();
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+}
