@@ -2,18 +2,18 @@
  *
  *   cc trace.c $(pkg-config --cflags --libs pinfork) -o trace && ./trace rdma system
  *
- * It follows one thread, and knows neither dup nor poll.
+ * It follows one thread, knows neither dup nor poll, and delivers no signal while a call waits.
  */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <pinfork.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/uio.h>
 #include <sys/user.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -22,8 +22,11 @@
 enum { MAX_DESCRIPTORS = 1024, FAILED = 125, NO_CALL = -1 };
 
 static pid_t guest_pid;
-static struct pinfork_provider *provider;
-static struct pinfork_socket *sockets[MAX_DESCRIPTORS];
+static struct pinfork_guest *guest;
+static struct pinfork_file *files[MAX_DESCRIPTORS];
+/* The guest's registers at the start of its call, and whether the host is still to run that. */
+static struct user_regs_struct registers;
+static int is_pending;
 static char message[PINFORK_MESSAGE_SIZE];
 
 static int checked(int status) {
@@ -32,24 +35,8 @@ static int checked(int status) {
     exit(FAILED);
 }
 
-static void release(void) {
-    for (int fd = 0; fd < MAX_DESCRIPTORS; fd++) pinfork_socket_close(sockets[fd]);
-    pinfork_provider_free(provider);
-}
-
-static int read_guest(void *pid, uint64_t address, void *bytes, size_t len) {
-    struct iovec ours = {bytes, len}, theirs = {(void *)address, len};
-    return process_vm_readv(*(pid_t *)pid, &ours, 1, &theirs, 1, 0) != (ssize_t)len;
-}
-
-static int write_guest(void *pid, uint64_t address, const void *bytes, size_t len) {
-    struct iovec ours = {(void *)bytes, len}, theirs = {(void *)address, len};
-    return process_vm_writev(*(pid_t *)pid, &ours, 1, &theirs, 1, 0) != (ssize_t)len;
-}
-
 /* Runs the guest to the start or the end of a system call. If it ends instead, so do we. */
 static struct user_regs_struct next_stop(void) {
-    struct user_regs_struct registers;
     long signal = 0;
     for (int status;;) {
         ptrace(PTRACE_SYSCALL, guest_pid, 0, signal);
@@ -59,80 +46,86 @@ static struct user_regs_struct next_stop(void) {
         if (WSTOPSIG(status) == (SIGTRAP | 0x80)) break;
         signal = status >> 16 ? 0 : WSTOPSIG(status);
     }
-    ptrace(PTRACE_GETREGS, guest_pid, 0, &registers);
-    return registers;
+    struct user_regs_struct now;
+    ptrace(PTRACE_GETREGS, guest_pid, 0, &now);
+    return now;
 }
 
 /* Has the host run another call in place of the guest's, and returns the result. */
-static long substitute(struct user_regs_struct registers, long number, long first, long second) {
-    registers.orig_rax = number, registers.rdi = first, registers.rsi = second, registers.rdx = 0;
-    ptrace(PTRACE_SETREGS, guest_pid, 0, &registers);
+static long substitute(long number, long first, long second) {
+    struct user_regs_struct changed = registers;
+    changed.orig_rax = number;
+    changed.rdi = first;
+    changed.rsi = second;
+    changed.rdx = 0;
+    ptrace(PTRACE_SETREGS, guest_pid, 0, &changed);
+    is_pending = 0;
     return next_stop().rax;
 }
 
-static void finish(struct user_regs_struct registers, long result) {
+static void finish(long result) {
+    if (is_pending) substitute(NO_CALL, 0, 0);
     registers.rax = result;
     ptrace(PTRACE_SETREGS, guest_pid, 0, &registers);
 }
 
-static void open_socket(struct user_regs_struct registers, struct pinfork_call *call) {
-    struct pinfork_socket *socket;
-    checked(pinfork_socket_open(provider, call, &socket, message));
-    /* A Unix socket holds the descriptor's number. */
-    long type = SOCK_DGRAM | (call->close_on_exec ? SOCK_CLOEXEC : 0);
-    long fd = substitute(registers, socket ? SYS_socket : NO_CALL, AF_UNIX, type);
-    if (!socket) return finish(registers, call->result);
-    if (fd >= 0 && fd < MAX_DESCRIPTORS) {
-        pinfork_socket_close(sockets[fd]);
-        sockets[fd] = socket;
-    } else {
-        pinfork_socket_close(socket);
-    }
-    finish(registers, fd < MAX_DESCRIPTORS ? fd : -EMFILE);
+static void close_file(void *context, int descriptor) {
+    if ((unsigned)descriptor >= MAX_DESCRIPTORS) return;
+    pinfork_file_close(files[descriptor]);
+    files[descriptor] = NULL;
 }
 
-static void use_socket(struct user_regs_struct registers, struct pinfork_call *call) {
-    struct pinfork_guest guest = {
-        .size = sizeof guest, .pid = guest_pid, .read = read_guest, .write = write_guest, .context = &guest_pid};
-    long stand_in = NO_CALL;
-    while (checked(pinfork_socket_call(sockets[call->descriptor], call, &guest, message)) == PINFORK_WAIT) {
-        /* No other thread can send, so only time or a signal ends the wait. */
-        if (call->timeout_ns < 0) {
-            stand_in = SYS_pause;
-            break;
-        }
-        nanosleep(&(struct timespec){call->timeout_ns / 1000000000, call->timeout_ns % 1000000000}, NULL);
-        call->waited_ns = call->timeout_ns;
-    }
-    substitute(registers, stand_in, 0, 0);
-    finish(registers, call->result);
+/* A Unix socket holds the descriptor's number on the host. */
+static int install_file(void *context, struct pinfork_file *file, int close_on_exec) {
+    int descriptor = substitute(SYS_socket, AF_UNIX, SOCK_DGRAM | (close_on_exec ? SOCK_CLOEXEC : 0));
+    if (descriptor < 0) return descriptor;
+    if (descriptor >= MAX_DESCRIPTORS) return -EMFILE;
+    close_file(context, descriptor);
+    files[descriptor] = file;
+    return descriptor;
 }
 
-static void serve(struct user_regs_struct r) {
+static struct pinfork_file *find_file(void *context, int descriptor) {
+    return (unsigned)descriptor < MAX_DESCRIPTORS ? pinfork_file_dup(files[descriptor]) : NULL;
+}
+
+static void sleep_on(struct pinfork_file *file, int64_t timeout_ns) {
+    struct pollfd readiness = {checked(pinfork_file_readiness(file, message)), POLLIN};
+    struct timespec timeout = {timeout_ns / 1000000000, timeout_ns % 1000000000};
+    ppoll(&readiness, 1, timeout_ns < 0 ? NULL : &timeout, NULL);
+}
+
+static void serve_next_call(void) {
+    struct user_regs_struct r = registers = next_stop();
+    is_pending = 1;
     struct pinfork_call call = {.size = sizeof call,
                                 .arch = PINFORK_ARCH_X86_64,
                                 .number = r.orig_rax,
                                 .arguments = {r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9}};
-    int kind = checked(pinfork_decode(&call, message));
-    unsigned fd = r.rdi;
-    int is_ours = fd < MAX_DESCRIPTORS && sockets[fd];
-    if (kind == PINFORK_OPENS) return open_socket(r, &call);
-    if (kind == PINFORK_USES && is_ours) return use_socket(r, &call);
-    if (call.number == SYS_close && is_ours) {
-        pinfork_socket_close(sockets[fd]);
-        sockets[fd] = NULL;
+    struct pinfork_task task = {
+        .size = sizeof task, .pid = guest_pid, .install = install_file, .file = find_file, .close = close_file};
+    int descriptor = r.rdi, outcome;
+    while ((outcome = checked(pinfork_guest_syscall(guest, &call, &task, message))) == PINFORK_WAIT)
+        sleep_on(files[descriptor], call.timeout_ns);
+    if (outcome == PINFORK_DONE) {
+        finish(call.result);
+        return;
     }
+    if (call.number == SYS_close) close_file(NULL, descriptor);
     next_stop();
 }
 
 int main(int argc, char **argv) {
-    if (argc < 2) return fputs("usage: trace PROGRAM [ARG...]\n", stderr), FAILED;
-    struct pinfork_devices devices = {.size = sizeof devices, .source = PINFORK_DEVICES_HOST};
-    checked(pinfork_provider_new(&devices, &provider, message));
-    atexit(release);
+    if (argc < 2) {
+        fputs("usage: trace PROGRAM [ARG...]\n", stderr);
+        return FAILED;
+    }
     /* The host kernel forks this guest. */
-    if (!checked(pinfork_provider_confirm_host(provider, message)))
-        fprintf(stderr, "trace: the guest will hear COPY_ON_FORK=0: %s\n", message);
+    struct pinfork_devices devices = {.size = sizeof devices, .source = PINFORK_DEVICES_HOST};
+    struct pinfork_sandbox *sandbox;
+    checked(pinfork_sandbox_new_on_host(&devices, &sandbox, message));
+    if (!checked(pinfork_sandbox_copy_on_fork(sandbox, message)))
+        fprintf(stderr, "trace: the guest will hear COPY_ON_FORK=0, because %s\n", message);
 
     if ((guest_pid = fork()) == 0) {
         if (ptrace(PTRACE_TRACEME, 0, 0, 0) == 0) execvp(argv[1], argv + 1);
@@ -142,5 +135,6 @@ int main(int argc, char **argv) {
     int status;
     if (guest_pid < 0 || waitpid(guest_pid, &status, 0) < 0 || !WIFSTOPPED(status)) return FAILED;
     ptrace(PTRACE_SETOPTIONS, guest_pid, 0, PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACEEXEC | PTRACE_O_EXITKILL);
-    for (;;) serve(next_stop());
+    checked(pinfork_guest_spawn(sandbox, guest_pid, &guest, message));
+    for (;;) serve_next_call();
 }

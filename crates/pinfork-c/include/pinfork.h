@@ -1,15 +1,20 @@
-/* pinfork: NETLINK_RDMA for sandbox kernels. cbindgen makes this file from the crate's source.
+/* pinfork: RDMA and fork for sandbox kernels. cbindgen makes this file from the crate's source.
+ *
+ * Make one sandbox for your kernel, and get a guest from it for each address space. Give a guest's
+ * system calls to pinfork_guest_syscall. Some of its descriptors then stand for pinfork's files.
  *
  * A function that returns int fails with a negative errno. It then writes why into `message`,
- * which is null or has PINFORK_MESSAGE_SIZE bytes. What a guest does wrong is no such failure.
+ * which is null or has PINFORK_MESSAGE_SIZE bytes.
  *
- * A structure starts with its size: set that to sizeof, and whatever you do not use to zero. A
- * program then works with both older and newer libraries, unless it uses a field that they lack.
+ * A structure that you fill in starts with its size: set that to sizeof, and whatever you do not
+ * use to zero. A program then works with both older and newer libraries, unless it uses a field
+ * that they lack.
  *
- * Any threads may share a provider. A socket takes one call at a time. A callback must return,
- * and must not use the socket whose call it serves.
+ * pinfork starts no thread, and any thread may call it. Callbacks run on the thread that calls.
+ * They must return, and must not use the file whose call they serve, except to dup it.
  *
- * The build without std has no host: it imports pinfork_allocate, pinfork_free and pinfork_abort.
+ * The build without std has no host, and so no proxy. It imports the last four functions, and each
+ * of its files takes one call at a time.
  */
 
 #ifndef PINFORK_H
@@ -18,45 +23,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// A guest on x86-64.
-#define PINFORK_ARCH_X86_64 1
+// The host's devices, kept fresh. Only these can be opened.
+#define PINFORK_DEVICES_HOST 1
 
-// A guest on 64-bit Arm.
-#define PINFORK_ARCH_AARCH64 2
+// The devices of an inventory file.
+#define PINFORK_DEVICES_INVENTORY 2
 
-// The call is none of pinfork's business.
-#define PINFORK_NOT_OURS 0
-
-// The call asks for a new socket: give it to `pinfork_socket_open`.
-#define PINFORK_OPENS 1
-
-// If the call's `descriptor` is one of pinfork's sockets, give it to `pinfork_socket_call`.
-#define PINFORK_USES 2
-
-// The call is over, and has its `result`.
-#define PINFORK_DONE 0
-
-// The call blocks. Sleep until the socket is woken or `timeout_ns` has passed, set `waited_ns`,
-// and make it again. If a signal comes first, return `result`.
-#define PINFORK_WAIT 1
-
-// No call copies an address space.
-#define PINFORK_LACKS_FORK 1
-
-// No call changes the protection of pages.
-#define PINFORK_LACKS_PROTECT 2
-
-// No call moves pages to another address.
-#define PINFORK_LACKS_REMAP 4
-
-// No file can be mapped shared.
-#define PINFORK_LACKS_SHARED_FILES 8
-
-// No file can be mapped privately.
-#define PINFORK_LACKS_PRIVATE_FILES 16
-
-// Running out of memory ends the sandbox, so no fork fails for that.
-#define PINFORK_LACKS_MEMORY_LIMIT 32
+// No list, so that libibverbs looks in sysfs.
+#define PINFORK_DEVICES_UNLISTED 3
 
 // Ordinary pages.
 #define PINFORK_PAGES_BASE 0
@@ -67,67 +41,143 @@
 // Huge pages that a guest asks for by name.
 #define PINFORK_PAGES_HUGETLB 2
 
+// Any call that copies an address space.
+#define PINFORK_FEATURE_FORK (1 << 0)
+
+// `mprotect`. A request makes the pages writable if `on`, and else read-only.
+#define PINFORK_FEATURE_PROTECT (1 << 1)
+
+// `mremap`. A request moves the pages, which are of one mapping, and sets `address`.
+#define PINFORK_FEATURE_REMAP (1 << 2)
+
+// MAP_SHARED on a file. A request makes one of `contents`, maps it writable, and sets `address`.
+#define PINFORK_FEATURE_SHARED_FILES (1 << 3)
+
+// The same with MAP_PRIVATE.
+#define PINFORK_FEATURE_PRIVATE_FILES (1 << 4)
+
+// A fork that fails when memory runs out. A request leaves a fork of the space the memory for only
+// `len` pages if `on`, and else lifts that limit.
+#define PINFORK_FEATURE_MEMORY_LIMIT (1 << 5)
+
+// Whatever the experiment knows of and this header does not name. No request is made for it.
+#define PINFORK_FEATURE_OTHERS (1 << 30)
+
+// A guest on x86-64.
+#define PINFORK_ARCH_X86_64 1
+
+// A guest on 64-bit Arm.
+#define PINFORK_ARCH_AARCH64 2
+
+// The call is not about RDMA, or is one that all files take alike, such as `close`. Run it yourself.
+#define PINFORK_NOT_OURS 0
+
+// The call blocks on the file of its first argument. Sleep on `pinfork_file_readiness` for up to
+// `timeout_ns`, and make the same call again. If a signal comes first, the guest gets `result`.
+#define PINFORK_WAIT 1
+
+// The call is over, and the guest gets its `result`.
+#define PINFORK_DONE 2
+
 // The size of the buffer for a message, with its NUL. A longer message is cut.
 #define PINFORK_MESSAGE_SIZE 1024
 
-// The host's devices, kept fresh.
-#define PINFORK_DEVICES_HOST 1
+// An open NETLINK_RDMA socket, device or file of events. It counts its references.
+struct pinfork_file;
 
-// The devices of an inventory file.
-#define PINFORK_DEVICES_INVENTORY 2
+// One address space. The threads of a process share it.
+struct pinfork_guest;
 
-// No list, so that libibverbs looks in sysfs.
-#define PINFORK_DEVICES_UNLISTED 3
+// Holds the host's file behind a guest's mapping of a device.
+struct pinfork_mapping;
 
-// The kernel's side of NETLINK_RDMA in one network namespace.
-struct pinfork_provider;
+// RDMA for the guests of one kernel, in one network namespace.
+struct pinfork_sandbox;
 
-// One open socket, which all descriptors for it share.
-struct pinfork_socket;
-
-// One system call of a guest. Set the fields up to `arguments`, and give it to `pinfork_decode`.
-struct pinfork_call {
-  // Of this structure.
-  size_t size;
-  // One of `PINFORK_ARCH_*`.
-  uint32_t arch;
-  // The number of the system call.
-  uint64_t number;
-  // Its registers.
-  uint64_t arguments[6];
-  // After `PINFORK_USES`: the descriptor that it is made on.
-  int32_t descriptor;
-  // After `PINFORK_OPENS`: 1 if the new descriptor is to be closed on exec.
-  int32_t close_on_exec;
-  // What the guest gets, which is a negative errno if the call fails.
-  int64_t result;
-  // Unless it is 0, wake those who poll the socket for these events, and calls that wait on it.
-  int32_t wake;
-  // After `PINFORK_WAIT`: how long to sleep at most, or -1 for no limit.
-  int64_t timeout_ns;
-  // Before making it again: how long you slept.
-  uint64_t waited_ns;
-  // pinfork's. It needs no freeing, and may be copied.
-  uint64_t state[24];
-  // pinfork's.
-  uint64_t state_tag;
+// What the experiment asks of an address space. Each feature says which fields it uses.
+struct pinfork_request {
+  // One of `PINFORK_FEATURE_*`.
+  uint32_t feature;
+  // 1 or 0.
+  int on;
+  // Where some whole pages start.
+  uint64_t address;
+  // Their length in bytes.
+  size_t len;
+  // `len` bytes.
+  const void *contents;
 };
 
-// The process that makes a call.
-struct pinfork_guest {
+// Your memory manager: whatever forks the guests, and pins their memory.
+//
+// It is sound if it keeps two rules, which the experiment tests:
+// - A private page that is pinned is never shared. So `pin` first gives the process its own copy,
+//   even to read, and `fork` gives the child a copy at once, or fails.
+// - No page leaves a pinned frame, unless the guest itself unmaps or discards it.
+//
+// Callbacks return 0 or a negative errno. They and `context` must last until the sandbox and all
+// its guests, files and mappings have been freed.
+struct pinfork_kernel {
   // Of this structure.
   size_t size;
-  // Its process id, as it knows that.
-  uint32_t pid;
-  // Copies all `len` bytes out of its memory and returns 0, or fails. The address is unchecked.
-  int (*read)(void *context, uint64_t address, void *bytes, size_t len);
-  // The same into its memory, as its own stores would: a read-only page is a failure.
-  int (*write)(void *context, uint64_t address, const void *bytes, size_t len);
-  // For those two.
+  // For the callbacks.
   void *context;
+  // The size of each kind of `PINFORK_PAGES_*`, or 0 for one that no guest can get.
+  size_t page_sizes[3];
+  // The `PINFORK_FEATURE_*` that no guest can ever use. All others must work. A small kernel
+  // names the few that it has, as in `~(PINFORK_FEATURE_FORK | PINFORK_FEATURE_PROTECT)`.
+  uint32_t lacks;
+  // Makes an empty address space, for `pinfork_guest_spawn`.
+  int (*new_space)(void *context, size_t platform, void **space);
+  // Copies one, for `pinfork_guest_fork`. It may be null if you lack that feature.
+  int (*fork)(void *context, void *parent, size_t platform, void **child);
+  // Ends one, for `pinfork_guest_free`. Its pins may outlive it.
+  void (*exit)(void *context, void *space);
+  // Copies all `len` bytes out of it, or fails. The range is the guest's, unchecked.
+  int (*read)(void *context, void *space, uint64_t address, void *bytes, size_t len);
+  // The same into it, as its own stores would: this breaks copy-on-write, and fails on a
+  // read-only page.
+  int (*write)(void *context, void *space, uint64_t address, const void *bytes, size_t len);
+  // Pins `len` bytes, and sets `bytes` to where they are in this process, as far into a page as
+  // `address` is. This is the only pin: a real driver gets `bytes`, and the experiment reads
+  // and writes there. Until `unpin`, the guest and `bytes` must show the same, through any fork.
+  //
+  // The range may be unaligned and may overlap other pins. It is never empty, and never wraps
+  // around. Fail with -EFAULT unless the guest itself may read all of it, or write if `writable`.
+  int (*pin)(void *context, void *space, uint64_t address, size_t len, int writable, void **bytes, void **pin);
+  // Releases a pin. Any call on a device may do this, and so may closing it.
+  void (*unpin)(void *context, void *pin);
+  // For the experiment, give either the four callbacks from here or the four from `map`. These
+  // are the best, since they take your real faults and system calls.
+  //
+  // Starts `program` like any other, as a guest of `sandbox`, with blocking pipes as its standard
+  // input and output. It is the probe guest: a static Linux program of a few KiB that maps,
+  // loads, stores and forks when told to. You may keep `sandbox` until `kill` returns.
+  int (*launch)(void *context, const struct pinfork_sandbox *sandbox, const void *program, size_t len);
+  // Puts `request` on its input, and fills `reply` from its output. If one of its processes dies
+  // of a signal no reply will come, so fail then, or after a time.
+  int (*exchange)(void *context, const void *request, size_t request_len, void *reply, size_t reply_len);
+  // Finds its process that knows itself as `pid`, or returns null. The guest stays yours.
+  const struct pinfork_guest *(*guest)(void *context, uint32_t pid);
+  // Ends what is left of its processes. It follows each `launch` that succeeded.
+  void (*kill)(void *context);
+  // These four are for a kernel that cannot run a program yet. Each must go through the code that
+  // a guest's request goes through. Their spaces are made with a `platform` of 0.
+  //
+  // Maps private, anonymous, writable `pages`, at a multiple of their size.
+  int (*map)(void *context, void *space, size_t len, uint32_t pages, uint64_t *address);
+  // Loads as the CPU does.
+  int (*load)(void *context, void *space, uint64_t address, void *bytes, size_t len);
+  // Stores as the CPU does.
+  int (*store)(void *context, void *space, uint64_t address, const void *bytes, size_t len);
+  // Maps new zeros over whole pages, as MAP_FIXED does. Pins keep the old ones.
+  int (*replace)(void *context, void *space, uint64_t address, size_t len);
+  // Uses a feature that you do not lack, for the experiment. The probe guest does by itself all
+  // that a system call can. Fail if you do not know the feature. It may be null.
+  int (*request)(void *context, void *space, struct pinfork_request *request);
 };
 
-// The devices that a provider tells its guests about.
+// The devices that a sandbox's guests see.
 struct pinfork_devices {
   // Of this structure.
   size_t size;
@@ -137,133 +187,179 @@ struct pinfork_devices {
   const char *inventory;
   // How many bytes that has.
   size_t inventory_len;
-  // Optional, for `PINFORK_DEVICES_HOST`: an event has come for some socket, so wake all who wait.
-  // Any call on the provider or its sockets may call this, and it must not call pinfork.
-  void (*wake)(void *context);
-  // For `wake`, until the provider and all its sockets are gone.
-  void *context;
+  // Optional, for `PINFORK_DEVICES_HOST`: hides all but these names. A null ends the list.
+  const char *const *only;
 };
 
-// Your memory manager, as the experiment sees it.
-//
-// The verdict is only as true as these callbacks. Each must go through the code that a guest's
-// request goes through, and a device must reach the frames that its pin holds, never the page
-// tables. They return 0 or a negative errno. All fits in 48 MiB, 1,030 pins and 20 spaces.
-//
-// Those from `fork` on may be null. Guests then hear 0, unless `lacks` declares the feature.
-struct pinfork_manager {
+// What `stat` reports of a node in /dev/infiniband, or of an open file.
+struct pinfork_node {
+  // Such as "uverbs0". It is empty for a file that is no device.
+  char name[32];
+  // `st_mode`.
+  uint32_t mode;
+  // Of `st_rdev`.
+  uint32_t major;
+  // Of `st_rdev`.
+  uint32_t minor;
+};
+
+// One system call of a guest. Set the fields up to `arguments`, and the rest to zero.
+struct pinfork_call {
+  // Of this structure.
+  size_t size;
+  // One of `PINFORK_ARCH_*`.
+  uint32_t arch;
+  // The number of the system call.
+  uint64_t number;
+  // Its registers.
+  uint64_t arguments[6];
+  // What the guest gets, which is a negative errno if the call fails.
+  int64_t result;
+  // After `PINFORK_WAIT`: how long to sleep at most, or -1 for no limit.
+  int64_t timeout_ns;
+  // Without std, a file has no descriptor to sleep on. Unless this is 0, wake those who poll the
+  // call's file for these events, and the calls that wait on it.
+  int32_t wake;
+  // pinfork's, for a call that waits.
+  uint64_t state_tag;
+  // pinfork's. It needs no freeing, and may be copied.
+  uint64_t state[32];
+};
+
+// The thread that makes a call: its process id, and its table of descriptors.
+struct pinfork_task {
   // Of this structure.
   size_t size;
   // For the callbacks.
   void *context;
-  // The size of each kind of `PINFORK_PAGES_*`, or 0 for one that no guest can get.
-  size_t page_sizes[3];
-  // `PINFORK_LACKS_*` for what no guest can ever do.
-  uint32_t lacks;
-  // 1 for about 50 forks in place of thousands, if your own tests run the whole experiment.
-  uint32_t brief;
-  // Makes an empty address space.
-  int (*new_space)(void *context, void **space);
-  // Ends one, whose pins have been released.
-  int (*exit)(void *context, void *space);
-  // Maps private, anonymous, writable `pages`, at a multiple of their size.
-  int (*map)(void *context, void *space, size_t len, uint32_t pages, uint64_t *address);
-  // Loads as the CPU does.
-  int (*load)(void *context, void *space, uint64_t address, void *bytes, size_t len);
-  // Stores as the CPU does.
-  int (*store)(void *context, void *space, uint64_t address, const void *bytes, size_t len);
-  // Pins as `ibv_reg_mr` does. The range may be unaligned, and may overlap other pins.
-  int (*pin)(void *context, void *space, uint64_t address, size_t len, int writable, void **pin);
-  // Releases a pin.
-  int (*unpin)(void *context, void *pin);
-  // Reads as a device does, from `offset` bytes after the pin's first.
-  int (*device_read)(void *context, void *pin, size_t offset, void *bytes, size_t len);
-  // Writes as a device does.
-  int (*device_write)(void *context, void *pin, size_t offset, const void *bytes, size_t len);
-  // Forks a space.
-  int (*fork)(void *context, void *parent, void **child);
-  // Maps new zeros over whole pages, as MAP_FIXED does. A kernel with a fork must have it.
-  int (*replace)(void *context, void *space, uint64_t address, size_t len);
-  // Makes whole pages read-only or writable, as `mprotect` does.
-  int (*protect)(void *context, void *space, uint64_t address, size_t len, int writable);
-  // Moves whole pages of one mapping elsewhere, as `mremap` does.
-  int (*remap)(void *context, void *space, uint64_t address, size_t len, uint64_t *moved_to);
-  // Makes a file of whole pages of `contents`, and maps it writable.
-  int (*map_file)(void *context,
-                  void *space,
-                  const void *contents,
-                  size_t len,
-                  int shared,
-                  uint64_t *address);
-  // Leaves a fork of `space` the memory for only so many pages. SIZE_MAX lifts that.
-  int (*limit_memory)(void *context, void *space, size_t pages);
+  // What `getpid` gives it.
+  uint32_t pid;
+  // Gives `file` the lowest free descriptor and returns that, or fails with -EMFILE. If it
+  // succeeds, the reference is yours to close.
+  int (*install)(void *context, struct pinfork_file *file, int close_on_exec);
+  // Returns a `pinfork_file_dup` of the file behind `descriptor`, which is the guest's and may be
+  // any number. Returns null if that is not one of pinfork's.
+  struct pinfork_file *(*file)(void *context, int descriptor);
+  // Closes what `install` gave, when the guest could not be told of it.
+  void (*close)(void *context, int descriptor);
 };
 
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
 
-// Returns `PINFORK_NOT_OURS`, `PINFORK_OPENS` or `PINFORK_USES`.
+// Makes a sandbox whose guests `kernel` forks, and runs the brief experiment on that kernel.
 //
-// `close`, `dup`, `poll`, `fstat` and whatever else all sockets do alike are not pinfork's.
-int pinfork_decode(struct pinfork_call *call, char *message);
-
-// Runs a call that asks for a new socket, and returns `PINFORK_DONE`.
-//
-// Give the socket a descriptor. If it is null, the guest gets the call's `result` instead.
-int pinfork_socket_open(const struct pinfork_provider *provider,
-                        struct pinfork_call *call,
-                        struct pinfork_socket **socket,
+// If the experiment does not confirm, this still succeeds, and guests hear COPY_ON_FORK=0.
+int pinfork_sandbox_new(const struct pinfork_kernel *kernel,
+                        const struct pinfork_devices *devices,
+                        struct pinfork_sandbox **sandbox,
                         char *message);
 
-// Runs any other call on its socket. Returns `PINFORK_DONE` or `PINFORK_WAIT`.
+// The same for a tracer, whose guests are forked by the kernel that runs this process.
 //
-// It never waits for a datagram, but a send may first read the devices of `PINFORK_DEVICES_HOST`.
-int pinfork_socket_call(struct pinfork_socket *socket,
-                        struct pinfork_call *call,
-                        const struct pinfork_guest *guest,
+// Such a guest needs no proxy: let it open the host's own nodes. The experiment forks this process
+// a few times, so make the sandbox early.
+int pinfork_sandbox_new_on_host(const struct pinfork_devices *devices, struct pinfork_sandbox **sandbox, char *message);
+
+// Returns what a guest that asks now would hear: 1, or 0 with a message that says why.
+int pinfork_sandbox_copy_on_fork(const struct pinfork_sandbox *sandbox, char *message);
+
+// Runs the whole experiment, with its thousands of forks, as your own tests should.
+//
+// Returns 1 if it confirms, or 0 with a message that says why not. A refutation makes guests hear 0
+// for good. An experiment that cannot finish changes nothing.
+int pinfork_sandbox_confirm(const struct pinfork_sandbox *sandbox, char *message);
+
+// Makes guests hear 0 for good, as when a check of your own finds that a pinned page has moved.
+int pinfork_sandbox_withdraw(const struct pinfork_sandbox *sandbox, const char *reason, char *message);
+
+// Lists guests' /dev/infiniband. Returns how many nodes it has, and fills in up to `room` of them.
+int pinfork_sandbox_nodes(const struct pinfork_sandbox *sandbox,
+                          struct pinfork_node *nodes,
+                          size_t room,
+                          char *message);
+
+// Frees a sandbox, unless it is null. Its guests and files go on working.
+void pinfork_sandbox_free(struct pinfork_sandbox *sandbox);
+
+// Makes a guest with an empty address space, for a first process or an `execve`.
+//
+// `platform` is whatever your `new_space` needs. On the host, it is the guest's process id.
+int pinfork_guest_spawn(const struct pinfork_sandbox *sandbox,
+                        size_t platform,
+                        struct pinfork_guest **guest,
                         char *message);
 
-// Returns the `revents` that `poll` would report if asked for everything.
-int pinfork_socket_poll(const struct pinfork_socket *socket, char *message);
-
-// Frees a socket, unless it is null. Call it when its last descriptor is closed.
-void pinfork_socket_close(struct pinfork_socket *socket);
-
-// Makes a provider, which says COPY_ON_FORK=0 until one of the next two functions returns 1.
-int pinfork_provider_new(const struct pinfork_devices *devices,
-                         struct pinfork_provider **provider,
-                         char *message);
-
-// Runs the experiment on the kernel that runs this process. Use it if that kernel forks the guests.
+// The guest's `fork`. There is no other way to a guest, so each hears about its own kernel.
 //
-// Returns what they hear from now on: 1, or 0 with a message that says why.
-int pinfork_provider_confirm_host(const struct pinfork_provider *provider, char *message);
+// Copying its descriptors is up to you, with `pinfork_file_dup`.
+int pinfork_guest_fork(const struct pinfork_guest *parent,
+                       size_t platform,
+                       struct pinfork_guest **child,
+                       char *message);
 
-// Runs the experiment on your memory manager. Use it if that forks the guests.
+// Returns the space that your `new_space` or `fork` made for it. On the host, that is null.
+void *pinfork_guest_space(const struct pinfork_guest *guest);
+
+// Frees a guest and ends its address space, unless it is null.
+void pinfork_guest_free(struct pinfork_guest *guest);
+
+// Runs a call if it asks for a NETLINK_RDMA socket, or is made on one of pinfork's files.
 //
-// Returns what they hear from now on: 1, or 0 with a message that says why. A provider that is
-// given to both functions says 0 for good, since only one thing can fork its guests.
-int pinfork_provider_confirm_manager(const struct pinfork_provider *provider,
-                                     const struct pinfork_manager *manager,
-                                     char *message);
+// Give it every system call. It returns `PINFORK_NOT_OURS`, `PINFORK_WAIT` or `PINFORK_DONE`, even
+// if the guest's call fails. It never waits for a guest or an event, though it may for a driver.
+int pinfork_guest_syscall(const struct pinfork_guest *guest,
+                          struct pinfork_call *call,
+                          const struct pinfork_task *task,
+                          char *message);
 
-// Returns what a guest that asks now would hear, 1 or 0, with a message that says why.
-int pinfork_provider_copy_on_fork(const struct pinfork_provider *provider, char *message);
+// The guest's `open` of `name` in /dev/infiniband. Returns the descriptor that `task` gave the
+// file, or the guest's negative errno.
+int pinfork_guest_open_device(const struct pinfork_guest *guest,
+                              const char *name,
+                              int flags,
+                              const struct pinfork_task *task,
+                              char *message);
 
-// Passes on the host's monitor events, for a provider of `PINFORK_DEVICES_HOST`.
+// Adds a reference, for `dup`, `fork` or SCM_RIGHTS, and returns `file`. It may be null.
+struct pinfork_file *pinfork_file_dup(struct pinfork_file *file);
+
+// Drops a reference, unless `file` is null. That can call `unpin`, so hold no lock that it takes.
+void pinfork_file_close(struct pinfork_file *file);
+
+// Returns the `revents` that the guest's `poll` finds at this moment, if it asks for everything.
+int pinfork_file_poll(const struct pinfork_file *file, char *message);
+
+// Returns a host descriptor to sleep on, which is always the same and is the file's to close.
 //
-// Returns a descriptor, always the same, that is readable when there are more. Do not close it.
-int pinfork_provider_update(const struct pinfork_provider *provider, char *message);
+// It polls as readable while the file has input or an error, and when it may have. After a wake,
+// make the waiting call again, or ask `pinfork_file_poll`.
+int pinfork_file_readiness(const struct pinfork_file *file, char *message);
 
-// Frees a provider, unless it is null. Its open sockets go on working.
-void pinfork_provider_free(struct pinfork_provider *provider);
+// Fills in `node` for the guest's `fstat`.
+int pinfork_file_stat(const struct pinfork_file *file, struct pinfork_node *node, char *message);
+
+// The guest's `mmap` of a device's queue. Returns a host descriptor, or the guest's negative errno.
+//
+// Map it shared, where the guest runs, at `offset`. It is `mapping`'s to close.
+int pinfork_file_mmap(const struct pinfork_file *file,
+                      int flags,
+                      uint64_t offset,
+                      struct pinfork_mapping **mapping,
+                      char *message);
+
+// Frees a mapping once no guest has any page of it, unless it is null. That too can call `unpin`.
+void pinfork_mapping_free(struct pinfork_mapping *mapping);
 
 // Yours to define, without std: returns so many bytes at a multiple of `alignment`, or null.
 extern void *pinfork_allocate(size_t size, size_t alignment);
 
 // Yours to define, without std: frees them, given the same size and alignment.
 extern void pinfork_free(void *pointer, size_t size, size_t alignment);
+
+// Yours to define, without std: a clock that never goes back, for a guest's timeouts.
+extern uint64_t pinfork_now_ns(void);
 
 // Yours to define, without std: never returns. Memory ran out, or pinfork has a bug.
 extern void pinfork_abort(void);

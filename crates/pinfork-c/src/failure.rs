@@ -4,7 +4,7 @@ use alloc::format;
 use alloc::string::{String, ToString};
 use core::fmt::Display;
 
-use pinfork_provider::{Errno, ProviderError};
+use pinfork_provider::Errno;
 
 pub(crate) type Result<T> = core::result::Result<T, Failure>;
 
@@ -31,13 +31,13 @@ impl Failure {
     #[cfg(not(feature = "std"))]
     pub(crate) fn no_host() -> Self {
         let message = "this library was built without std, and has no host; describe the devices, \
-                       and confirm your own memory manager";
+                       and give a kernel of your own";
         Self::new(Errno::EOPNOTSUPP, message)
     }
 }
 
-impl From<ProviderError> for Failure {
-    fn from(error: ProviderError) -> Self {
-        Self::new(error.into(), error)
+impl From<Errno> for Failure {
+    fn from(errno: Errno) -> Self {
+        Self::new(errno, errno)
     }
 }

@@ -29,7 +29,7 @@ impl Installed {
             "examples/trace.c",
             "tests/c/embedder.c",
             "tests/c/toy.c",
-            "../../tests/compat/c_interface.c",
+            "tests/c/no_std.c",
         ] {
             let file = Path::new(CRATE).join(file);
             fs::copy(&file, prefix.path().join(file.file_name().unwrap())).unwrap();
@@ -66,13 +66,12 @@ fn c_programs_link_both_ways_and_static_libibverbs_hears_1() {
     installed.shell(&format!(
         "{CC} trace.c $(pkg-config --cflags --libs pinfork) -o trace
          {CC} trace.c -static $(pkg-config --static --cflags --libs pinfork) -o trace-static
-         {CC} embedder.c $(pkg-config --cflags --libs pinfork) -o embedder
-         {CC} c_interface.c $(pkg-config --cflags --libs pinfork) -o c_interface"
+         {CC} embedder.c $(pkg-config --cflags --libs pinfork) -o embedder"
     ));
     assert!(
         installed
             .shell("ldd trace")
-            .contains("libpinfork.so.0 => /")
+            .contains("libpinfork.so.1 => /")
     );
     for tracer in ["./trace", "./trace-static"] {
         assert_eq!(
@@ -83,18 +82,18 @@ fn c_programs_link_both_ways_and_static_libibverbs_hears_1() {
     let deny = deny_in(&installed.0);
     let without_pins = installed.shell(&format!("{deny} io_uring -- ./trace-static ./client 2>&1"));
     assert!(
-        without_pins.starts_with("trace: the guest will hear COPY_ON_FORK=0: unconfirmed"),
+        without_pins
+            .starts_with("trace: the guest will hear COPY_ON_FORK=0, because it is unconfirmed"),
         "{without_pins}"
     );
     assert!(without_pins.ends_with("IBV_FORK_DISABLED\n"));
     assert_eq!(installed.shell("./embedder"), "all passed\n");
-    assert_eq!(installed.shell("./c_interface"), "all passed\n");
-    let valgrind = "valgrind -q --leak-check=full --error-exitcode=9 ./embedder no-host";
+    let valgrind = "valgrind -q --leak-check=full --error-exitcode=9 ./embedder quick";
     assert_eq!(installed.shell(valgrind), "all passed\n");
 }
 
 #[test]
-fn the_build_without_std_imports_an_allocator_and_abort() {
+fn the_build_without_std_is_as_strict_and_imports_only_four_functions() {
     require!(TOOLS[0], TOOLS[1]);
     let installed = Installed::new(&["--no-std", "--debug"]);
     let imports = installed.shell("nm --undefined-only --format=just-symbols lib/libpinfork.a");
@@ -106,15 +105,18 @@ fn the_build_without_std_imports_an_allocator_and_abort() {
         .collect();
     assert_eq!(
         imports,
-        ["pinfork_abort", "pinfork_allocate", "pinfork_free"].into()
+        [
+            "pinfork_abort",
+            "pinfork_allocate",
+            "pinfork_free",
+            "pinfork_now_ns"
+        ]
+        .into()
     );
-    for program in ["embedder.c", "c_interface.c"] {
-        let build = format!("{CC} -DNO_STD {program} $(pkg-config --cflags --libs pinfork)");
-        assert_eq!(
-            installed.shell(&format!("{build}; ./a.out")),
-            "all passed\n"
-        );
-    }
+    installed.shell(&format!(
+        "{CC} -DNO_STD embedder.c no_std.c $(pkg-config --cflags --libs pinfork) -o embedder"
+    ));
+    assert_eq!(installed.shell("./embedder"), "all passed\n");
 }
 
 #[test]

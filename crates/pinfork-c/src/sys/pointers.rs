@@ -3,6 +3,7 @@
 use alloc::boxed::Box;
 use alloc::format;
 use alloc::string::String;
+use alloc::vec::Vec;
 use core::ffi::{c_char, c_int};
 use core::slice;
 
@@ -53,7 +54,7 @@ fn catch_panic(body: impl FnOnce() -> Result<c_int>) -> Result<c_int> {
     body()
 }
 
-fn check<T>(pointer: *const T, name: &str) -> Result<()> {
+pub(super) fn check<T>(pointer: *const T, name: &str) -> Result<()> {
     match pointer {
         _ if pointer.is_null() => Err(Failure::null(name)),
         _ if !pointer.is_aligned() => Err(Failure::invalid(format!("{name} is misaligned"))),
@@ -92,9 +93,26 @@ pub(super) unsafe fn output<'a, T>(pointer: *mut *mut T, name: &str) -> Result<&
     Ok(unsafe { &mut *pointer })
 }
 
+/// Gives `value` to C, which hands it back to [`free`].
+pub(super) fn boxed<T>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
+}
+
 /// # Safety
 ///
-/// Unless it is null or misaligned, `pointer` came from `Box::into_raw` and is not used again.
+/// Unless it is null, `pointer` leads to a string that ends in a NUL.
+pub(super) unsafe fn text(pointer: *const c_char, name: &str) -> Result<String> {
+    check(pointer, name)?;
+    // Anything but volatile reads becomes a call of `strlen`, which a freestanding kernel may lack.
+    // SAFETY: the caller's promise, since no byte after the NUL is read.
+    let bytes = (0..).map(|index| unsafe { pointer.cast::<u8>().add(index).read_volatile() });
+    let bytes: Vec<u8> = bytes.take_while(|&byte| byte != 0).collect();
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// # Safety
+///
+/// Unless it is null or misaligned, `pointer` came from [`boxed`] and is not used again.
 pub(super) unsafe fn free<T>(pointer: *mut T) {
     let _ = catch_panic(|| {
         check(pointer, "")?;

@@ -1,12 +1,16 @@
-/* Uses every function of pinfork.h, rightly and wrongly. With -DNO_STD, it is for that build. */
+/* Uses the functions of pinfork.h, rightly and wrongly. With -DNO_STD, it is for that build. */
+#include "toy.c"
+
+#include <fcntl.h>
 #include <linux/netlink.h>
 #include <poll.h>
+#include <rdma/rdma_netlink.h>
 #include <stdio.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
-
-#include "toy.c"
+#include <time.h>
 
 #ifdef __x86_64__
 #define ARCH PINFORK_ARCH_X86_64
@@ -20,193 +24,348 @@
 #define CALL(name, ...) \
     ((struct pinfork_call){.size = sizeof(struct pinfork_call), .arch = ARCH, .number = SYS_##name, .arguments = {__VA_ARGS__}})
 
+/* The one descriptor that a guest can get, and the length of the reply to SYS_GET. */
+enum { SOCKET = 3, REPLY_LEN = 48 };
+
 static char message[PINFORK_MESSAGE_SIZE];
 
-#ifdef NO_STD
-void *pinfork_allocate(size_t size, size_t alignment) { return aligned_alloc(alignment, (size + alignment - 1) & -alignment); }
-void pinfork_free(void *pointer, size_t size, size_t alignment) { free(pointer); }
-void pinfork_abort(void) { abort(); }
-#endif
+/* A guest's memory is this process's. */
+static int read_own(void *context, uint64_t address, void *bytes, size_t len) { return !address || !memcpy(bytes, (void *)address, len); }
+static int write_own(void *context, uint64_t address, const void *bytes, size_t len) { return !address || !memcpy((void *)address, bytes, len); }
+static const struct other_memory own_memory = {read_own, write_own};
+#define OWN_MEMORY ((uintptr_t)&own_memory)
 
-/* The guest is this process. */
-static int load(void *context, uint64_t address, void *bytes, size_t len) { return !address || !memcpy(bytes, (void *)address, len); }
-static int store(void *context, uint64_t address, const void *bytes, size_t len) { return !address || !memcpy((void *)address, bytes, len); }
-static const struct pinfork_guest guest = {.size = sizeof guest, .pid = 7, .read = load, .write = store};
+static struct pinfork_file *open_file;
+static int closes_on_exec;
 
-static struct pinfork_provider *new_provider(void) {
-    static const char json[] = "{\"devices\": [{\"name\": \"mlx5_0\"}]}";
-    struct pinfork_devices devices = {sizeof devices, PINFORK_DEVICES_INVENTORY, json, sizeof json - 1};
-    struct pinfork_provider *provider;
-    MUST(pinfork_provider_new(&devices, &provider, message) == 0 && !*message);
-    return provider;
+static int install(void *context, struct pinfork_file *file, int close_on_exec) {
+    if (open_file) return -EMFILE;
+    open_file = file;
+    closes_on_exec = close_on_exec;
+    return SOCKET;
 }
 
-static struct pinfork_socket *open_socket(struct pinfork_provider *provider) {
-    struct pinfork_call call = CALL(socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_RDMA);
-    struct pinfork_socket *socket;
-    MUST(pinfork_decode(&call, message) == PINFORK_OPENS && call.close_on_exec == 1);
-    MUST(pinfork_socket_open(provider, &call, &socket, message) == PINFORK_DONE && socket);
-    return socket;
+static struct pinfork_file *find_file(void *context, int descriptor) { return pinfork_file_dup(descriptor == SOCKET ? open_file : NULL); }
+
+static void close_file(void *context, int descriptor) {
+    pinfork_file_close(open_file);
+    open_file = NULL;
 }
 
-static struct pinfork_call run(struct pinfork_socket *socket, struct pinfork_call call, int status) {
-    MUST(pinfork_decode(&call, message) == PINFORK_USES && call.descriptor == 3);
-    MUST(pinfork_socket_call(socket, &call, &guest, message) == status);
+static const struct pinfork_task task = {.size = sizeof task, .pid = 7, .install = install, .file = find_file, .close = close_file};
+static const char json[] = "{\"devices\": [{\"name\": \"mlx5_0\"}]}";
+static const struct pinfork_devices described = {sizeof described, PINFORK_DEVICES_INVENTORY, json, sizeof json - 1};
+
+static struct pinfork_sandbox *new_sandbox(struct pinfork_kernel kernel) {
+    struct pinfork_sandbox *sandbox;
+    MUST(pinfork_sandbox_new(&kernel, &described, &sandbox, message) == 0 && !*message);
+    return sandbox;
+}
+
+static struct pinfork_guest *spawn(struct pinfork_sandbox *sandbox, size_t platform) {
+    struct pinfork_guest *guest;
+    MUST(pinfork_guest_spawn(sandbox, platform, &guest, message) == 0);
+    return guest;
+}
+
+static struct pinfork_call run(struct pinfork_guest *guest, struct pinfork_call call, int status) {
+    MUST(pinfork_guest_syscall(guest, &call, &task, message) == status);
     return call;
 }
 
-static struct pinfork_call ask(struct pinfork_socket *socket) {
-    struct nlmsghdr sys_get = {sizeof sys_get, 5 << 10 | 6, NLM_F_REQUEST};
-    return run(socket, CALL(write, 3, (uint64_t)&sys_get, sizeof sys_get), PINFORK_DONE);
+static int64_t open_socket(struct pinfork_guest *guest, int type) {
+    return run(guest, CALL(socket, AF_NETLINK, type, NETLINK_RDMA), PINFORK_DONE).result;
 }
 
-static int heard(struct pinfork_provider *provider) {
-    struct pinfork_socket *socket = open_socket(provider);
-    char reply[48];
-    MUST(ask(socket).result == 16);
-    MUST(run(socket, CALL(read, 3, (uint64_t)reply, sizeof reply), PINFORK_DONE).result == sizeof reply);
-    pinfork_socket_close(socket);
-    MUST(reply[42] == 93 && pinfork_provider_copy_on_fork(provider, message) == reply[44]);
-    return reply[44];
+static struct pinfork_call ask(struct pinfork_guest *guest) {
+    struct nlmsghdr sys_get = {sizeof sys_get, RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_SYS_GET), NLM_F_REQUEST};
+    return run(guest, CALL(write, SOCKET, (uint64_t)&sys_get, sizeof sys_get), PINFORK_DONE);
 }
 
-static void only_a_sound_and_complete_manager_earns_1(void) {
-    struct pinfork_provider *provider = new_provider();
-    struct toy toy = {.copies_pinned_pages = 1};
-    struct pinfork_manager manager = toy_manager(&toy);
-    SAYS(heard(provider), 0, "no evidence");
-    MUST(pinfork_provider_confirm_manager(provider, &manager, message) == 1 && heard(provider) == 1);
-
-    toy.copies_pinned_pages = 0;
-    SAYS(pinfork_provider_confirm_manager(provider, &manager, message), 0, "refuted");
-    MUST(heard(provider) == 0);
-
-    toy.copies_pinned_pages = 1, manager.remap = NULL;
-    SAYS(pinfork_provider_confirm_manager(provider, &manager, message), 0, "unconfirmed");
-    MUST(heard(provider) == 0);
-    manager.lacks = PINFORK_LACKS_REMAP;
-    MUST(pinfork_provider_confirm_manager(provider, &manager, message) == 1);
-
-    manager.lacks = PINFORK_LACKS_FORK;
-    MUST(pinfork_provider_confirm_manager(provider, &manager, message) == 0);
-    manager.fork = NULL;
-    MUST(pinfork_provider_confirm_manager(provider, &manager, message) == 1);
-    manager.page_sizes[PINFORK_PAGES_BASE] = 100;
-    SAYS(pinfork_provider_confirm_manager(provider, &manager, message), 0, "unconfirmed");
-    pinfork_provider_free(provider);
+/* What the guest hears on the socket that is open. */
+static int hears(struct pinfork_guest *guest) {
+    struct { char others[40]; struct nlattr header; char value[4]; } reply;
+    MUST(ask(guest).result == sizeof(struct nlmsghdr));
+    MUST(run(guest, CALL(read, SOCKET, (uint64_t)&reply, sizeof reply), PINFORK_DONE).result == REPLY_LEN);
+    MUST(reply.header.nla_type == RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK);
+    return reply.value[0];
 }
 
-static void a_call_waits_and_is_woken(void) {
-    struct pinfork_provider *provider = new_provider();
-    struct pinfork_socket *socket = open_socket(provider);
-    pinfork_provider_free(provider);
-    char reply[48];
-    struct pinfork_call read = run(socket, CALL(read, 3, (uint64_t)reply, sizeof reply), PINFORK_WAIT);
-    MUST(read.timeout_ns == -1 && read.result == -EINTR && !(pinfork_socket_poll(socket, message) & POLLIN));
-    MUST(ask(socket).wake & pinfork_socket_poll(socket, message) & POLLIN);
-    MUST(pinfork_socket_call(socket, &read, &guest, message) == PINFORK_DONE && read.result == sizeof reply);
-
-    struct timeval second = {1};
-    run(socket, CALL(setsockopt, 3, SOL_SOCKET, SO_RCVTIMEO, (uint64_t)&second, sizeof second), PINFORK_DONE);
-    read = run(socket, read, PINFORK_WAIT);
-    read.waited_ns = 400000000;
-    MUST(pinfork_socket_call(socket, &read, &guest, message) == PINFORK_WAIT && read.timeout_ns == 600000000);
-    read.waited_ns = read.timeout_ns;
-    MUST(pinfork_socket_call(socket, &read, &guest, message) == PINFORK_DONE && read.result == -EAGAIN);
-    MUST(run(socket, CALL(write, 3, 0, 16), PINFORK_DONE).result == -EFAULT);
-    pinfork_socket_close(socket);
+/* What a new guest hears. It leaves the sandbox's reason in `message`. */
+static int new_guest_hears(struct pinfork_sandbox *sandbox, size_t platform) {
+    struct pinfork_guest *guest = spawn(sandbox, platform);
+    MUST(open_socket(guest, SOCK_RAW) == SOCKET);
+    int heard = hears(guest);
+    close_file(NULL, SOCKET);
+    pinfork_guest_free(guest);
+    MUST(pinfork_sandbox_copy_on_fork(sandbox, message) == heard);
+    return heard;
 }
 
-static void a_bad_argument_is_an_error_with_a_message(void) {
-    struct pinfork_provider *provider = new_provider(), *none = provider;
-    struct pinfork_socket *socket = open_socket(provider), *no_socket = socket;
-    struct pinfork_devices devices = {sizeof devices, PINFORK_DEVICES_INVENTORY};
-    SAYS(pinfork_provider_new(NULL, &none, message), -EINVAL, "devices is null");
-    MUST(!none && pinfork_provider_new(NULL, NULL, NULL) == -EINVAL);
-    SAYS(pinfork_provider_new(&devices, NULL, message), -EINVAL, "provider is null");
-    SAYS(pinfork_provider_new(&devices, &none, message), -EINVAL, "devices->inventory is null");
-    devices.inventory = "{", devices.inventory_len = -1;
-    SAYS(pinfork_provider_new(&devices, &none, message), -EINVAL, "devices->inventory_len");
-    devices.inventory_len = 1;
-    SAYS(pinfork_provider_new(&devices, &none, message), -EINVAL, "in the inventory");
-    devices.source = 0;
-    SAYS(pinfork_provider_new(&devices, &none, message), -EINVAL, "devices->source is 0");
-    devices.size = 0;
-    SAYS(pinfork_provider_new(&devices, &none, message), -EINVAL, "devices->size is 0");
+/* What a guest of this kernel hears. The experiment must give back all that it took. */
+static int earns(struct pinfork_kernel kernel) {
+    struct toy *toy = kernel.context;
+    struct pinfork_sandbox *sandbox = new_sandbox(kernel);
+    int heard = new_guest_hears(sandbox, OWN_MEMORY);
+    pinfork_sandbox_free(sandbox);
+    MUST(toy->spaces == 0 && toy->pins == 0);
+    return heard;
+}
 
-    struct pinfork_manager manager = toy_manager(NULL);
-    SAYS(pinfork_provider_confirm_host(NULL, message), -EINVAL, "provider is null");
-    SAYS(pinfork_provider_confirm_manager(NULL, &manager, message), -EINVAL, "provider is null");
-    SAYS(pinfork_provider_confirm_manager(provider, NULL, message), -EINVAL, "manager is null");
-    manager.lacks = -1;
-    SAYS(pinfork_provider_confirm_manager(provider, &manager, message), -EINVAL, "manager->lacks");
-    manager.unpin = NULL;
-    SAYS(pinfork_provider_confirm_manager(provider, &manager, message), -EINVAL, "manager->unpin is null");
-    SAYS(pinfork_provider_copy_on_fork(NULL, message), -EINVAL, "provider is null");
-    SAYS(pinfork_provider_update(NULL, message), -EINVAL, "provider is null");
+static void a_sound_kernel_earns_1_and_is_asked_for_each_feature(void) {
+    struct toy toy = {SOUND};
+    MUST(earns(toy_kernel(&toy)) == 1 && toy.requested == TOY_REQUESTS);
+}
 
-    struct pinfork_call call = CALL(read, 3), stream = CALL(socket, AF_NETLINK, SOCK_STREAM, NETLINK_RDMA);
-    SAYS(pinfork_decode(NULL, message), -EINVAL, "call is null");
-    SAYS(pinfork_decode((void *)((char *)&call + 1), message), -EINVAL, "call is misaligned");
-    SAYS(pinfork_socket_call(socket, &call, &guest, message), -EINVAL, "did not return PINFORK_USES");
-    MUST(pinfork_decode(&call, message) == PINFORK_USES && pinfork_decode(&stream, message) == PINFORK_OPENS);
-    SAYS(pinfork_socket_open(provider, &call, &no_socket, message), -EINVAL, "did not return PINFORK_OPENS");
-    SAYS(pinfork_socket_open(NULL, &stream, &no_socket, message), -EINVAL, "provider is null");
-    SAYS(pinfork_socket_open(provider, &stream, NULL, message), -EINVAL, "socket is null");
-    MUST(pinfork_socket_open(provider, &stream, &no_socket, message) == PINFORK_DONE);
-    MUST(!no_socket && stream.result == -ESOCKTNOSUPPORT);
-    SAYS(pinfork_socket_call(NULL, &call, &guest, message), -EINVAL, "socket is null");
-    SAYS(pinfork_socket_call(socket, &call, NULL, message), -EINVAL, "guest is null");
-    SAYS(pinfork_socket_call(socket, &call, &(struct pinfork_guest){sizeof guest}, message), -EINVAL, "guest->read is null");
-    SAYS(pinfork_socket_poll(NULL, message), -EINVAL, "socket is null");
-    call.number = SYS_close;
-    MUST(pinfork_decode(&call, message) == PINFORK_NOT_OURS);
+static void a_flawed_kernel_earns_0(void) {
+    SAYS(earns(toy_kernel(&(struct toy){FORK_SHARES_PINNED_PAGES})), 0, "refuted");
+    SAYS(earns(toy_kernel(&(struct toy){PIN_IS_A_COPY})), 0, "refuted");
+    SAYS(earns(toy_kernel(&(struct toy){REMAP_COPIES_PAGES})), 0, "refuted");
+    SAYS(earns(toy_kernel(&(struct toy){PIN_IS_MISALIGNED})), 0, "EADDRNOTAVAIL");
+}
+
+static void a_feature_works_or_is_declared_lacking(void) {
+    struct pinfork_kernel kernel = toy_kernel(&(struct toy){SOUND});
+    kernel.request = NULL;
+    SAYS(earns(kernel), 0, "unconfirmed");
+    kernel.lacks = ~PINFORK_FEATURE_FORK;
+    MUST(earns(kernel) == 1);
+    kernel.lacks |= PINFORK_FEATURE_FORK;
+    SAYS(earns(kernel), 0, "though it lacks fork");
+    kernel.fork = NULL;
+    MUST(earns(kernel) == 1);
+    kernel.page_sizes[PINFORK_PAGES_BASE] = 100;
+    SAYS(earns(kernel), 0, "unconfirmed");
+}
+
+static void the_whole_experiment_confirms_and_a_later_refutation_is_for_good(void) {
+    struct toy toy = {SOUND};
+    struct pinfork_sandbox *sandbox = new_sandbox(toy_kernel(&toy));
+    MUST(pinfork_sandbox_confirm(sandbox, message) == 1 && new_guest_hears(sandbox, OWN_MEMORY) == 1);
+    toy.flaw = PIN_IS_A_COPY;
+    SAYS(pinfork_sandbox_confirm(sandbox, message), 0, "refuted");
+    SAYS(new_guest_hears(sandbox, OWN_MEMORY), 0, "refuted");
+    pinfork_sandbox_free(sandbox);
+}
+
+static void a_withdrawn_1_never_comes_back(void) {
+    struct pinfork_sandbox *sandbox = new_sandbox(toy_kernel_without_fork(&(struct toy){SOUND}));
+    MUST(pinfork_sandbox_withdraw(sandbox, "a page has moved", message) == 0);
+    SAYS(new_guest_hears(sandbox, OWN_MEMORY), 0, "a page has moved");
+    MUST(pinfork_sandbox_confirm(sandbox, message) == 0);
+    SAYS(new_guest_hears(sandbox, OWN_MEMORY), 0, "a page has moved");
+    pinfork_sandbox_free(sandbox);
+}
+
+static void a_guest_hears_0_on_the_socket_of_another_sandbox(void) {
+    struct toy toy = {SOUND};
+    struct pinfork_sandbox *first = new_sandbox(toy_kernel_without_fork(&toy));
+    struct pinfork_sandbox *second = new_sandbox(toy_kernel_without_fork(&toy));
+    struct pinfork_guest *owner = spawn(first, OWN_MEMORY), *stranger = spawn(second, OWN_MEMORY);
+    pinfork_sandbox_free(first);
+    pinfork_sandbox_free(second);
+    MUST(open_socket(owner, SOCK_RAW) == SOCKET && hears(stranger) == 0 && hears(owner) == 1);
+    close_file(NULL, SOCKET);
+    pinfork_guest_free(owner);
+    pinfork_guest_free(stranger);
+}
+
+static void a_child_gets_its_space_from_the_kernel_and_shares_the_files(void) {
+    struct toy toy = {SOUND};
+    struct pinfork_kernel kernel = toy_kernel(&toy);
+    kernel.lacks = ~PINFORK_FEATURE_FORK;
+    struct pinfork_sandbox *sandbox = new_sandbox(kernel);
+    struct pinfork_guest *parent = spawn(sandbox, OWN_MEMORY), *child;
+    MUST(open_socket(parent, SOCK_RAW | SOCK_CLOEXEC) == SOCKET && closes_on_exec == 1);
+    MUST(pinfork_guest_fork(parent, OWN_MEMORY, &child, message) == 0 && toy.spaces == 2);
+    struct space *space = pinfork_guest_space(child);
+    MUST(space != pinfork_guest_space(parent) && space->other == &own_memory);
+    MUST(pinfork_file_dup(open_file) == open_file);
+    pinfork_file_close(open_file);
+    pinfork_guest_free(parent);
+    MUST(toy.spaces == 1 && hears(child) == 1);
+    close_file(NULL, SOCKET);
+    pinfork_guest_free(child);
+    pinfork_sandbox_free(sandbox);
+}
+
+#ifndef NO_STD
+static int is_readable(int descriptor) { return poll(&(struct pollfd){descriptor, POLLIN}, 1, 0); }
+#endif
+
+static void a_call_waits_and_is_woken(struct pinfork_guest *guest) {
+    char reply[REPLY_LEN];
+    struct pinfork_call read = run(guest, CALL(read, SOCKET, (uint64_t)reply, sizeof reply), PINFORK_WAIT);
+    MUST(read.timeout_ns == -1 && read.result == -EINTR && !(pinfork_file_poll(open_file, message) & POLLIN));
+#ifdef NO_STD
+    SAYS(pinfork_file_readiness(open_file, message), -EOPNOTSUPP, "call->wake");
+    MUST(ask(guest).wake & POLLIN);
+#else
+    int readiness = pinfork_file_readiness(open_file, message);
+    MUST(readiness >= 0 && !is_readable(readiness));
+    ask(guest);
+    MUST(is_readable(readiness) && pinfork_file_readiness(open_file, message) == readiness);
+#endif
+    MUST(pinfork_file_poll(open_file, message) & POLLIN);
+    MUST(run(guest, read, PINFORK_DONE).result == sizeof reply);
+#ifndef NO_STD
+    MUST(!is_readable(readiness));
+#endif
+    read.number = SYS_write;
+    SAYS(pinfork_guest_syscall(guest, &read, &task, message), -EINVAL, "changed while it waited");
+}
+
+static void a_wait_ends_with_its_timeout(struct pinfork_guest *guest) {
+    char reply[REPLY_LEN];
+    struct timeval timeout = {.tv_usec = 20000};
+    run(guest, CALL(setsockopt, SOCKET, SOL_SOCKET, SO_RCVTIMEO, (uint64_t)&timeout, sizeof timeout), PINFORK_DONE);
+    struct pinfork_call read = run(guest, CALL(read, SOCKET, (uint64_t)reply, sizeof reply), PINFORK_WAIT);
+    MUST(read.timeout_ns == timeout.tv_usec * 1000);
+    nanosleep(&(struct timespec){.tv_nsec = read.timeout_ns}, NULL);
+    MUST(run(guest, read, PINFORK_DONE).result == -EAGAIN);
+}
+
+static void what_a_guest_does_wrong_is_its_result(struct pinfork_guest *guest) {
+    MUST(run(guest, CALL(write, SOCKET, 0, 16), PINFORK_DONE).result == -EFAULT);
+    MUST(open_socket(guest, SOCK_STREAM) == -ESOCKTNOSUPPORT);
+    MUST(open_socket(guest, SOCK_RAW) == -EMFILE);
+    run(guest, CALL(write, SOCKET + 1, 0, 16), PINFORK_NOT_OURS);
+    run(guest, CALL(close, SOCKET), PINFORK_NOT_OURS);
+    MUST(pinfork_guest_open_device(guest, "uverbs0", O_RDWR, &task, message) == -ENOENT);
+    struct pinfork_mapping *mapping;
+    MUST(pinfork_file_mmap(open_file, MAP_SHARED, 0, &mapping, message) == -ENODEV && !mapping);
+    struct pinfork_node node;
+    MUST(pinfork_file_stat(open_file, &node, message) == 0 && S_ISSOCK(node.mode) && !*node.name);
+}
+
+static void a_bad_argument_to_a_call_is_an_error_with_a_message(struct pinfork_guest *guest) {
+    struct pinfork_call call = CALL(read, SOCKET);
+    struct pinfork_guest *child;
+    struct pinfork_mapping *mapping;
+    SAYS(pinfork_guest_syscall(NULL, &call, &task, message), -EINVAL, "guest is null");
+    SAYS(pinfork_guest_syscall(guest, NULL, &task, message), -EINVAL, "call is null");
+    SAYS(pinfork_guest_syscall(guest, (void *)((char *)&call + 1), &task, message), -EINVAL, "call is misaligned");
+    SAYS(pinfork_guest_syscall(guest, &call, NULL, message), -EINVAL, "task is null");
+    SAYS(pinfork_guest_syscall(guest, &call, &(struct pinfork_task){sizeof task}, message), -EINVAL, "task->install is null");
     call.arch = 62;
-    SAYS(pinfork_decode(&call, message), -EINVAL, "call->arch is 62");
-    pinfork_socket_close(NULL), pinfork_socket_close(socket);
-    pinfork_provider_free(NULL), pinfork_provider_free(provider);
+    SAYS(pinfork_guest_syscall(guest, &call, &task, message), -EINVAL, "call->arch is 62");
+    SAYS(pinfork_guest_open_device(guest, NULL, O_RDWR, &task, message), -EINVAL, "name is null");
+    SAYS(pinfork_guest_spawn(NULL, 0, &child, message), -EINVAL, "sandbox is null");
+    SAYS(pinfork_guest_fork(NULL, 0, &child, message), -EINVAL, "parent is null");
+    SAYS(pinfork_guest_fork(guest, 0, NULL, message), -EINVAL, "child is null");
+    SAYS(pinfork_guest_fork(guest, 0, &child, message), -ENOSYS, "ENOSYS");
+    SAYS(pinfork_file_poll(NULL, message), -EINVAL, "file is null");
+    SAYS(pinfork_file_readiness(NULL, message), -EINVAL, "file is null");
+    SAYS(pinfork_file_stat(open_file, NULL, message), -EINVAL, "node is null");
+    SAYS(pinfork_file_mmap(NULL, MAP_SHARED, 0, &mapping, message), -EINVAL, "file is null");
+    MUST(!pinfork_guest_space(NULL) && !pinfork_file_dup(NULL));
+    pinfork_file_close(NULL);
+    pinfork_mapping_free(NULL);
+    pinfork_guest_free(NULL);
+    pinfork_sandbox_free(NULL);
+}
+
+/* Runs `test` on a guest that has a socket, and whose sandbox has been freed. */
+static void with_a_socket(void (*test)(struct pinfork_guest *)) {
+    struct toy toy = {SOUND};
+    struct pinfork_sandbox *sandbox = new_sandbox(toy_kernel_without_fork(&toy));
+    struct pinfork_guest *guest = spawn(sandbox, OWN_MEMORY);
+    pinfork_sandbox_free(sandbox);
+    MUST(open_socket(guest, SOCK_RAW) == SOCKET && closes_on_exec == 0);
+    test(guest);
+    close_file(NULL, SOCKET);
+    pinfork_guest_free(guest);
+}
+
+static int cannot_launch(void *toy, const struct pinfork_sandbox *sandbox, const void *program, size_t len) { return -ENOEXEC; }
+
+static void an_incomplete_kernel_is_an_error_with_a_message(void) {
+    const struct pinfork_kernel whole = toy_kernel(&(struct toy){SOUND});
+    struct pinfork_sandbox *none;
+#define REFUSED(change, text) \
+    do { \
+        struct pinfork_kernel kernel = whole; \
+        change; \
+        SAYS(pinfork_sandbox_new(&kernel, &described, &none, message), -EINVAL, text); \
+    } while (0)
+    REFUSED(kernel.size = 0, "kernel->size is 0");
+    REFUSED(kernel.pin = NULL, "kernel->pin is null");
+    REFUSED(kernel.fork = NULL, "kernel->fork is null");
+    REFUSED(kernel.replace = NULL, "kernel->replace is null");
+    REFUSED(kernel.launch = cannot_launch, "both launch and map");
+    REFUSED(kernel.launch = cannot_launch; kernel.map = NULL, "kernel->exchange is null");
+    SAYS(pinfork_sandbox_new(NULL, &described, &none, message), -EINVAL, "kernel is null");
+    MUST(!none && pinfork_sandbox_new(NULL, NULL, NULL, NULL) == -EINVAL);
+}
+
+static void bad_devices_are_an_error_with_a_message(void) {
+    struct pinfork_kernel kernel = toy_kernel_without_fork(&(struct toy){SOUND});
+    struct pinfork_sandbox *none;
+    struct pinfork_devices devices = {sizeof devices, PINFORK_DEVICES_INVENTORY};
+    SAYS(pinfork_sandbox_new(&kernel, NULL, &none, message), -EINVAL, "devices is null");
+    SAYS(pinfork_sandbox_new(&kernel, &devices, NULL, message), -EINVAL, "sandbox is null");
+    SAYS(pinfork_sandbox_new(&kernel, &devices, &none, message), -EINVAL, "devices->inventory is null");
+    devices.inventory = "{";
+    devices.inventory_len = -1;
+    SAYS(pinfork_sandbox_new(&kernel, &devices, &none, message), -EINVAL, "devices->inventory_len");
+    devices.inventory_len = 1;
+    SAYS(pinfork_sandbox_new(&kernel, &devices, &none, message), -EINVAL, "in the inventory");
+    devices.source = PINFORK_DEVICES_UNLISTED;
+    devices.only = (const char *[]){"mlx5_0", NULL};
+    SAYS(pinfork_sandbox_new(&kernel, &devices, &none, message), -EINVAL, "devices->only");
+    devices.source = 0;
+    SAYS(pinfork_sandbox_new(&kernel, &devices, &none, message), -EINVAL, "devices->source is 0");
+    SAYS(pinfork_sandbox_copy_on_fork(NULL, message), -EINVAL, "sandbox is null");
+    SAYS(pinfork_sandbox_confirm(NULL, message), -EINVAL, "sandbox is null");
+    SAYS(pinfork_sandbox_withdraw(NULL, "", message), -EINVAL, "sandbox is null");
+    SAYS(pinfork_sandbox_nodes(NULL, NULL, 0, message), -EINVAL, "sandbox is null");
 }
 
 static void a_newer_structure_works_until_it_uses_a_new_field(void) {
-    struct { struct pinfork_devices devices; uint64_t later; } newer;
-    struct pinfork_provider *provider;
-    memset(&newer, 0, sizeof newer);
-    newer.devices.size = sizeof newer, newer.devices.source = PINFORK_DEVICES_UNLISTED;
-    MUST(pinfork_provider_new(&newer.devices, &provider, message) == 0);
-    pinfork_provider_free(provider);
+    struct pinfork_kernel kernel = toy_kernel_without_fork(&(struct toy){SOUND});
+    struct { struct pinfork_devices devices; uint64_t later; } newer = {{sizeof newer, PINFORK_DEVICES_UNLISTED}};
+    struct pinfork_sandbox *sandbox;
+    MUST(pinfork_sandbox_new(&kernel, &newer.devices, &sandbox, message) == 0);
+    MUST(pinfork_sandbox_nodes(sandbox, NULL, 0, message) == 0);
+    pinfork_sandbox_free(sandbox);
     newer.later = 1;
-    SAYS(pinfork_provider_new(&newer.devices, &provider, message), -E2BIG, "newer");
+    SAYS(pinfork_sandbox_new(&kernel, &newer.devices, &sandbox, message), -E2BIG, "newer");
 }
 
-static void the_host(int experiment) {
-    struct pinfork_provider *described = new_provider(), *provider;
+static void only_the_build_with_std_has_a_host(void) {
     struct pinfork_devices devices = {sizeof devices, PINFORK_DEVICES_HOST};
+    struct pinfork_sandbox *sandbox;
 #ifdef NO_STD
-    SAYS(pinfork_provider_new(&devices, &provider, message), -EOPNOTSUPP, "without std");
-    SAYS(pinfork_provider_confirm_host(described, message), -EOPNOTSUPP, "without std");
+    struct pinfork_kernel kernel = toy_kernel(&(struct toy){SOUND});
+    SAYS(pinfork_sandbox_new(&kernel, &devices, &sandbox, message), -EOPNOTSUPP, "without std");
+    SAYS(pinfork_sandbox_new_on_host(&described, &sandbox, message), -EOPNOTSUPP, "without std");
 #else
-    MUST(pinfork_provider_new(&devices, &provider, message) == 0);
-    int events = pinfork_provider_update(provider, message);
-    MUST(events > 2 && pinfork_provider_update(provider, message) == events && heard(provider) == 0);
-    SAYS(pinfork_provider_update(described, message), -EINVAL, "not the host's");
-
-    struct pinfork_manager manager = toy_manager(&(struct toy){.copies_pinned_pages = 1});
-    if (experiment) {
-        MUST(pinfork_provider_confirm_host(provider, message) == 1 && heard(provider) == 1);
-        MUST(pinfork_provider_confirm_manager(provider, NULL, message) == -EINVAL && heard(provider) == 0);
-        SAYS(pinfork_provider_confirm_manager(provider, &manager, message), 0, "something other");
-    }
-    MUST(heard(provider) == 0);
+    MUST(pinfork_sandbox_new_on_host(&devices, &sandbox, message) == 0);
+    MUST(new_guest_hears(sandbox, getpid()) == 1);
+    struct pinfork_guest *guest;
+    SAYS(pinfork_guest_spawn(sandbox, 0, &guest, message), -EINVAL, "process id");
+    pinfork_sandbox_free(sandbox);
 #endif
-    pinfork_provider_free(provider), pinfork_provider_free(described);
 }
 
-/* An argument leaves out the experiment on the host, whose clone valgrind cannot run. */
+/* An argument leaves out what is slow under valgrind, and the host's clone, which it cannot run. */
 int main(int argc, char **argv) {
-    only_a_sound_and_complete_manager_earns_1();
-    a_call_waits_and_is_woken();
-    a_bad_argument_is_an_error_with_a_message();
+    a_sound_kernel_earns_1_and_is_asked_for_each_feature();
+    a_withdrawn_1_never_comes_back();
+    a_guest_hears_0_on_the_socket_of_another_sandbox();
+    with_a_socket(a_call_waits_and_is_woken);
+    with_a_socket(a_wait_ends_with_its_timeout);
+    with_a_socket(what_a_guest_does_wrong_is_its_result);
+    with_a_socket(a_bad_argument_to_a_call_is_an_error_with_a_message);
+    an_incomplete_kernel_is_an_error_with_a_message();
+    bad_devices_are_an_error_with_a_message();
     a_newer_structure_works_until_it_uses_a_new_field();
-    the_host(argc == 1);
+    if (argc == 1) {
+        a_flawed_kernel_earns_0();
+        a_feature_works_or_is_declared_lacking();
+        a_child_gets_its_space_from_the_kernel_and_shares_the_files();
+        the_whole_experiment_confirms_and_a_later_refutation_is_for_good();
+        only_the_build_with_std_has_a_host();
+    }
     puts("all passed");
 }

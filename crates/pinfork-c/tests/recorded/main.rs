@@ -21,8 +21,8 @@ fn assert_passes(cases: &Path) {
         folder.path().join("toy.so"),
         &["-shared", "-fPIC", include],
     );
-    let provider = sys::Library::confirmed(&replay::devices(cases), &toy);
-    let (summary, all_passed) = replay::replay(cases, &provider);
+    let library = sys::Library::confirmed(&replay::devices(cases), &toy);
+    let (summary, all_passed) = replay::replay(cases, &library);
     assert!(all_passed, "{}: {summary}", cases.display());
 }
 
@@ -32,14 +32,14 @@ fn every_case_gets_the_answer_that_linux_gave() {
 }
 
 #[test]
-fn so_does_every_random_case_with_other_devices() {
+fn random_cases_with_other_devices_get_the_answers_that_linux_gave() {
     replay::random_cases()
         .iter()
         .for_each(|cases| assert_passes(cases));
 }
 
 #[test]
-fn valgrind_finds_no_leak_in_them() {
+fn valgrind_finds_no_leak_in_the_recorded_cases() {
     require!(Need::Program("valgrind"));
     let mut valgrind = Command::new("valgrind");
     valgrind.args([
