@@ -12,9 +12,10 @@ use model::{Filter, NOTIFY, keeps_promise, permits};
 use pinfork_seccomp::oci::Profile;
 use serde_json::Value;
 
-/// In the traps of `socket`, of format 1, of the window and of the virtual numbers, and in none.
-const STARTS: [[u64; 6]; 5] = [
+/// In today's traps, in those of earlier formats, and in none.
+const STARTS: [[u64; 6]; 6] = [
     [16, 3, 20, 0, 0, 0],
+    [248, 270, 64, 0, 0, 1 << 46],
     [1000, 270, 12, 0, 0, 1],
     [(1 << 20) - 1, 0, 0, 0, 0, 0],
     [1 << 30, 0, 1 << 30, 0, 0, 1],
@@ -49,6 +50,7 @@ fuzz_target!(|text: &[u8]| {
     let Ok(base) = Profile::from_json(text) else {
         return;
     };
+    assert!(base.typos().iter().all(|typo| typo.len() < 1000));
     let Ok(merged) = base.merge("/agent.sock") else {
         return;
     };

@@ -43,13 +43,14 @@ static const char *loopback(void) {
     return outcome(recv(fd, &byte, 1, 0));
 }
 
-/* Sends far more than a queue holds, and only then reads. */
-static const char *never_read(void) {
+/* Sends for as long as that is taken, and only then reads. */
+static const char *read_late(void) {
     char reply[4096];
-    int fd = rdma_socket();
-    for (int i = 0; i < 5000; i++) send(fd, &sys_get, sizeof sys_get, 0);
-    while (recv(fd, reply, sizeof reply, MSG_DONTWAIT) > 0) {}
-    return outcome(-1);
+    int fd = rdma_socket(), unanswered = 0;
+    while (send(fd, &sys_get, sizeof sys_get, MSG_DONTWAIT) > 0) unanswered++;
+    while (unanswered && recv(fd, reply, sizeof reply, 0) > 0) unanswered--;
+    close(fd);
+    return unanswered ? outcome(-1) : "all answered";
 }
 
 /* The first outcome that is not EFAULT, or EFAULT. */
@@ -137,7 +138,7 @@ static const char *obey(const char *command) {
     if (!strcmp(command, "loopback")) return loopback();
     if (!strcmp(command, "monitor")) return monitor();
     if (!strcmp(command, "audit")) return outcome(socket(AF_NETLINK, SOCK_RAW, NETLINK_AUDIT));
-    if (!strcmp(command, "never-read")) return never_read();
+    if (!strcmp(command, "read-late")) return read_late();
     if (!strcmp(command, "bad-pointers")) return bad_pointers();
     if (!strcmp(command, "hoard")) return hoard();
     if (!strcmp(command, "flood")) return flood();

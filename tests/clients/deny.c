@@ -9,6 +9,8 @@
  *   killable      SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV fails with EINVAL, as before Linux 5.19
  *   addfd         SECCOMP_IOCTL_NOTIF_ADDFD fails with EACCES, as when SELinux denies the guest our descriptors
  *   guest-memory  process_vm_readv and process_vm_writev fail with EPERM, as under Yama 3
+ *   ptrace        ptrace fails with EPERM, as a security module can make it
+ *   inspection    kcmp and pidfd_getfd fail with EPERM, as under Docker's default profile
  */
 #include <errno.h>
 #include <linux/filter.h>
@@ -37,6 +39,9 @@ static const struct rule {
     {"addfd", SYS_ioctl, EACCES, {{1, ~0u, SECCOMP_IOCTL_NOTIF_ADDFD}}},
     {"guest-memory", SYS_process_vm_readv, EPERM},
     {"guest-memory", SYS_process_vm_writev, EPERM},
+    {"ptrace", SYS_ptrace, EPERM},
+    {"inspection", SYS_kcmp, EPERM},
+    {"inspection", SYS_pidfd_getfd, EPERM},
 };
 
 #define LOAD(field) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, field))

@@ -1,7 +1,7 @@
 /* Asks real libibverbs about fork, in circumstances that are hard on a seccomp supervisor.
  *
  *   hard_guest descriptors N        with N descriptors open
- *   hard_guest window               with its own sockets on the last 32 numbers that it may use
+ *   hard_guest top-numbers          with its own sockets on the last 32 numbers that it may use
  *   hard_guest daemon GO ANSWER     from a daemonised grandchild, once the FIFO GO has been opened
  *   hard_guest undumpable           after PR_SET_DUMPABLE 0
  *   hard_guest dirty                with 1s on its stack, which an answer that never came would show
@@ -15,6 +15,7 @@
 #include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <linux/netlink.h>
+#include <netinet/in.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -47,9 +48,7 @@ static void tick(int signal) { ticks++; }
 static pid_t show_supervisor(void) {
     struct nlmsghdr request = {sizeof request, 5 << 10 | 6, NLM_F_REQUEST};
     struct { struct cmsghdr header; struct ucred peer; } control = {0};
-    int fd;
-    /* A virtual socket shows no credentials, and a thread that was joined counts for a moment longer. */
-    while ((fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)) >= 1 << 30) close(fd), usleep(1000);
+    int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
     if (fd < 0) return 0;
     MUST(!setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)) && send(fd, &request, sizeof request, 0) > 0);
     MUST(recvmsg(fd, &(struct msghdr){.msg_control = &control, .msg_controllen = sizeof control}, 0) >= 0);
@@ -72,12 +71,19 @@ static pid_t show_supervisor(void) {
 }
 
 static void orphan(void) {
-    struct sockaddr name;
+    struct sockaddr_in name = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
     int own = socket(AF_INET, SOCK_DGRAM, 0), failed = 0;
+    MUST(!bind(own, (void *)&name, sizeof name) && !getsockname(own, (void *)&name, &(socklen_t){sizeof name}));
+    MUST(!connect(own, (void *)&name, sizeof name));
     pid_t supervisor = show_supervisor();
     MUST(supervisor > 0 && !kill(supervisor, SIGKILL));
     while (socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA) >= 0) usleep(1000);
-    for (int fd = own; fd < 1024; fd++) failed += dup2(own, fd) < 0 || getsockname(fd, &name, &(socklen_t){16});
+    for (int fd = own; fd < 1024; fd++) {
+        char byte;
+        int is_trapped_number = fd % 256 >= 248 || fd >= 960;
+        failed += dup2(own, fd) < 0 || send(fd, "x", 1, 0) != 1 || recv(fd, &byte, 1, 0) != 1;
+        failed += !is_trapped_number && getsockname(fd, (void *)&name, &(socklen_t){sizeof name});
+    }
     for (int fd = own; fd < 1024; fd++) close(fd);
     printf("%d of its own sockets failed\n", failed);
     dirty_stack();
@@ -104,7 +110,7 @@ static void storm(int threads, long each) {
     MUST(ticks > 0);
 }
 
-static void window(void) {
+static void top_numbers(void) {
     int pair[2], end = sysconf(_SC_OPEN_MAX);
     MUST(!socketpair(AF_UNIX, SOCK_DGRAM, 0, pair));
     for (int fd = end - 32; fd < end; fd++) {
@@ -126,8 +132,8 @@ int main(int argc, char **argv) {
         MUST(!setrlimit(RLIMIT_NOFILE, &limit));
         for (int i = atoi(argv[2]); i > 0; i--) MUST(dup(0) >= 0);
         ask((void *)100);
-    } else if (!strcmp(argv[1], "window")) {
-        window();
+    } else if (!strcmp(argv[1], "top-numbers")) {
+        top_numbers();
     } else if (!strcmp(argv[1], "daemon")) {
         MUST(!daemon(0, 0));
         if (fork()) _exit(0);

@@ -42,17 +42,19 @@ show("readv", fd, good, 1025)
 show("recvmsg", fd, bad, 0)
 
 # The reply to an untrapped send is there for a receive that does not wait.
-print("at once", sum(link.sendmsg([SYS_GET]) < len(link.recv(4096, socket.MSG_DONTWAIT)) for _ in range(2000)))
+link = rdma()
+at_once = (link.send(SYS_GET) < len(link.recvmsg(4096, 0, socket.MSG_DONTWAIT)[0]) for _ in range(2000))
+print("at once", sum(at_once))
 
-# A guest that never reads loses replies, and is told so.
-for _ in range(5000):
-    link.send(SYS_GET)
-try:
-    link.recv(4096)
-except OSError as error:
-    print("flood", errno.errorcode[error.errno])
+# A guest that does not read is held back in the end, and loses no reply.
+link.setblocking(False)
+sent = 0
+while select.select([], [link], [], 1)[1]:
+    sent += link.send(SYS_GET) // len(SYS_GET)
+link.settimeout(60)
+print("flood held back, and all answered:", sent == sum(len(link.recv(4096)) > 16 for _ in range(sent)))
 
-# With write and read nothing is trapped. Staying ahead by less than the queue holds is no flood.
+# It may stay well ahead of its replies.
 link = rdma()
 link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("qq", 30, 0))
 for _ in range(200):
@@ -76,22 +78,27 @@ watcher.poll()
 print("inherited", struct.unpack_from("=I", link.recv(4096), 12)[0] == link.getsockname()[0])
 link.close()
 
-# Where the host allows a larger buffer than pinfork does, an untrapped send is refused by a reply.
+# A send is not trapped, so one that is too long is refused by a reply.
 link = rdma()
-link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
 link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("qq", 30, 0))
 try:
-    link.sendmsg([SYS_GET.ljust(425_953, b"\0")])
+    link.sendmsg([SYS_GET.ljust(212_961, b"\0")])
     refusal = -struct.unpack_from("=i", link.recv(4096), 16)[0]
 except OSError as error:
     refusal = error.errno
 print("oversized", errno.errorcode[refusal])
 link.close()
 
-resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+# What was asked before a shutdown is still answered.
+with rdma() as link:
+    link.send(SYS_GET)
+    link.shutdown(socket.SHUT_WR)
+    print("shut down", len(link.recv(4096)) > 16)
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (5000, 5000))
 held = []
 try:
-    while len(held) < 5000:
+    while len(held) < 4500:
         held.append(rdma())
 except OSError as error:
     print("sockets", len(held), errno.errorcode[error.errno])

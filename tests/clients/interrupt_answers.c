@@ -1,7 +1,9 @@
 /* Preloaded into pinfork, this makes every trapped call restart once, at the worst moment: just before
  * the answer, SIGUSR1 takes the thread out of its call. The filter must lack WAIT_KILLABLE_RECV.
+ * As before Linux 5.14, adding a descriptor cannot also be the answer.
  */
 #define _GNU_SOURCE
+#include <errno.h>
 #include <linux/seccomp.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -19,6 +21,8 @@ int ioctl(int fd, unsigned long request, ...) {
     va_start(rest, request);
     void *argument = va_arg(rest, void *);
     va_end(rest);
+    if (request == SECCOMP_IOCTL_NOTIF_ADDFD && ((struct seccomp_notif_addfd *)argument)->flags & SECCOMP_ADDFD_FLAG_SEND)
+        return errno = EINVAL, -1;
     if (request == SECCOMP_IOCTL_NOTIF_SEND && ((struct seccomp_notif_resp *)argument)->id == latest.id &&
         (was_interrupted[latest.pid] ^= true)) {
         syscall(SYS_tkill, latest.pid, SIGUSR1);

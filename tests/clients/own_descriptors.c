@@ -2,8 +2,7 @@
  *
  *   own_descriptors calls N   makes N calls on its own sockets, under a 1 kHz timer without SA_RESTART
  *   own_descriptors race N    asks N times, while another thread takes descriptors in four ways
- *   own_descriptors accept    asks while a blocked accept has reserved 992, which /proc does not show
- *   own_descriptors limit     asks 1,000 times alone, and 1,000 times beside a thread that watches its limit
+ *   own_descriptors accept    asks while a blocked accept has reserved 248, which /proc does not show
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -17,7 +16,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -29,7 +27,9 @@
 
 static atomic_long asked, heard, ticks, faults;
 static atomic_int done;
-static struct rlimit limit;
+
+/* The number that a NETLINK_RDMA socket gets if it is free, and the first of 32 that are all trapped. */
+enum { FAVOURITE = 248, TRAPPED = 992 };
 
 static void ask(long times) {
     for (long i = 0; i < times; i++, asked++) heard += ibv_is_fork_initialized() == IBV_FORK_UNNEEDED;
@@ -51,14 +51,19 @@ static void calls(long count) {
     int udp = socket(AF_INET, SOCK_DGRAM, 0), route = socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE), on = 1;
     MUST(!bind(udp, (void *)&self, sizeof self) && !getsockname(udp, (void *)&self, &(socklen_t){sizeof self}));
     MUST(!connect(udp, (void *)&self, sizeof self));
-    for (int fd = 992; fd < 1024; fd++) MUST(dup2(udp, fd) == fd);
+    for (int i = 0; i < 32; i++) MUST(dup2(udp, TRAPPED + i) >= 0 && dup2(udp, TRAPPED - 64 + i) >= 0);
     ask(1);
     MUST(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, NULL));
     MUST(!setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL));
 #define CALL(call) do { if ((call) < 0 && errno == EINTR) faults++; count--; } while (0)
     for (int i = 0; count > 0; i++) {
-        int fd = i % 33 == 32 ? udp : 992 + i % 33;
-        CALL(getsockname(fd, (void *)&name, &(socklen_t){sizeof name}));
+        int fd = TRAPPED + i % 32, off = fd - 64;
+        CALL(getsockname(off, (void *)&name, &(socklen_t){sizeof name}));
+        CALL(recvfrom(off, &(char){0}, 1, MSG_DONTWAIT, (void *)&name, &(socklen_t){sizeof name}));
+        CALL(recvmsg(off, &(struct msghdr){0}, MSG_DONTWAIT));
+        /* These are not trapped on any number. */
+        CALL(connect(fd, (void *)&self, sizeof self));
+        CALL(getsockopt(fd, SOL_SOCKET, SO_ERROR, &(int){0}, &(socklen_t){sizeof(int)}));
         CALL(getpeername(fd, (void *)&name, &(socklen_t){sizeof name}));
         CALL(setsockopt(fd, SOL_SOCKET, SO_BROADCAST, &on, sizeof on));
         CALL(send(fd, &on, sizeof on, MSG_DONTWAIT));
@@ -101,37 +106,27 @@ static void hold(int fd) {
     close(fd);
 }
 
-/* The number that a process with one thread gets, if a descriptor of the guest's can have it. */
-static int favourite = 992;
-
 static void *take_descriptors(void *unused) {
     struct sockaddr_un address;
     socklen_t len;
     int null = open("/dev/null", O_RDONLY), listener = listen_on(&address, &len), pair[2];
     MUST(!socketpair(AF_UNIX, SOCK_DGRAM, 0, pair));
     while (!done) {
-        for (int i = 0; i < 100; i++) {
-            hold(fcntl(null, F_DUPFD, 992));
-            hold(fcntl(null, F_DUPFD, favourite));
-        }
-        /* Fill the table quickly, so that the others come to 992 as well. */
-        int client = socket(AF_UNIX, SOCK_STREAM, 0), first = dup(null), filled[1024], count = 0;
-        for (int fd = first; fd < 991; fd = dup(null)) filled[count++] = fd;
+        for (int i = 0; i < 200; i++) hold(fcntl(null, F_DUPFD, FAVOURITE));
+        /* Fill the table quickly, so that the others come to that number as well. */
+        int client = socket(AF_UNIX, SOCK_STREAM, 0), filled[FAVOURITE], count = 0;
+        do filled[count] = dup(null); while (filled[count++] < FAVOURITE - 1);
         MUST(!connect(client, (void *)&address, len));
         hold(accept(listener, NULL, NULL));
         hold(open("/dev/null", O_RDONLY));
         hold(pass(pair, null));
         close(client);
-        close(991);
         while (count > 0) close(filled[--count]);
     }
     return NULL;
 }
 
 static void race(long times) {
-    int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
-    if (fd > 992 && fd < limit.rlim_cur - 2) favourite = fd;
-    close(fd);
     ask_beside(take_descriptors, times);
     puts("0 lost");
 }
@@ -154,41 +149,18 @@ static void reserve(void) {
     char path[64], call[32] = "";
     snprintf(path, sizeof path, "/proc/self/task/%d/syscall", acceptor);
     int state = open(path, O_RDONLY);
-    while (dup(listener) < 991) {}
+    while (dup(listener) < FAVOURITE - 1) {}
     may_accept = 1;
     while (atoi(call) != SYS_accept) MUST(!usleep(1000) && pread(state, call, sizeof call - 1, 0) > 0);
-    MUST(dup2(listener, 992) < 0 && errno == EBUSY);
-    for (int fd = first; fd < 992; fd++) close(fd);
+    MUST(dup2(listener, FAVOURITE) < 0 && errno == EBUSY);
+    for (int fd = first; fd < FAVOURITE; fd++) close(fd);
     ask(100);
 }
 
-static void check_limit(void) {
-    struct rlimit now;
-    MUST(!getrlimit(RLIMIT_NOFILE, &now));
-    faults += memcmp(&now, &limit, sizeof now) != 0;
-}
-
-static void *watch_limit(void *unused) {
-    while (!done) check_limit();
-    return NULL;
-}
-
-static void limits(void) {
-    for (int i = 0; i < 1000; i++) {
-        int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
-        check_limit();
-        close(fd);
-        ask(1);
-    }
-    ask_beside(watch_limit, 1000);
-    printf("%ld other limits seen\n", faults);
-}
-
 int main(int argc, char **argv) {
-    MUST(argc > 1 && !getrlimit(RLIMIT_NOFILE, &limit));
+    MUST(argc > 1);
     if (!strcmp(argv[1], "calls")) calls(atol(argv[2]));
     else if (!strcmp(argv[1], "race")) race(atol(argv[2]));
-    else if (!strcmp(argv[1], "accept")) reserve();
-    else limits();
+    else reserve();
     printf("heard 1 in %ld of %ld\n", heard, asked);
 }

@@ -13,7 +13,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -45,21 +44,23 @@ int main(int argc, char **argv) {
     MUST(!sem_init(&your_turn, 0, 0) && !sem_init(&my_turn, 0, 0));
     is_threaded = !strcmp(argv[1], "threaded");
     if (is_threaded) MUST(!pthread_create(&(pthread_t){0}, NULL, meddle, NULL));
-    MUST((link_fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA)) >= 0);
+    /* A socket that leaked would move the next one's number. */
+    int first = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
+    for (int round = 0; round < 40; round++) MUST(!close(first) && socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA) == first);
+    link_fd = first;
     MUST(!bind(link_fd, (void *)&(struct sockaddr_nl){AF_NETLINK}, sizeof(struct sockaddr_nl)));
-
-    int watcher = epoll_create1(0);
-    MUST(!epoll_ctl(watcher, EPOLL_CTL_ADD, link_fd, &(struct epoll_event){EPOLLIN}));
-    MUST(!epoll_ctl(watcher, EPOLL_CTL_DEL, link_fd, NULL));
-
-    /* Copies that leaked would fill the window, and the next would get an ordinary number. */
-    for (int round = 0, copy; round < 40; round++) MUST((copy = dup(link_fd)) > link_fd && !close(copy));
 
     struct nlmsghdr request = {sizeof request, SYS_GET, NLM_F_REQUEST}, reply;
     for (request.nlmsg_seq = 1; request.nlmsg_seq <= 3; request.nlmsg_seq++)
         MUST(send(link_fd, &request, sizeof request, 0) == sizeof request);
     printf("replies");
-    while (recv(link_fd, &reply, sizeof reply, MSG_DONTWAIT) == sizeof reply) printf(" %u", reply.nlmsg_seq);
-    MUST(errno == EAGAIN && restarts > 40);
+    for (;;) {
+        struct sockaddr_nl sender = {0};
+        socklen_t len = sizeof sender;
+        if (recvfrom(link_fd, &reply, sizeof reply, MSG_DONTWAIT, (void *)&sender, &len) < 0) break;
+        MUST(len == sizeof sender && sender.nl_family == AF_NETLINK);
+        printf(" %u", reply.nlmsg_seq);
+    }
+    MUST(errno == EAGAIN && restarts > 20);
     puts("");
 }

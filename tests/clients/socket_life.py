@@ -3,6 +3,7 @@
 usage: socket_life.py alone|threaded
 """
 
+import asyncio
 import ctypes
 import errno
 import fcntl
@@ -52,15 +53,15 @@ os.wait()
 
 link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("qq", 0, 50_000))
 print("timeout", receive(link))
+link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("qq", 0, 0))
 
 with select.epoll() as watcher:
     watcher.register(link, select.EPOLLIN)
-    # Each call has changed the readiness by the time that it returns, however the two are scheduled.
     seen = set()
-    for _ in range(3000):
+    for _ in range(300):
         before = len(watcher.poll(0))
         link.send(SYS_GET)
-        during = len(watcher.poll(0))
+        during = len(watcher.poll(60))
         receive(link)
         seen.add((before, during, len(watcher.poll(0))))
     for counts in sorted(seen):
@@ -74,32 +75,44 @@ with select.epoll() as watcher:
     watcher.unregister(copy)
     print("watched twice", both, len(watcher.poll(0)))
 
-port = link.getsockname()
 link.close()
 copy.send(SYS_GET)
-print("dup", copy.getsockname() == port, copy.recvfrom(4096)[1], fcntl.fcntl(copy, fcntl.F_GETFD))
+print("dup", receive(copy), fcntl.fcntl(copy, fcntl.F_GETFD))
 
-# A receiver that was already waiting learns of an overflow too.
-with rdma() as small:
-    small.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
-    if libc.fork() == 0:
-        libc.usleep(100_000)
-        os._exit(small.send(SYS_GET * 100) != 1600)
-    results = [receive(small)]
-    os.wait()
-    small.setblocking(False)
-    print("overflows", (results + [receive(small) for _ in range(100)]).count("ENOBUFS"))
+
+async def ask_the_event_loop(link: socket.socket) -> bool:
+    return len(await asyncio.get_running_loop().sock_recv(link, 4096)) > 16
+
+
+with rdma() as link:
+    link.settimeout(0.05)
+    try:
+        link.recv(4096)
+    except TimeoutError as error:
+        print("python", error, end=", ")
+    link.setblocking(False)
+    link.send(SYS_GET)
+    print("select", len(select.select([link], [], [], 60)[0]), end=", ")
+    print("asyncio", asyncio.run(ask_the_event_loop(link)), end=", ")
+    print(socket.socket(fileno=link.detach()).family.name)
+
+# As on Linux, one datagram can ask for more replies than a queue holds. The last is then the error.
+with rdma() as link:
+    link.send(SYS_GET * 1000)
+    replies = 0
+    while (reply := link.recv(4096))[4] != 2:
+        replies += 1
+    print("overflow", errno.errorcode[-struct.unpack_from("=i", reply, 16)[0]], "after", replies > 200)
 
 # A process that ends without a close gives up its port.
 for _ in range(2):
     if libc.fork() == 0:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         os._exit(libc.bind(rdma().detach(), struct.pack("=HHII", socket.AF_NETLINK, 0, 77, 0), 12) != 0)
     print("port", os.wait()[1])
 
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 # Together, these processes leave behind more sockets than may be open at once.
 for _ in range(5):
     if libc.fork() == 0:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        os._exit(any(libc.socket(socket.AF_NETLINK, socket.SOCK_RAW, 20) < 0 for _ in range(1000)))
+        os._exit(any(libc.socket(socket.AF_NETLINK, socket.SOCK_RAW, 20) < 0 for _ in range(900)))
     print("abandoned", os.wait()[1])

@@ -8,10 +8,8 @@ use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, 
 use libc::{seccomp_data, sock_filter};
 use nix::errno::Errno;
 use nix::sys::prctl;
-use rustix::process::{Resource, getrlimit};
 
-use crate::trap::{Condition, IN_WINDOW, TRAPS, Trap, WRITE, is, trap};
-use crate::window::Window;
+use crate::trap::{Condition, TRAPS};
 use crate::{Error, procfs, sys};
 
 /// `AUDIT_ARCH_*` for the calls that are served. Others, such as i386's, reach the real kernel.
@@ -20,32 +18,19 @@ pub(crate) const NATIVE_ARCH: u32 = 0xc000_003e;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 pub(crate) const NATIVE_ARCH: u32 = 0xc000_00b7;
 
-/// Calls in the window that our own filter lets through. libnl makes both for each query, and they
-/// would be a fifth of its cost. The supervisor reads the sizes off the pair when it needs them.
-const EXCEPTIONS: [Trap; 2] = [
-    trap("setsockopt", libc::SYS_setsockopt, SEND_BUFFER),
-    trap("setsockopt", libc::SYS_setsockopt, RECEIVE_BUFFER),
-];
-const SOCKET_LEVEL: Condition = is(1, libc::SOL_SOCKET);
-const SEND_BUFFER: &[Condition] = &[IN_WINDOW[0], SOCKET_LEVEL, is(2, libc::SO_SNDBUF)];
-const RECEIVE_BUFFER: &[Condition] = &[IN_WINDOW[0], SOCKET_LEVEL, is(2, libc::SO_RCVBUF)];
-
 /// Puts the calling thread, and all that it starts from now on, under pinfork's filter.
 ///
 /// Returns the listener, which is close-on-exec, for [`Supervisor::add_listener`]. The supervisor
 /// must run in a thread or process that is not under the filter. Until it does, calls for
-/// NETLINK_RDMA sockets wait, and once it is gone they fail with ENOSYS. `sendmsg` on any other
-/// socket is never trapped, so it can always carry the listener to another process.
-///
-/// The filter also traps socket calls on the last 32 descriptor numbers of the hard RLIMIT_NOFILE
-/// that the process has now, unless that is below 2,048.
+/// NETLINK_RDMA sockets wait, and once it is gone they fail with ENOSYS. So do a few calls on the
+/// guest's own sockets that have a [trapped number](crate#descriptors). `sendmsg` is never trapped,
+/// so it can always carry the listener to another process.
 ///
 /// Without CAP_SYS_ADMIN this sets `no_new_privs`, as Linux demands.
 ///
 /// [`Supervisor::add_listener`]: crate::Supervisor::add_listener
 pub fn install() -> Result<OwnedFd, Error> {
-    let window = Window::below(getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX));
-    let program = compile(window);
+    let program = compile();
     // The filter is no security boundary, so it should not switch on speculation mitigations.
     let basic = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     let attempt = || {
@@ -73,7 +58,6 @@ pub fn install() -> Result<OwnedFd, Error> {
     if let Err(Errno::EINVAL | Errno::ENOTTY) = sys::add_fd(listener.as_fd(), &impossible) {
         return Err(Error::Unsupported);
     }
-    (window.mark(listener.as_fd())).map_err(Error::doing("mark the listener"))?;
     Ok(listener)
 }
 
@@ -101,8 +85,7 @@ pub fn probe() -> Result<(), Error> {
 
 /// Calls with no row are allowed on their number alone, so that Linux caches the verdict and
 /// never runs the program for them.
-fn compile(window: Window) -> Vec<sock_filter> {
-    let traps = [&[WRITE], TRAPS].concat();
+fn compile() -> Vec<sock_filter> {
     let allow = statement(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW);
     let mut program = vec![
         load(offset_of!(seccomp_data, arch)),
@@ -110,44 +93,43 @@ fn compile(window: Window) -> Vec<sock_filter> {
         allow,
         load(offset_of!(seccomp_data, nr)),
     ];
-    for rows in traps.chunk_by(|a, b| a.number == b.number) {
-        let exceptions = EXCEPTIONS.iter().filter(|row| row.number == rows[0].number);
-        let exceptions = exceptions.map(|row| compile_row(row, window, libc::SECCOMP_RET_ALLOW));
-        let notify = |row| compile_row(row, window, libc::SECCOMP_RET_USER_NOTIF);
-        let mut block: Vec<_> = exceptions
-            .chain(rows.iter().map(notify))
-            .flatten()
-            .collect();
+    for trap in TRAPS {
+        let mut block: Vec<_> = trap.rows().into_iter().flat_map(compile_row).collect();
         block.push(allow);
-        program.push(branch(narrow(rows[0].number), 0, block.len()));
+        program.push(branch(narrow(trap.number), 0, block.len()));
         program.append(&mut block);
     }
     program.push(allow);
     program
 }
 
-/// Returns `action` if every condition holds, and otherwise falls off its end.
-fn compile_row(trap: &Trap, window: Window, action: u32) -> Vec<sock_filter> {
-    let mut code = Vec::new();
-    for (done, condition) in trap.when.iter().enumerate() {
-        let left = trap.when.len() - done - 1;
-        code.extend([
-            // Both architectures are little-endian, so this is the argument's lower half.
-            load(offset_of!(seccomp_data, args) + 8 * usize::from(condition.argument)),
-            statement(BPF_ALU | BPF_AND | BPF_K, condition.mask),
-            branch(value(condition, window), 0, 3 * left + 1),
-        ]);
+/// Notifies if every condition holds, and otherwise falls off its end.
+fn compile_row(row: Vec<Condition>) -> Vec<sock_filter> {
+    // Both architectures are little-endian.
+    let lower_half = |argument: u8| offset_of!(seccomp_data, args) + 8 * usize::from(argument);
+    let mut code = vec![statement(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF)];
+    // Backwards, so that the distance to the end is known.
+    for condition in row.into_iter().rev() {
+        let test = match condition {
+            Condition::Bits {
+                argument,
+                mask,
+                value,
+            } => vec![
+                load(lower_half(argument)),
+                statement(BPF_ALU | BPF_AND | BPF_K, mask),
+                branch(value, 0, code.len()),
+            ],
+            Condition::NotNull { argument } => vec![
+                load(lower_half(argument)),
+                branch(0, 0, 2),
+                load(lower_half(argument) + 4),
+                branch(0, code.len(), 0),
+            ],
+        };
+        code = [test, code].concat();
     }
-    code.push(statement(BPF_RET | BPF_K, action));
     code
-}
-
-/// The table is written for a profile's window.
-fn value(condition: &Condition, window: Window) -> u32 {
-    match IN_WINDOW.contains(condition) {
-        true => window.numbers().start.cast_unsigned(),
-        false => condition.value,
-    }
 }
 
 fn load(offset: usize) -> sock_filter {
@@ -200,59 +182,47 @@ mod tests {
     }
 
     fn argument() -> impl Strategy<Value = u64> {
-        let low = proptest::sample::select(&[
-            0,
-            1,
-            7,
-            8,
-            3,
-            16,
-            20,
-            992,
-            4063,
-            4064,
-            4095,
-            4096,
-            0xf_ffff,
-            0x3fff_ffff,
-            1 << 30,
-            0x7fff_ffff,
-            0x8000_0000,
-            0xffff_ffff,
-        ]);
-        (low, prop_oneof![Just(0), any::<u64>()]).prop_map(|(low, high)| high << 32 | low)
+        let edges = &[
+            0, 12, 16, 20, 64, 247, 248, 255, 256, 270, 959, 960, 1023, 1984,
+        ];
+        let high = prop_oneof![Just(0), any::<u64>()];
+        (proptest::sample::select(edges), high).prop_map(|(low, high)| high << 32 | low)
+    }
+
+    fn should_trap(number: i64, arguments: [u64; 6]) -> bool {
+        let [first, second, third, ..] = arguments.map(|argument| argument & 0xffff_ffff);
+        let has_trapped_number = first % 256 >= 248 || (960..1024).contains(&first);
+        match number {
+            libc::SYS_socket | libc::SYS_socketpair => (first, third) == (16, 20),
+            libc::SYS_getsockname => has_trapped_number,
+            libc::SYS_bind | libc::SYS_connect => has_trapped_number && third == 12,
+            libc::SYS_setsockopt | libc::SYS_getsockopt => has_trapped_number && second == 270,
+            libc::SYS_recvfrom => has_trapped_number && arguments[5] != 0,
+            libc::SYS_recvmsg => has_trapped_number && third & 64 != 0,
+            _ => false,
+        }
     }
 
     proptest! {
         #![proptest_config(ProptestConfig {
-            cases: 4096,
+            cases: 8192,
             rng_seed: RngSeed::Fixed(1),
             ..ProptestConfig::default()
         })]
 
         #[test]
-        fn the_program_traps_exactly_what_the_table_says(
+        fn the_program_traps_exactly_what_the_manual_says(
             native in proptest::bool::weighted(0.9),
             number in prop_oneof![0..450i64, proptest::sample::select(TRAPS).prop_map(|t| t.number)],
             args in proptest::array::uniform6(argument()),
         ) {
-            let rows = TRAPS.iter().chain([&WRITE]);
-            let [fd, level, name, ..] = args.map(|argument| argument & 0xffff_ffff);
-            let sizes_a_buffer = number == libc::SYS_setsockopt
-                && matches!((fd, level, name), (4064..4096, 1, 7 | 8));
-            let trapped = native && !sizes_a_buffer && rows.filter(|t| t.number == number).any(|t| {
-                t.when.iter().all(|c| {
-                    let argument = args[usize::from(c.argument)];
-                    match t.when == IN_WINDOW {
-                        true => (4064..4096).contains(&(argument & 0xffff_ffff)),
-                        false => argument & u64::from(c.mask) == u64::from(c.value),
-                    }
-                })
-            });
-            let arch = if native { NATIVE_ARCH } else { 0x4000_0003 };
-            let action = interpret(&compile(Window::below(4096)), arch, narrow(number), args);
-            let expected = [libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_USER_NOTIF];
-            prop_assert_eq!(action, expected[usize::from(trapped)]);
+            const AUDIT_ARCH_I386: u32 = 0x4000_0003;
+            let arch = if native { NATIVE_ARCH } else { AUDIT_ARCH_I386 };
+            let expected = match native && should_trap(number, args) {
+                true => libc::SECCOMP_RET_USER_NOTIF,
+                false => libc::SECCOMP_RET_ALLOW,
+            };
+            prop_assert_eq!(interpret(&compile(), arch, narrow(number), args), expected);
         }
     }
 }

@@ -1,22 +1,21 @@
 #![doc = include_str!("../README.md")]
 
-mod answers;
-mod call;
+mod calls;
+mod channel;
 mod error;
 mod filter;
 mod memory;
+mod notification;
 #[cfg(feature = "oci")]
 pub mod oci;
-mod paired;
+mod pair;
+mod place;
 mod procfs;
 mod responder;
-mod served;
 mod sockets;
 mod supervisor;
 mod sys;
 mod trap;
-mod virtuals;
-mod window;
 
 pub use error::Error;
 pub use filter::{install, probe};

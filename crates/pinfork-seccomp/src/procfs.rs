@@ -9,7 +9,6 @@ use nix::fcntl::{AtFlags, OFlag, open, openat, readlinkat};
 use nix::sys::stat::{FileStat, Mode, fstatat};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
-use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::{Error, sys};
 
@@ -22,16 +21,15 @@ pub(crate) struct Procfs {
     /// of a trap's cost.
     recent_folder: Option<(Pid, OwnedFd)>,
     /// The process that was looked up last. That takes longer than a whole trap.
-    recent_process: Option<Process>,
-    /// Of the process whose file was copied last.
-    recent_pidfd: Option<(Pid, OwnedFd)>,
+    recent_process: Option<ProcessIds>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Process {
-    pub(crate) id: Pid,
+struct ProcessIds {
+    /// As we see it.
+    id: Pid,
     /// What `getpid` returns in it, since it may be in a PID namespace below ours.
-    pub(crate) own_id: u32,
+    own_id: u32,
 }
 
 impl Procfs {
@@ -54,7 +52,6 @@ impl Procfs {
             root,
             recent_folder: None,
             recent_process: None,
-            recent_pidfd: None,
         })
     }
 
@@ -63,30 +60,25 @@ impl Procfs {
         (self.stat(&format!("{thread}/task"))).is_ok_and(|tasks| tasks.st_nlink == 3)
     }
 
-    pub(crate) fn exists(&self, process: Pid) -> bool {
-        self.stat(&process.to_string()).is_ok()
-    }
-
-    /// Whether a thread that waits for us has a signal to take. A filter with WAIT_KILLABLE_RECV
-    /// then puts it into an uninterruptible sleep, and nothing else does.
-    pub(crate) fn has_signal_pending(&self, thread: Pid) -> bool {
+    /// Whether `thread` leads a process whose parent we are, and so whose end we must wait for.
+    pub(crate) fn leads_our_child(&self, thread: Pid) -> bool {
         let status = self.status(thread).unwrap_or_default();
-        field(&status, "State:").is_some_and(|state| state.starts_with('D'))
+        let id = |name| Some(Pid::from_raw(field(&status, name)?.parse().ok()?));
+        id("Tgid:") == Some(thread) && id("PPid:") == Some(Pid::this())
     }
 
-    /// The first of `numbers` under which `thread` has no file.
-    pub(crate) fn free_number(
-        &self,
-        thread: Pid,
-        mut numbers: impl Iterator<Item = RawFd>,
-    ) -> Option<RawFd> {
-        // Not through `recent_folder`, which looks empty if it was that of an earlier thread.
-        let link = |fd| readlinkat(&self.root, format!("{thread}/fd/{fd}").as_str());
+    /// Whether `thread` has no file under `number`. A call in progress may yet have reserved it.
+    pub(crate) fn is_free(&self, thread: Pid, number: RawFd) -> nix::Result<bool> {
         // A miss in `/proc` also evicts the entry that `socket_inode` is about to need, and the two
         // are a tenth of a query. But a kernel may lack kcmp, and Docker's profile denies it.
-        numbers.find(|&fd| {
-            sys::has_file(thread, fd).map_or_else(|_| link(fd) == Err(Errno::ENOENT), |has| !has)
-        })
+        if let Ok(has_file) = sys::has_file(thread, number) {
+            return Ok(!has_file);
+        }
+        // Not through `recent_folder`, which looks empty if it was that of an earlier thread.
+        match readlinkat(&self.root, format!("{thread}/fd/{number}").as_str()) {
+            Err(Errno::ENOENT) => Ok(true),
+            link => link.map(|_| false),
+        }
     }
 
     /// The inode of the socket that `thread` has open as `fd`, if it is one.
@@ -106,36 +98,21 @@ impl Procfs {
         inode.parse().ok()
     }
 
-    /// A copy of what `thread` has open as `fd`.
-    pub(crate) fn copy_file(&mut self, thread: Pid, fd: RawFd) -> nix::Result<OwnedFd> {
-        let copy = |process: &OwnedFd| pidfd_getfd(process, fd, PidfdGetfdFlags::empty());
-        let recent = (self.recent_pidfd.as_ref()).filter(|(recent, _)| *recent == thread);
-        if let Some(Ok(file)) = recent.map(|(_, process)| copy(process)) {
-            return Ok(file);
-        }
-        let id = self.process(thread).id;
-        let process = rustix::process::Pid::from_raw(id.as_raw()).ok_or(Errno::ESRCH)?;
-        pidfd_open(process, PidfdFlags::empty())
-            .and_then(|process| copy(&self.recent_pidfd.insert((id, process)).1))
-            .map_err(|errno| Errno::from_raw(errno.raw_os_error()))
-    }
-
-    /// The process of `thread`. A thread that `/proc` does not show counts as a process.
-    pub(crate) fn process(&mut self, thread: Pid) -> Process {
-        let has_thread = |recent: &Process| self.stat(&format!("{}/task/{thread}", recent.id));
-        let recent = self.recent_process.filter(|p| has_thread(p).is_ok());
-        self.recent_process = recent.or_else(|| {
+    /// What `getpid` returns in `thread`, or 0 if it has ended.
+    pub(crate) fn own_process_id(&mut self, thread: Pid) -> u32 {
+        let has_thread = |recent: &ProcessIds| {
+            let path = format!("{}/task/{thread}", recent.id);
+            self.stat(&path).is_ok()
+        };
+        self.recent_process = self.recent_process.filter(has_thread).or_else(|| {
             let status = self.status(thread)?;
             let ids = field(&status, "NStgid:").or_else(|| field(&status, "Tgid:"))?;
-            Some(Process {
+            Some(ProcessIds {
                 id: Pid::from_raw(ids.split_whitespace().next()?.parse().ok()?),
                 own_id: ids.split_whitespace().last()?.parse().ok()?,
             })
         });
-        self.recent_process.unwrap_or(Process {
-            id: thread,
-            own_id: 0,
-        })
+        self.recent_process.map_or(0, |process| process.own_id)
     }
 
     fn status(&self, thread: Pid) -> Option<String> {

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use pinfork_provider::{Provider, Socket, syscall};
+use pinfork_mm::Identity;
+use pinfork_provider::syscall::Call;
+use pinfork_provider::{Provider, Sender, Socket};
 
 use crate::Error;
-use crate::call::errno;
+use crate::notification::errno;
 use crate::procfs::Procfs;
 
 pub(crate) type RequestHook = Box<dyn FnMut(&Provider, &[u8])>;
@@ -16,6 +18,8 @@ pub(crate) type RequestHook = Box<dyn FnMut(&Provider, &[u8])>;
 pub(crate) struct Responder {
     pub(crate) provider: Provider,
     pub(crate) procfs: Procfs,
+    /// The request in hand. There is room for the longest, and one more byte.
+    pub(crate) request: Vec<u8>,
     pub(crate) request_hook: RequestHook,
     pub(crate) events: Arc<PendingEvents>,
 }
@@ -28,21 +32,30 @@ impl Responder {
         Ok(Self {
             provider,
             procfs,
+            request: vec![0; Socket::MAX_REQUEST + 1],
             request_hook: Box::new(|_, _| {}),
             events: Arc::new(PendingEvents(events)),
         })
     }
 
-    pub(crate) fn open(&self, call: &syscall::Call) -> nix::Result<Socket> {
+    pub(crate) fn open(&self, call: &Call) -> nix::Result<Socket> {
         let mut socket = self.provider.open(call).map_err(errno)?;
-        (socket.set_waker(Waker::from(self.events.clone())))
-            .map_err(|error| errno(error.into()))?;
+        let waker = Waker::from(self.events.clone());
+        socket.set_waker(waker).map_err(errno)?;
         Ok(socket)
     }
 
-    pub(crate) fn before_request(&mut self, request: &[u8]) {
+    /// Shows the request in hand, which has `len` bytes, to the embedder's hook, and returns it.
+    pub(crate) fn prepare_for_request(&mut self, len: usize) -> &[u8] {
+        let request = &self.request[..len];
         (self.request_hook)(&self.provider, request);
+        request
     }
+}
+
+/// The host kernel forks these guests, so only evidence about the host gives them a 1.
+pub(crate) fn sender(pid: u32) -> Sender<'static> {
+    Sender::new(pid, &Identity::HOST)
 }
 
 /// Readable when monitor events have come for some socket. Any thread may bring them.

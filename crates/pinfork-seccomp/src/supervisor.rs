@@ -2,15 +2,13 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::rc::Rc;
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use pinfork_provider::Provider;
 
-use crate::call::{Call, Listener};
+use crate::notification::Notification;
 use crate::sockets::Sockets;
-use crate::window::Window;
 use crate::{Error, filter, sys};
 
 /// Serves the guests of any number of seccomp listeners from one [`Provider`], on one thread.
@@ -18,8 +16,11 @@ use crate::{Error, filter, sys};
 /// The guests share the provider's ports and devices, and one that stalls the supervisor, for
 /// example with memory that never faults in, stalls them all. Give guests that do not trust each
 /// other a supervisor each. It is not `Send`: make it on the thread that is to serve.
+///
+/// It holds a guest's thread with ptrace for a moment, if that opens a socket beside other threads.
+/// So no other thread of this process may wait for any child at all, as `waitpid(-1)` does.
 pub struct Supervisor {
-    listeners: Vec<Rc<Listener>>,
+    listeners: Vec<OwnedFd>,
     sockets: Sockets,
 }
 
@@ -36,9 +37,8 @@ pub enum Stop {
 impl Supervisor {
     /// A supervisor with no listener yet.
     ///
-    /// The host kernel forks these guests, so the provider's evidence, if it has any, must come
-    /// from `pinfork_mm::host::confirm`. The provider is tied to the host for good, so on other
-    /// evidence that it is given later it answers 0.
+    /// The host kernel forks these guests, so they hear 1 only if the provider's subject is
+    /// `Identity::HOST`, and it has the evidence of `pinfork_mm::host::confirm`.
     pub fn new(provider: Provider) -> Result<Self, Error> {
         // First, since what lacks listeners tends to lack the rest too, and that is not the cause.
         // A refusal by an outer filter is no obstacle to serving the listeners of others.
@@ -75,17 +75,10 @@ impl Supervisor {
 
     /// Takes a listener from [`install`](crate::install) or from a container runtime. Nothing else
     /// may receive from it.
-    ///
-    /// `install` and the `oci` module's handshake note on a listener what its filter traps. One that
-    /// came another way is taken to be of a profile that release 0.1.0 merged, unless you first call
-    /// `oci::ProfileFormat::mark`.
     pub fn add_listener(&mut self, listener: OwnedFd) {
         // Only a speed-up, which kernels before 6.6 refuse.
         let _ = sys::wake_synchronously(listener.as_fd());
-        self.listeners.push(Rc::new(Listener {
-            window: Window::of(listener.as_fd()),
-            fd: listener,
-        }));
+        self.listeners.push(listener);
     }
 
     /// Serves until the last guest of the last listener is gone.
@@ -104,12 +97,11 @@ impl Supervisor {
         while !self.listeners.is_empty() {
             let events = self.wait(wake)?;
             let (listeners, others) = events.split_at(self.listeners.len());
-            // First, so that a call finds done what its thread did before: a `write`, or a close
+            // First, so that a call finds done what its thread did before: a send, or a close
             // that frees a port.
             if !others[0].is_empty() {
                 self.sockets.catch_up();
             }
-            self.sockets.check_waiting_calls();
             for (index, events) in listeners.iter().enumerate().rev() {
                 if !events.is_empty() && !self.serve_listener(index, *events) {
                     self.listeners.swap_remove(index);
@@ -127,10 +119,10 @@ impl Supervisor {
     /// Listeners are polled directly, and not through epoll or an async runtime: that keeps the
     /// kernel's hand-over of the guest's CPU, and tells exactly when a receive would not block.
     fn wait(&self, wake: Option<BorrowedFd<'_>>) -> Result<Vec<PollFlags>, Error> {
-        let listeners = self.listeners.iter().map(|listener| listener.fd.as_fd());
+        let listeners = self.listeners.iter().map(AsFd::as_fd);
         let fds = listeners.chain([self.sockets.as_fd()]).chain(wake);
         let mut fds: Vec<PollFd<'_>> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        match ppoll(&mut fds, self.sockets.time_to_check().map(Into::into), None) {
+        match poll(&mut fds, PollTimeout::NONE) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(Error::doing("wait for guests")(errno)),
         }
@@ -146,8 +138,8 @@ impl Supervisor {
             // POLLERR alone means that a signal interrupted the kernel's look at the listener.
             return events == PollFlags::POLLERR;
         }
-        match Call::receive(&self.listeners[index]) {
-            Ok(call) => self.sockets.serve(call),
+        match Notification::receive(self.listeners[index].as_fd()) {
+            Ok(notification) => self.sockets.serve(&notification),
             Err(Errno::ENOENT | Errno::EINTR) => {}
             Err(errno) => {
                 tracing::warn!("dropped a descriptor that does not act as a listener: {errno}");

@@ -1,4 +1,4 @@
-//! The calls that neither nix nor rustix wraps. See seccomp_unotify(2).
+//! The calls that nix does not wrap. See seccomp_unotify(2).
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -72,21 +72,6 @@ pub(crate) fn wake_synchronously(listener: BorrowedFd<'_>) -> nix::Result<()> {
     Errno::result(unsafe { libc::ioctl(fd, request, SYNC_WAKE_UP) }).map(drop)
 }
 
-/// The libc crate lacks these two.
-const F_SETSIG: libc::c_int = 10;
-const F_GETSIG: libc::c_int = 11;
-
-/// Sets the signal by which an open file would announce input, if it were asked to.
-pub(crate) fn set_signal(file: BorrowedFd<'_>, signal: libc::c_int) -> nix::Result<()> {
-    // SAFETY: the command takes its argument by value.
-    Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), F_SETSIG, signal) }).map(drop)
-}
-
-pub(crate) fn signal(file: BorrowedFd<'_>) -> nix::Result<libc::c_int> {
-    // SAFETY: the command takes no argument.
-    Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), F_GETSIG) })
-}
-
 /// The kernel memory held by what a Unix socket has sent and its peer has not read.
 #[doc(alias = "SIOCOUTQ")]
 pub(crate) fn unread_memory(socket: BorrowedFd<'_>) -> nix::Result<usize> {
@@ -106,17 +91,4 @@ pub(crate) fn has_file(thread: Pid, fd: RawFd) -> nix::Result<bool> {
         Err(Errno::EBADF) => Ok(false),
         compared => compared.map(|_| true),
     }
-}
-
-/// Returns the RLIMIT_NOFILE of `thread`, and in the same step replaces it if given a `new` one.
-/// rustix's `prlimit` cannot only read.
-pub(crate) fn swap_file_limit(thread: Pid, new: Option<libc::rlimit>) -> nix::Result<libc::rlimit> {
-    let mut old = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    let new = new.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
-    // SAFETY: it reads `new` unless that is null, and writes `old`.
-    Errno::result(unsafe { libc::prlimit(thread.as_raw(), libc::RLIMIT_NOFILE, new, &mut old) })?;
-    Ok(old)
 }

@@ -1,123 +1,159 @@
 //! The one table of trapped system calls, from which the BPF filter and the OCI profile are made.
 //!
-//! Seccomp sees descriptor numbers, not their kind, and a trapped call is slow, can be interrupted
-//! and fails once the supervisor is gone. So apart from making a NETLINK_RDMA socket, calls are
-//! trapped only on numbers that a guest's own descriptors do not have:
-//!
-//! - the *window*, a few real numbers at the very top of what RLIMIT_NOFILE could allow;
-//! - the *virtual* numbers, which are too large for any descriptor table.
+//! Seccomp sees descriptor numbers, not their kind. A trapped call is slow, can be interrupted, and
+//! fails once the supervisor is gone. So apart from making a NETLINK_RDMA socket, a call is trapped
+//! only if a Unix socket cannot stand in for it, and only on the few *trapped numbers*, which are
+//! the ones that our sockets get.
 
-/// A window is aligned to its length, so that one masked comparison describes it: OCI runtimes OR
-/// two conditions on one argument.
-pub(crate) const WINDOW_LEN: u32 = 32;
+use std::ops::Range;
+use std::os::fd::RawFd;
 
-/// A profile is made before any limit is known, so its window ends at the default of `fs.nr_open`.
-pub(crate) const PROFILE_WINDOW: u32 = (1 << 20) - WINDOW_LEN;
-
-/// The first virtual number, and also how many there are. A table that held it would take 8 GiB,
-/// and `kvmalloc` stops at 2.
-pub(crate) const FIRST_VIRTUAL: u32 = 1 << 30;
-
-/// `argument & mask == value`. Every argument tested is a C `int`, so the upper half is ignored.
+/// A test of one argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Condition {
-    pub(crate) argument: u8,
-    pub(crate) mask: u32,
-    pub(crate) value: u32,
+pub(crate) enum Condition {
+    /// `argument & mask == value`, for a C `int`, whose upper half Linux ignores.
+    Bits { argument: u8, mask: u32, value: u32 },
+    /// The argument is a pointer other than NULL.
+    NotNull { argument: u8 },
 }
 
-/// A system call that is trapped when all the conditions hold. Each names a different argument.
-/// A call may have several rows, and is trapped when any of them matches.
+/// Numbers that the limits of 256 and 1,024, and `select`, all leave room for.
+///
+/// Each set is one masked comparison, since OCI runtimes OR two conditions on one argument. A merge
+/// cuts a profile's rule once for each bit of a mask, so the masks ignore the upper bits, and the
+/// sets repeat.
+const NUMBER_SETS: [NumberSet; 2] = [
+    NumberSet::repeating(248..256, 256),
+    NumberSet::repeating(WIDE_RUN, 1 << 16),
+];
+
+/// The longest run of trapped numbers: the last that `select` can take.
+pub(crate) const WIDE_RUN: Range<RawFd> = 960..1024;
+
+#[derive(Clone, Copy)]
+struct NumberSet {
+    mask: u32,
+    value: u32,
+}
+
+impl NumberSet {
+    /// `run` is aligned to its length, which like `period` is a power of two.
+    const fn repeating(run: Range<RawFd>, period: RawFd) -> Self {
+        Self {
+            mask: (period - (run.end - run.start)).cast_unsigned(),
+            value: run.start.cast_unsigned(),
+        }
+    }
+}
+
+pub(crate) fn is_trapped_number(number: RawFd) -> bool {
+    let contains = |set: &NumberSet| number.cast_unsigned() & set.mask == set.value;
+    NUMBER_SETS.iter().any(contains)
+}
+
+/// All of them, lowest first.
+pub(crate) fn trapped_numbers() -> impl Iterator<Item = RawFd> {
+    (0..RawFd::MAX).filter(|&number| is_trapped_number(number))
+}
+
+/// A system call, and when it is trapped.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Trap {
+    #[cfg_attr(not(feature = "oci"), expect(dead_code))]
     pub(crate) name: &'static str,
     pub(crate) number: libc::c_long,
-    pub(crate) when: &'static [Condition],
+    when: &'static [Condition],
+    /// Whether its first argument is a descriptor, which must then have a trapped number.
+    has_descriptor: bool,
 }
 
-pub(crate) const fn is(argument: u8, value: libc::c_int) -> Condition {
-    Condition {
+impl Trap {
+    /// The call is trapped when all the conditions of any row hold. In a row, each tests another argument.
+    pub(crate) fn rows(&self) -> Vec<Vec<Condition>> {
+        if !self.has_descriptor {
+            return vec![self.when.to_vec()];
+        }
+        let row = |NumberSet { mask, value }| {
+            let descriptor = Condition::Bits {
+                argument: 0,
+                mask,
+                value,
+            };
+            [self.when, &[descriptor]].concat()
+        };
+        NUMBER_SETS.map(row).into()
+    }
+}
+
+const fn is(argument: u8, value: libc::c_int) -> Condition {
+    Condition::Bits {
         argument,
         mask: u32::MAX,
         value: value.cast_unsigned(),
     }
 }
 
-const fn is_virtual(argument: u8) -> Condition {
-    Condition {
+const fn has_flag(argument: u8, flag: libc::c_int) -> Condition {
+    Condition::Bits {
         argument,
-        mask: !(FIRST_VIRTUAL - 1),
-        value: FIRST_VIRTUAL,
+        mask: flag.cast_unsigned(),
+        value: flag.cast_unsigned(),
     }
 }
 
-pub(crate) const fn trap(
-    name: &'static str,
-    number: libc::c_long,
-    when: &'static [Condition],
-) -> Trap {
-    Trap { name, number, when }
+const fn opening(name: &'static str, number: libc::c_long) -> Trap {
+    const NETLINK_RDMA: &[Condition] = &[is(0, libc::AF_NETLINK), is(2, libc::NETLINK_RDMA)];
+    Trap {
+        name,
+        number,
+        when: NETLINK_RDMA,
+        has_descriptor: false,
+    }
 }
 
-pub(crate) const IN_WINDOW: &[Condition] = &[Condition {
-    argument: 0,
-    mask: !(WINDOW_LEN - 1),
-    value: PROFILE_WINDOW,
-}];
-const VIRTUAL: &[Condition] = &[is_virtual(0)];
-const NETLINK_RDMA: &[Condition] = &[is(0, libc::AF_NETLINK), is(2, libc::NETLINK_RDMA)];
-
-/// Whether the system call `name` has a row in [`TRAPS`].
-#[cfg(feature = "oci")]
-pub(crate) fn is_trapped(name: &str) -> bool {
-    TRAPS.iter().any(|trap| trap.name == name)
+const fn on_socket(name: &'static str, number: libc::c_long, when: &'static [Condition]) -> Trap {
+    Trap {
+        name,
+        number,
+        when,
+        has_descriptor: true,
+    }
 }
 
-/// Only our own filter has this row, since runc refuses any notification on `write`.
-pub(crate) const WRITE: Trap = trap("write", libc::SYS_write, VIRTUAL);
+/// The size of a `sockaddr_nl`.
+pub(crate) const ADDRESS_LEN: usize = 12;
 
-/// The commonest calls come first, since the filter looks for a call in this order. In the window,
-/// the calls that the kernel can make alone have no row.
+#[expect(clippy::cast_possible_truncation)]
+const NETLINK_ADDRESS: &[Condition] = &[is(2, ADDRESS_LEN as libc::c_int)];
+const NETLINK_OPTION: &[Condition] = &[is(1, libc::SOL_NETLINK)];
+/// Go checks the family of a reply's sender. `recv` asks for no sender.
+const WANTS_SENDER: &[Condition] = &[Condition::NotNull { argument: 5 }];
+/// On Linux a reply is there when the send returns. Only a receive that does not wait can tell.
+const DOES_NOT_WAIT: &[Condition] = &[has_flag(2, libc::MSG_DONTWAIT)];
+
+/// The commonest calls come first, since the filter looks for a call in this order.
 pub(crate) const TRAPS: &[Trap] = &[
-    trap("read", libc::SYS_read, VIRTUAL),
-    trap("recvfrom", libc::SYS_recvfrom, IN_WINDOW),
-    trap("recvfrom", libc::SYS_recvfrom, VIRTUAL),
-    trap("sendto", libc::SYS_sendto, IN_WINDOW),
-    trap("sendto", libc::SYS_sendto, VIRTUAL),
-    trap("recvmsg", libc::SYS_recvmsg, IN_WINDOW),
-    trap("recvmsg", libc::SYS_recvmsg, VIRTUAL),
-    trap("sendmsg", libc::SYS_sendmsg, VIRTUAL),
-    trap("ioctl", libc::SYS_ioctl, VIRTUAL),
-    trap("close", libc::SYS_close, VIRTUAL),
-    trap("readv", libc::SYS_readv, VIRTUAL),
-    trap("writev", libc::SYS_writev, VIRTUAL),
-    trap("recvmmsg", libc::SYS_recvmmsg, VIRTUAL),
-    trap("sendmmsg", libc::SYS_sendmmsg, VIRTUAL),
-    trap("epoll_ctl", libc::SYS_epoll_ctl, &[is_virtual(2)]),
-    trap("fcntl", libc::SYS_fcntl, IN_WINDOW),
-    trap("fcntl", libc::SYS_fcntl, VIRTUAL),
-    trap("dup", libc::SYS_dup, IN_WINDOW),
-    trap("dup", libc::SYS_dup, VIRTUAL),
-    trap("socket", libc::SYS_socket, NETLINK_RDMA),
-    trap("socketpair", libc::SYS_socketpair, NETLINK_RDMA),
-    trap("bind", libc::SYS_bind, IN_WINDOW),
-    trap("bind", libc::SYS_bind, VIRTUAL),
-    trap("connect", libc::SYS_connect, IN_WINDOW),
-    trap("connect", libc::SYS_connect, VIRTUAL),
-    trap("getsockname", libc::SYS_getsockname, IN_WINDOW),
-    trap("getsockname", libc::SYS_getsockname, VIRTUAL),
-    trap("getpeername", libc::SYS_getpeername, IN_WINDOW),
-    trap("getpeername", libc::SYS_getpeername, VIRTUAL),
-    trap("setsockopt", libc::SYS_setsockopt, IN_WINDOW),
-    trap("setsockopt", libc::SYS_setsockopt, VIRTUAL),
-    trap("getsockopt", libc::SYS_getsockopt, IN_WINDOW),
-    trap("getsockopt", libc::SYS_getsockopt, VIRTUAL),
-    trap("shutdown", libc::SYS_shutdown, IN_WINDOW),
-    trap("shutdown", libc::SYS_shutdown, VIRTUAL),
-    trap("listen", libc::SYS_listen, IN_WINDOW),
-    trap("listen", libc::SYS_listen, VIRTUAL),
-    trap("accept", libc::SYS_accept, IN_WINDOW),
-    trap("accept", libc::SYS_accept, VIRTUAL),
-    trap("accept4", libc::SYS_accept4, IN_WINDOW),
-    trap("accept4", libc::SYS_accept4, VIRTUAL),
+    on_socket("recvfrom", libc::SYS_recvfrom, WANTS_SENDER),
+    on_socket("recvmsg", libc::SYS_recvmsg, DOES_NOT_WAIT),
+    // libnl checks the family, and libmnl learns its port.
+    on_socket("getsockname", libc::SYS_getsockname, &[]),
+    on_socket("setsockopt", libc::SYS_setsockopt, NETLINK_OPTION),
+    on_socket("getsockopt", libc::SYS_getsockopt, NETLINK_OPTION),
+    on_socket("bind", libc::SYS_bind, NETLINK_ADDRESS),
+    on_socket("connect", libc::SYS_connect, NETLINK_ADDRESS),
+    opening("socket", libc::SYS_socket),
+    opening("socketpair", libc::SYS_socketpair),
 ];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_trapped_numbers_are_those_of_the_manual() {
+        let runs = [248..256, 504..512, 760..768, 960..1024, 1272..1280];
+        let expected: Vec<RawFd> = runs.into_iter().flatten().collect();
+        let numbers = trapped_numbers().take_while(|&number| number < 1500);
+        assert_eq!(numbers.collect::<Vec<_>>(), expected);
+    }
+}

@@ -1,4 +1,4 @@
-//! Monitor events reach a guest that waits for them, whichever kind of number its socket has.
+//! Monitor events reach a guest that waits for them, with threads or without.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};

@@ -1,6 +1,6 @@
 /* usage: guest WORK ROUNDS SETTING. Prints the nanoseconds that one round of WORK takes.
  *
- * SETTING is plain, threaded, low-limit (a soft RLIMIT_NOFILE of 1,024) or fd-1000 (for its TCP sockets).
+ * SETTING is plain, threaded, or fd-1000, which gives its TCP sockets trapped numbers.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -12,7 +12,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
@@ -66,10 +65,6 @@ static void set_up(const char *setting) {
     MUST((server = accept(listener, NULL, NULL)) >= 0);
     MUST(!setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
     MUST((file = open("/tmp", O_TMPFILE | O_RDWR, 0600)) >= 0);
-    struct rlimit limit;
-    MUST(!getrlimit(RLIMIT_NOFILE, &limit));
-    limit.rlim_cur = strcmp(setting, "low-limit") ? limit.rlim_max : 1024;
-    MUST(!setrlimit(RLIMIT_NOFILE, &limit));
     if (!strcmp(setting, "threaded")) MUST(!pthread_create(&(pthread_t){0}, NULL, idle, NULL));
     if (!strcmp(setting, "fd-1000")) MUST((client = dup2(client, 1000)) >= 0 && (server = dup2(server, 1001)) >= 0);
 }

@@ -13,13 +13,13 @@ const SERVED: &[&str] = &[PINFORK, "run", "--always-serve", "--"];
 #[rustfmt::skip]
 const ROWS: &[(&str, &str, &str, u32, &str)] = &[
     ("ibv_is_fork_initialized",        "fork-query",  "plain",     1_000,   "9"),
-    ("The same, soft limit 1,024",     "fork-query",  "low-limit", 1_000,   "9"),
-    ("The same, with threads",         "fork-query",  "threaded",  1_000,   "9"),
-    ("TCP send and receive, 64 B",     "tcp",         "plain",     10_000,  "1.05"),
-    ("The same on descriptor 1,000",   "tcp",         "fd-1000",   10_000,  "1.3"),
-    ("The same with write and read",   "stream",      "plain",     10_000,  "1.3"),
-    ("getsockname",                    "getsockname", "fd-1000",   100_000, "1.3"),
-    ("File write and read, 4 KiB",     "files",       "plain",     20_000,  "1.05"),
+    ("The same, with threads",         "fork-query",  "threaded",  1_000,   "20"),
+    ("TCP send and receive, 64 B",     "tcp",         "plain",     10_000,  "1.1"),
+    ("The same on trapped numbers",    "tcp",         "fd-1000",   10_000,  "1.1"),
+    ("The same with write and read",   "stream",      "plain",     10_000,  "1.1"),
+    ("getsockname",                    "getsockname", "plain",     100_000, "1.3"),
+    ("The same on a trapped number",   "getsockname", "fd-1000",   2_000,   "-"),
+    ("File write and read, 4 KiB",     "files",       "plain",     20_000,  "1.1"),
     ("getppid",                        "getppid",     "plain",     200_000, "-"),
 ];
 

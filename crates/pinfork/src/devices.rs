@@ -66,19 +66,19 @@ impl DeviceOptions {
     }
 
     /// Whether the devices are the host's, and not a fixed list.
-    pub(crate) fn mirrors_host(&self) -> bool {
+    pub(crate) fn are_the_hosts(&self) -> bool {
         self.devices.as_os_str() == "host"
     }
 
     /// Whether guests are to see anything other than all of the host's devices.
     pub(crate) fn changes_devices(&self) -> bool {
-        !self.mirrors_host() || !self.only.is_empty()
+        !self.are_the_hosts() || !self.only.is_empty()
     }
 
     /// `None` for the host's.
     fn described(&self) -> Result<Option<Inventory>> {
         match self.devices.to_str() {
-            _ if self.mirrors_host() => Ok(None),
+            _ if self.are_the_hosts() => Ok(None),
             Some("none") => Ok(Some(Inventory::no_devices())),
             _ => load(&self.devices).map(Some),
         }

@@ -6,6 +6,7 @@ mod devices;
 mod evidence;
 mod launch;
 mod logging;
+mod procfs;
 mod text;
 
 use std::process::ExitCode;

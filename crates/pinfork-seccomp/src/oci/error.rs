@@ -1,6 +1,6 @@
 //! Why a profile cannot be used.
 
-use crate::trap::is_trapped;
+use crate::trap::TRAPS;
 
 /// A message quotes the profile, in which one value can take megabytes.
 const MAX_MESSAGE_BYTES: usize = 400;
@@ -34,7 +34,8 @@ impl ProfileError {
 
     pub(super) fn rule(index: usize, names: &[String], why: impl Into<String>) -> Self {
         // A rule can have hundreds of names. Those that we trap are the ones that matter.
-        let name = names.iter().find(|name| is_trapped(name)).or(names.first());
+        let is_trapped = |name: &&String| TRAPS.iter().any(|trap| trap.name == *name);
+        let name = names.iter().find(is_trapped).or(names.first());
         let others = if names.len() > 1 { " and others" } else { "" };
         let about = name.map(|name| format!(" ({}{others})", name.escape_debug()));
         let place = format!("syscalls[{index}]{}", about.unwrap_or_default());

@@ -4,15 +4,14 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use serde::{Deserialize, Serialize};
 
-use super::bundle;
-use super::upgrade::ProfileFormat;
+use super::format;
 
 /// The specification names one descriptor, and leaves room for more.
 const MAX_DESCRIPTORS: usize = 8;
@@ -29,9 +28,6 @@ struct Message {
     pid: u32,
     metadata: Option<String>,
     state: State,
-    /// Ours, added when a handshake is passed on: whether the profile has format 1.
-    #[serde(rename = "pinforkIsV1")]
-    is_v1: Option<bool>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -70,9 +66,9 @@ impl Handshake {
         init.unwrap_or(self.message.pid)
     }
 
-    /// The profile's `listenerMetadata`, or nothing.
+    /// The profile's [`listener_metadata`](super::Profile::listener_metadata), or nothing.
     pub fn metadata(&self) -> &str {
-        self.message.metadata.as_deref().unwrap_or_default()
+        format::without_mark(self.message.metadata.as_deref().unwrap_or_default())
     }
 
     /// Whether the container is being created, rather than joined by `exec`.
@@ -80,25 +76,14 @@ impl Handshake {
         self.message.state.status.as_deref() == Some("creating")
     }
 
-    /// The format of the container's profile, or `None` if its `config.json` could not be read.
+    /// Whether the container's profile says that it has the format which this crate
+    /// [merges](super::Profile::merge).
     ///
-    /// The listener is marked with it, which tells a supervisor what numbers to give sockets. An
-    /// unknown format is served as the latest. Served as the wrong one, libibverbs hears nothing.
-    pub fn profile_format(&self) -> Option<ProfileFormat> {
-        self.message.is_v1.map(|is_v1| match is_v1 {
-            true => ProfileFormat::V1,
-            false => ProfileFormat::V2,
-        })
-    }
-
-    /// Sets the format that is known otherwise, as from the container's first handshake.
-    pub fn set_profile_format(&mut self, format: ProfileFormat) -> io::Result<()> {
-        self.message.is_v1 = Some(format == ProfileFormat::V1);
-        self.mark()
-    }
-
-    fn mark(&self) -> io::Result<()> {
-        (self.profile_format().unwrap_or(ProfileFormat::V2)).mark(self.listener())
+    /// An earlier format traps other calls, so such a container cannot be served. Its supervisor
+    /// should [step aside](crate::Supervisor::step_aside).
+    pub fn has_current_profile(&self) -> bool {
+        let metadata = self.message.metadata.as_deref();
+        metadata.and_then(format::after_mark).is_some()
     }
 
     /// The descriptor that the sender called `seccompFd`. Nothing has checked that it is one.
@@ -148,13 +133,12 @@ impl HandshakeReader {
 
     /// Takes what has arrived on the Unix stream `socket`, without blocking.
     ///
-    /// Once the message is complete, this reads the `config.json` of the bundle that it names.
     /// On `None`, call again when the socket is readable. After anything else the reader holds no
     /// descriptor, and the connection should be closed.
     pub fn read(&mut self, socket: impl AsFd) -> Result<Option<Handshake>, HandshakeError> {
         match self.receive(socket.as_fd()) {
             Ok(false) => Ok(None),
-            Ok(true) => mem::take(self).finish(socket.as_fd()).map(Some),
+            Ok(true) => mem::take(self).finish().map(Some),
             Err(error) => {
                 *self = Self::new();
                 Err(error)
@@ -178,10 +162,10 @@ impl HandshakeReader {
                     flags,
                 )
             };
-            let received = match retry_on_intr(receive) {
+            let received = match retry_on_intr(receive).map_err(io::Error::from) {
                 Ok(received) => received,
-                Err(Errno::AGAIN) => return Ok(false),
-                Err(errno) => return Err(HandshakeError::Io(errno.into())),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+                Err(error) => return Err(HandshakeError::Io(error)),
             };
             for message in control.drain() {
                 if let RecvAncillaryMessage::ScmRights(descriptors) = message {
@@ -208,7 +192,7 @@ impl HandshakeReader {
         }
     }
 
-    fn finish(mut self, socket: BorrowedFd<'_>) -> Result<Handshake, HandshakeError> {
+    fn finish(mut self) -> Result<Handshake, HandshakeError> {
         let malformed = |why: String| Err(HandshakeError::Malformed(why));
         let mut message: Message = match serde_json::from_slice(&self.text) {
             Ok(message) => message,
@@ -239,14 +223,7 @@ impl HandshakeReader {
         };
         let listener = self.descriptors.swap_remove(index);
         message.fds = vec![LISTENER.into()];
-        let mut handshake = Handshake { message, listener };
-        if handshake.profile_format().is_none() {
-            let format =
-                bundle::profile_format(socket, handshake.container_id(), handshake.bundle());
-            handshake.message.is_v1 = format.map(|format| format == ProfileFormat::V1);
-        }
-        handshake.mark().map_err(HandshakeError::Io)?;
-        Ok(handshake)
+        Ok(Handshake { message, listener })
     }
 }
 

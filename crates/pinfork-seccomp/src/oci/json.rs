@@ -4,8 +4,10 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use serde_path_to_error::Segment;
 
 use super::error::ProfileError;
+use super::keys::{self, Kind};
 use super::unique_keys::UniqueKeys;
 
 /// The longest profile, before a merge and after it.
@@ -63,7 +65,7 @@ fn explain_syntax(text: &str, error: &serde_json::Error) -> ProfileError {
     } else if !starts_as_json {
         "this is not JSON, and a profile is one JSON object; it must begin with {"
     } else {
-        return ProfileError::whole(format!("it is no JSON object: {error}"));
+        return ProfileError::field("broken JSON", error.to_string());
     };
     ProfileError::field(&format!("line {}", error.line()), why)
 }
@@ -86,25 +88,27 @@ fn path_to_profile(json: &Value) -> Option<String> {
 /// Reads `T` from an object's fields. The error names the field and says how to mend it.
 pub(super) fn read<'a, T: Deserialize<'a>>(fields: &'a Map<String, Value>) -> Result<T, String> {
     serde_path_to_error::deserialize(fields).map_err(|error| {
-        let cause = error.inner().to_string();
-        let (found, expected) = cause.rsplit_once(", expected ").unwrap_or_default();
-        let cure = match expected {
-            "u32" | "u64" | "usize" if found.starts_with("invalid type: string") => {
-                "; write a decimal number, without quotes"
-            }
-            "u64" if found.contains("floating point") => {
-                "; write a whole number below 2^64 (jq 1.6 rounds large ones)"
-            }
-            "u32" | "u64" | "usize" => "; write a whole number, in digits only",
-            "a string" => "; write text in quotes",
-            "a sequence" => "; write a list in [ ]",
-            _ => "",
+        let cause = error.inner();
+        let cure = match error.path().iter().next_back() {
+            None => return cause.to_string(),
+            Some(Segment::Map { key }) => how_to_write(key),
+            Some(_) => "",
         };
-        match error.path().iter().next() {
-            Some(_) => format!("{}: {cause}{cure}", error.path()),
-            None => cause,
-        }
+        format!("{}: {cause}{cure}", error.path())
     })
+}
+
+fn how_to_write(name: &str) -> &'static str {
+    let key = keys::all().find(|key| key.name == name);
+    match key.map(|key| key.kind) {
+        Some(Kind::Number) => {
+            "; write a whole decimal number, in digits only and without quotes (jq 1.6 spoils large ones)"
+        }
+        Some(Kind::Text) => "; write text in quotes",
+        Some(Kind::List) => "; write a list in [ ]",
+        Some(Kind::Object) => "; write an object in { }",
+        Some(Kind::Remark) | None => "",
+    }
 }
 
 /// The length of `json` as a profile is written, or `None` as soon as that passes `limit`.

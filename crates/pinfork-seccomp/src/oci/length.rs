@@ -20,15 +20,7 @@ const INSTRUCTIONS_EACH: usize = 3;
 const MANY_PIECES: usize = 64;
 
 /// What libibverbs cannot ask without.
-const ESSENTIAL_CALLS: [&str; 7] = [
-    "bind",
-    "close",
-    "getsockname",
-    "recvmsg",
-    "sendmsg",
-    "setsockopt",
-    "socket",
-];
+const ESSENTIAL_CALLS: [&str; 3] = ["bind", "getsockname", "socket"];
 
 /// The `syscalls` of a merged profile.
 pub(super) struct Fitted {

@@ -14,7 +14,8 @@ use super::json::{MAX_BYTES, written_len};
 use super::length::Fitted;
 use super::pattern::{Pattern, Values};
 use super::rule::{self, Action, NOTIFY, OUR_COMMENT, Rule};
-use crate::trap::{TRAPS, is_trapped};
+use super::upgrade::was_ever_trapped;
+use crate::trap::{TRAPS, Trap};
 
 /// The most rules that one call may have, before or after. A filter holds 4,096 instructions, and
 /// a rule takes up to 15 or so over x86-64's three architectures.
@@ -23,22 +24,6 @@ pub(super) const MAX_RULES_PER_CALL: usize = 256;
 /// The calls that 32-bit programs also reach through `socketcall`.
 const SOCKET_CALLS: &str = "accept accept4 bind connect getpeername getsockname getsockopt listen \
     recvfrom recvmmsg recvmsg sendmmsg sendmsg sendto setsockopt shutdown socket socketpair";
-
-/// The trapped calls that only a virtual socket needs. Where a base's rules for one of them cannot
-/// be cut, they stay as they are: most containers are served all the same.
-pub(super) const OPTIONAL_CALLS: [&str; 11] = [
-    "close",
-    "dup",
-    "epoll_ctl",
-    "fcntl",
-    "ioctl",
-    "read",
-    "readv",
-    "recvmmsg",
-    "sendmmsg",
-    "sendmsg",
-    "writev",
-];
 
 pub(super) const ANOTHER_AGENT: &str =
     "it notifies another agent, and a container can have only one";
@@ -90,24 +75,15 @@ impl Base {
     }
 
     pub(super) fn cut_all(&self) -> Result<Fitted, ProfileError> {
-        let mut edits = Vec::new();
-        for call in TRAPS
-            .chunk_by(|a, b| a.name == b.name)
-            .map(|rows| rows[0].name)
-        {
-            match self.edit(call) {
-                Err(_) if OPTIONAL_CALLS.contains(&call) => {}
-                edit => edits.push((call, edit?)),
-            }
-        }
-        self.fit(edits)
+        let edit = |trap: &Trap| Ok((trap.name, self.edit(trap.name)?));
+        self.fit(TRAPS.iter().map(edit).collect::<Result<_, _>>()?)
     }
 
     /// A container has one listener, so another agent's notifications would come to us.
     pub(super) fn check_notifications(&self) -> Result<(), ProfileError> {
         for (index, rule) in self.rules.iter().enumerate() {
             let marked = rule.json.get("comment").is_some_and(|c| c == OUR_COMMENT);
-            let trapped = rule.names.iter().all(|name| is_trapped(name));
+            let trapped = rule.names.iter().all(|name| was_ever_trapped(name));
             let ours = (marked || self.has_our_listener) && trapped;
             if rule.action.notifies() && !ours {
                 return Err(self.refuse(index, ANOTHER_AGENT));
@@ -153,7 +129,7 @@ impl Base {
             && !self.live("socketcall").any(blanket)
     }
 
-    pub(super) fn edit(&self, call: &str) -> Result<Edit, ProfileError> {
+    fn edit(&self, call: &str) -> Result<Edit, ProfileError> {
         let (traps, shapes_socketcall) = (Pattern::traps(call), self.shapes_socketcall(call));
         let parts = self.parts(call)?;
         let mut edit = Edit::default();
@@ -171,6 +147,7 @@ impl Base {
         }
         for part in parts.iter().filter(|p| edit.replaced.contains(&p.index)) {
             self.check_unopposed(part, &parts, shapes_socketcall)?;
+            self.check_pointers(part, &traps)?;
             self.cut(part, &traps, &mut edit.pieces)?;
         }
         if self.default.permits() {
@@ -214,6 +191,18 @@ impl Base {
             {
                 return Err(self.refuse_socketcall(other.index));
             }
+        }
+        Ok(())
+    }
+
+    fn check_pointers(&self, part: &Part<'_>, traps: &[Pattern]) -> Result<(), ProfileError> {
+        let mut arguments = traps
+            .iter()
+            .flat_map(|trap| trap.0.into_iter().zip(part.pattern.0));
+        if arguments.any(|(trap, own)| trap == Values::NOT_NULL && own != Values::ANY) {
+            let why = "it tests the pointer to the length of the sender's address, as pinfork \
+                       must; remove that condition";
+            return Err(self.refuse(part.index, why));
         }
         Ok(())
     }
@@ -290,7 +279,8 @@ impl Base {
 
     /// Pieces that differ only in their first condition become one rule on `socketcall`, where
     /// libseccomp fails with EEXIST for two actions. It does accept a longer rule after a shorter
-    /// one, which wins. So each notification is halved by a bit of the last argument.
+    /// one, which wins. So each notification that does not test the last argument yet is halved by a
+    /// bit of it.
     fn lengthen_notifications(
         &self,
         parts: &[Part<'_>],
@@ -303,7 +293,8 @@ impl Base {
         let alone = self.live("socketcall").next().is_none()
             && parts.iter().all(|part| edit.replaced.contains(&part.index))
             && edit.pieces.iter().all(|piece| piece.notifies);
-        if alone || edit.pieces.is_empty() {
+        let is_short = |piece: &Piece| piece.notifies && piece.pattern.last_argument() < 5;
+        if alone || !edit.pieces.iter().any(is_short) {
             return Ok(());
         }
         if let Some(part) = parts.iter().find(|part| part.pattern.last_argument() == 5) {
@@ -314,7 +305,7 @@ impl Base {
                 pattern: piece.pattern.with(5, Values::bits(1, bit)),
                 ..piece
             };
-            match piece.notifies {
+            match is_short(&piece) {
                 true => vec![half(0), half(1)],
                 false => vec![piece],
             }

@@ -16,17 +16,19 @@
 //!
 //! A runtime that is given that profile connects to the path for each process that it starts in the
 //! container. Read the connection with a [`HandshakeReader`], and give the [`Handshake`]'s listener
-//! to the container's supervisor.
+//! to the container's supervisor. That can serve it only if [`Handshake::has_current_profile`].
 
-mod bundle;
 mod error;
+mod format;
 mod handshake;
 mod json;
+mod keys;
 mod length;
 mod merge;
 mod pattern;
 mod profile;
 mod rule;
+mod typos;
 mod unique_keys;
 mod upgrade;
 mod warnings;
@@ -34,4 +36,3 @@ mod warnings;
 pub use error::ProfileError;
 pub use handshake::{Handshake, HandshakeError, HandshakeReader};
 pub use profile::Profile;
-pub use upgrade::ProfileFormat;

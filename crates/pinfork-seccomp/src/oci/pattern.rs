@@ -5,7 +5,7 @@
 
 use std::array;
 
-use crate::trap::TRAPS;
+use crate::trap::{Condition, TRAPS};
 
 const LOW: u64 = u32::MAX as u64;
 const HIGH: u64 = !LOW;
@@ -25,6 +25,8 @@ pub(super) enum Values {
 
 impl Values {
     pub(super) const ANY: Self = Self::Bits { mask: 0, value: 0 };
+    /// The one condition of a trap that is no mask. It can cut only a rule that leaves its argument free.
+    pub(super) const NOT_NULL: Self = Self::Not(0);
 
     fn is_inequality(self) -> bool {
         !matches!(self, Self::Bits { .. })
@@ -104,6 +106,9 @@ impl Values {
 
     /// The members inside and outside a trap's condition.
     fn split(self, by: Self, may_be_inequality: bool) -> (Vec<Self>, Vec<Self>) {
+        if (self, by) == (Self::ANY, Self::NOT_NULL) {
+            return (vec![by], by.other_masks());
+        }
         let block = by.as_block().filter(|_| may_be_inequality);
         match (self, block) {
             (Self::ANY, Some((first, last))) if first == last => (vec![by], vec![Self::Not(first)]),
@@ -176,14 +181,18 @@ impl Pattern {
 
     /// One for each row that `call` has in the table of traps.
     pub(super) fn traps(call: &str) -> Vec<Self> {
-        let rows = TRAPS.iter().filter(|trap| trap.name == call);
-        rows.map(|trap| {
-            trap.when.iter().fold(Self::ALL, |pattern, when| {
-                let values = Values::bits(when.mask.into(), when.value.into());
-                pattern.with(when.argument.into(), values)
-            })
-        })
-        .collect()
+        let add = |pattern: Self, condition| match condition {
+            Condition::Bits {
+                argument,
+                mask,
+                value,
+            } => pattern.with(argument.into(), Values::bits(mask.into(), value.into())),
+            Condition::NotNull { argument } => pattern.with(argument.into(), Values::NOT_NULL),
+        };
+        let traps = TRAPS.iter().filter(|trap| trap.name == call);
+        let rows = traps.flat_map(|trap| trap.rows());
+        rows.map(|row| row.into_iter().fold(Self::ALL, add))
+            .collect()
     }
 
     pub(super) fn with(self, argument: usize, values: Values) -> Self {

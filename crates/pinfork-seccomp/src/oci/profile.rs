@@ -7,10 +7,9 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::error::ProfileError;
-use super::json;
 use super::merge::{ANOTHER_AGENT, Base};
 use super::rule::{self, Action, Rule};
-use super::upgrade::ProfileFormat;
+use super::{format, json, typos};
 
 /// Linux refuses it beside a listener, and crun passes it on. It does nothing for a container, which
 /// has one thread when its filter is installed, and runc ignores it.
@@ -78,16 +77,18 @@ impl Profile {
     ///
     /// A call that this profile denies stays denied in the same way. One that it allows is either
     /// allowed or notifies, and the supervisor lets it continue unless it is about NETLINK_RDMA.
-    /// Merging the result again changes nothing, and a profile of an earlier [`ProfileFormat`] is
+    /// Merging the result again changes nothing, and a profile that an earlier pinfork merged is
     /// upgraded. `SECCOMP_FILTER_FLAG_TSYNC`, which Linux refuses beside a listener, is dropped.
     ///
     /// It fails where that cannot be promised, and if NETLINK_RDMA itself is denied.
     pub fn merge(&self, listener_path: &str) -> Result<Self, ProfileError> {
         let base = self.base(Some(listener_path))?;
-        let rules = match base.format() {
-            ProfileFormat::V2 => base.merge()?,
-            ProfileFormat::V1 => {
-                let restored = self.with_rules(base.undo_v1()?).base(Some(listener_path))?;
+        let rules = match base.has_earlier_traps() {
+            false => base.merge()?,
+            true => {
+                let restored = self
+                    .with_rules(base.undo_merge()?)
+                    .base(Some(listener_path))?;
                 // The rule that the cause names is the restored profile's, which nobody has seen.
                 restored.merge().map_err(|error| {
                     let why = format!("cannot be upgraded, so merge its base instead ({error})");
@@ -97,6 +98,8 @@ impl Profile {
         };
         let mut merged = self.with_rules(rules);
         merged.0.insert("listenerPath".into(), listener_path.into());
+        let metadata = format::with_mark(self.listener_metadata());
+        merged.0.insert("listenerMetadata".into(), metadata.into());
         if let Some(Value::Array(flags)) = merged.0.get_mut("flags") {
             flags.retain(|flag| flag != TSYNC);
         }
@@ -116,20 +119,31 @@ impl Profile {
         self.base(None).map(|b| b.warnings()).unwrap_or_default()
     }
 
+    /// What runtimes will skip without a word: unknown keys, and names that no call can have. Each
+    /// is one sentence, which names the place. Ask the base, since a merge moves and rewrites rules.
+    pub fn typos(&self) -> Vec<String> {
+        typos::find(&self.0)
+    }
+
     /// The text that the runtime passes to the agent, as [`Handshake::metadata`](super::Handshake::metadata).
+    ///
+    /// In a merged profile's `listenerMetadata` it follows a mark of the format.
     pub fn listener_metadata(&self) -> &str {
-        let text = self.0.get("listenerMetadata");
-        text.and_then(Value::as_str).unwrap_or_default()
+        format::without_mark(self.whole_metadata())
     }
 
     /// Replaces [`listener_metadata`](Self::listener_metadata).
     pub fn set_listener_metadata(&mut self, text: &str) {
-        self.0.insert("listenerMetadata".into(), text.into());
+        let whole = match format::after_mark(self.whole_metadata()) {
+            Some(_) => format::with_mark(text),
+            None => text.into(),
+        };
+        self.0.insert("listenerMetadata".into(), whole.into());
     }
 
-    /// The format of the profile with these fields, if it is one.
-    pub(super) fn format_of(fields: Map<String, Value>) -> Option<ProfileFormat> {
-        Some(Self(fields).base(None).ok()?.format())
+    fn whole_metadata(&self) -> &str {
+        let text = self.0.get("listenerMetadata");
+        text.and_then(Value::as_str).unwrap_or_default()
     }
 
     fn with_rules(&self, rules: Vec<Value>) -> Self {

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::json;
 use super::pattern::{Pattern, Values};
+use super::{json, keys};
 
 /// Marks the notifying rules that a merge wrote, so that the next merge knows them.
 pub(super) const OUR_COMMENT: &str = "answered by pinfork";
@@ -27,11 +27,6 @@ const ACTIONS: [&str; 9] = [
     "SCMP_ACT_TRACE",
     NOTIFY,
 ];
-
-/// Every key whose value decides a merge.
-const KEYS: &str = "defaultAction defaultErrnoRet defaultErrno architectures archMap architecture \
-    subArchitectures listenerPath listenerMetadata flags syscalls name names action errnoRet errno args \
-    index value valueTwo op includes excludes caps arches minKernel";
 
 /// What happens to a call. Two are equal only if every runtime finds them so.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -308,7 +303,7 @@ pub(super) fn check_spelling<'a>(
     fields.into_iter().try_for_each(|(key, value)| {
         // Through both cases, because Go also folds U+017F to s and U+212A to k.
         let folded = key.to_lowercase().to_uppercase();
-        let mut keys = KEYS.split(' ');
+        let mut keys = keys::all().map(|key| key.name);
         match keys.find(|known| known.eq_ignore_ascii_case(&folded)) {
             Some(known) if known != key => Err(format!(
                 "runtimes disagree on the key {key:?}; spell it {known:?}"

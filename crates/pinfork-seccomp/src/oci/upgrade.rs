@@ -1,48 +1,39 @@
-//! Tells the formats of a merged profile apart, and takes the first back to its base.
+//! Takes a profile of an earlier format back to its base.
 //!
 //! A merge leaves no copy of the rules that it cut. But the cut can be repeated: if all the pieces
 //! of some wider rule are there, that rule allows nothing that they do not, and can replace them.
 
 use std::collections::{HashMap, HashSet};
-use std::io;
-use std::os::fd::AsFd;
 
 use serde_json::Value;
 
 use super::error::ProfileError;
 use super::merge::{Base, Edit, Part, Piece};
 use super::pattern::{Pattern, Values};
-use crate::window::Window;
 
-/// Which calls a merged profile sends to the agent. Both can be served.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ProfileFormat {
-    /// That of pinfork 0.1.0. It traps calls on some of the container's own sockets, and every
-    /// `getsockname`. [`Profile::merge`](super::Profile::merge) upgrades it.
-    V1,
-    /// It traps only descriptor numbers that are kept for pinfork.
-    V2,
-}
-
-impl ProfileFormat {
-    /// Notes on a container's `listener` that its profile has this format, which tells a supervisor
-    /// what numbers to give sockets. A [`Handshake`](super::Handshake) does that by itself, so this is
-    /// for a listener that you received in another way.
-    pub fn mark(self, listener: impl AsFd) -> io::Result<()> {
-        Ok(match self {
-            Self::V1 => Window::unmark(listener.as_fd()),
-            Self::V2 => Window::PROFILE.mark(listener.as_fd()),
-        }?)
-    }
-}
-
-/// The calls whose traps are different in format 1. Those of `socket` and `socketpair` are the same.
-const V1_CALLS: &str = "recvfrom sendto recvmsg bind connect getsockname getpeername setsockopt \
+/// The calls that format 1 trapped on descriptors 992 to 1023, and format 2 on its window.
+const SOCKET_CALLS: &str = "recvfrom sendto recvmsg bind connect getsockname getpeername setsockopt \
     getsockopt shutdown listen accept accept4";
 
-fn v1_traps(call: &str) -> Vec<Pattern> {
-    let masked = |argument, mask, value| Pattern::ALL.with(argument, Values::bits(mask, value));
+/// The others that format 2 trapped.
+const FILE_CALLS: &str =
+    "read sendmsg ioctl close readv writev recvmmsg sendmmsg epoll_ctl fcntl dup";
+
+/// The calls whose traps have changed. Those of `socket` and `socketpair` never have.
+fn changed_calls() -> impl Iterator<Item = &'static str> {
+    SOCKET_CALLS.split(' ').chain(FILE_CALLS.split(' '))
+}
+
+/// Whether a merge into any format can have written a notification for `call`.
+pub(super) fn was_ever_trapped(call: &str) -> bool {
+    changed_calls().any(|name| name == call) || !Pattern::traps(call).is_empty()
+}
+
+fn masked(argument: usize, mask: u64, value: u64) -> Pattern {
+    Pattern::ALL.with(argument, Values::bits(mask, value))
+}
+
+fn format_1_traps(call: &str) -> Vec<Pattern> {
     let descriptors_992_to_1023 = masked(0, 0xffff_ffe0, 992);
     let twelve_byte_address = masked(2, 0xffff_ffff, 12);
     let sol_netlink = masked(1, 0xffff_ffff, 270);
@@ -51,6 +42,17 @@ fn v1_traps(call: &str) -> Vec<Pattern> {
         "bind" | "connect" => vec![descriptors_992_to_1023, twelve_byte_address],
         "getsockopt" | "setsockopt" => vec![descriptors_992_to_1023, sol_netlink],
         _ => vec![descriptors_992_to_1023],
+    }
+}
+
+fn format_2_traps(call: &str) -> Vec<Pattern> {
+    let window = masked(0, 0xffff_ffe0, (1 << 20) - 32);
+    let above_any_table = |argument| masked(argument, 0xc000_0000, 1 << 30);
+    match call {
+        "epoll_ctl" => vec![above_any_table(2)],
+        "fcntl" | "dup" => vec![window, above_any_table(0)],
+        _ if FILE_CALLS.split(' ').any(|name| name == call) => vec![above_any_table(0)],
+        _ => vec![window, above_any_table(0)],
     }
 }
 
@@ -75,28 +77,31 @@ impl<'a> Entry<'a> {
 }
 
 impl Base {
-    /// V1 if it notifies on any call that today's table does not trap.
-    pub(super) fn format(&self) -> ProfileFormat {
+    /// Whether it notifies on any call that today's table does not trap. The rules decide, since
+    /// the mark of the format is lost when someone rewrites `listenerMetadata`.
+    pub(super) fn has_earlier_traps(&self) -> bool {
         let notifying = self.rules.iter().filter(|rule| rule.action.notifies());
         for rule in notifying {
             let patterns = rule.patterns().unwrap_or_default();
-            for call in V1_CALLS.split(' ').filter(|call| rule.is_about(call)) {
+            for call in changed_calls().filter(|call| rule.is_about(call)) {
                 let traps = Pattern::traps(call);
                 let is_trap = |pattern: &Pattern| traps.iter().any(|&t| pattern.is_within(t));
                 if !patterns.iter().all(is_trap) {
-                    return ProfileFormat::V1;
+                    return true;
                 }
             }
         }
-        ProfileFormat::V2
+        false
     }
 
     /// The `syscalls` of a base that allows what this profile allows or notifies.
-    pub(super) fn undo_v1(&self) -> Result<Vec<Value>, ProfileError> {
+    pub(super) fn undo_merge(&self) -> Result<Vec<Value>, ProfileError> {
         self.check_notifications()?;
         let families = self.families();
+        let notifying = || self.rules.iter().filter(|rule| rule.action.notifies());
+        let is_notified = |call: &&str| notifying().any(|rule| rule.is_about(call));
         let edit = |call| Ok((call, self.restore(call, &families)?));
-        let edits: Result<Vec<_>, _> = V1_CALLS.split(' ').map(edit).collect();
+        let edits: Result<Vec<_>, _> = changed_calls().filter(is_notified).map(edit).collect();
         self.write(&edits?)
     }
 
@@ -125,10 +130,9 @@ impl Base {
         let present: HashSet<_> = parts.iter().map(own_entry).collect();
 
         // The pieces of the rule that `part` would be with `pattern`, if they are all there.
-        let traps = v1_traps(call);
-        let pieces_of = |part: &Part<'a>, pattern: Pattern| {
+        let pieces_of = |part: &Part<'a>, pattern: Pattern, traps: &[Pattern]| {
             let mut pieces = Vec::new();
-            self.cut(&Part { pattern, ..*part }, &traps, &mut pieces)
+            self.cut(&Part { pattern, ..*part }, traps, &mut pieces)
                 .ok()?;
             // Under a permitting default, notifications were written for no rule.
             pieces.retain(|piece| !(piece.notifies && self.default.permits()));
@@ -141,6 +145,10 @@ impl Base {
                 && !denying.iter().any(|denial| denial.pattern.meets(pattern));
             is_whole.then_some((pattern, entries))
         };
+        let formats = [format_2_traps(call), format_1_traps(call)];
+        let whole_rule = |part: &Part<'a>, pattern| {
+            (formats.iter()).find_map(|traps| pieces_of(part, pattern, traps))
+        };
         let permit = |source: &Part<'_>, pattern| Piece {
             source: Some(source.index),
             notifies: false,
@@ -150,7 +158,7 @@ impl Base {
         for part in &permitting {
             if !joined.contains(&own_entry(part))
                 && let Some((pattern, entries)) =
-                    widened(part.pattern).find_map(|wider| pieces_of(part, wider))
+                    widened(part.pattern).find_map(|wider| whole_rule(part, wider))
             {
                 joined.extend(entries);
                 edit.pieces.push(permit(part, pattern));
@@ -181,7 +189,7 @@ impl Base {
     }
 }
 
-/// `pattern` without its conditions on each set of the arguments that format 1 tests, widest first.
+/// `pattern` without its conditions on each set of the arguments that earlier formats test, widest first.
 fn widened(pattern: Pattern) -> impl Iterator<Item = Pattern> {
     let sets: [&[usize]; 7] = [&[0, 1, 2], &[0, 1], &[0, 2], &[1, 2], &[0], &[1], &[2]];
     let without = |pattern: Pattern, &argument: &usize| pattern.with(argument, Values::ANY);

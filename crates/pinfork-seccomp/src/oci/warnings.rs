@@ -1,7 +1,6 @@
 //! What will not work under a profile that can nevertheless be merged.
 
-use super::error::ProfileError;
-use super::merge::{Base, OPTIONAL_CALLS};
+use super::merge::Base;
 use super::pattern::{Pattern, Values};
 use super::rule::Rule;
 
@@ -19,6 +18,12 @@ const LIBIBVERBS: [(&str, &[u64]); 7] = [
     ("sendmsg", &[SOCKET, POINTER, 0]),
     ("recvmsg", &[SOCKET, POINTER, 0x22]), // MSG_PEEK | MSG_TRUNC
     ("recvmsg", &[SOCKET, POINTER, 0]),
+];
+
+/// What a thread that has others is made to call, to move its socket to a trapped number.
+const MOVING: [(&str, &[u64]); 2] = [
+    ("fcntl", &[3, 1030, SOCKET]), // F_DUPFD_CLOEXEC
+    ("close", &[3]),
 ];
 
 /// What a runtime calls under the filter only if there is a listener to hand over: runc in
@@ -52,11 +57,11 @@ impl Base {
                 ));
             }
         }
-        for call in OPTIONAL_CALLS {
-            if let Err(error) = self.edit(call) {
+        for (call, arguments) in MOVING {
+            if self.may_deny(call, arguments) {
                 warnings.push(format!(
-                    "{call} is not trapped, and fails with EBADF on a virtual NETLINK_RDMA socket, \
-                     because of {error}"
+                    "the profile denies {call}, which a program with threads is made to call when \
+                     it opens a NETLINK_RDMA socket; allow it in the base"
                 ));
             }
         }
@@ -74,14 +79,6 @@ impl Base {
                 warnings.push(warning.into());
             }
         }
-        // Runtimes skip a name that they do not know, and so a denial would be lost unseen.
-        let is_plain = |c: char| matches!(c, 'a'..='z' | '0'..='9' | '_');
-        let misspelt = self.rules.iter().enumerate().find_map(|(index, rule)| {
-            let name = rule.names.iter().find(|name| !name.chars().all(is_plain))?;
-            let why = "no call has this name, so runtimes ignore it; correct it in the base";
-            Some(ProfileError::rule(index, std::slice::from_ref(name), why).to_string())
-        });
-        warnings.extend(misspelt);
         warnings
     }
 

@@ -1,13 +1,11 @@
 //! The handshake, as runtimes send it and as broken peers do.
 
-use std::fs;
 use std::io::{self, IoSlice, PipeReader, PipeWriter, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
-use pinfork_seccomp::oci::{Handshake, HandshakeError, HandshakeReader, Profile, ProfileFormat};
-use pinfork_testkit::{fixture, scratch};
+use pinfork_seccomp::oci::{Handshake, HandshakeError, HandshakeReader};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::{Value, json};
 
@@ -43,7 +41,7 @@ fn deliver(text: &str, copies: usize) -> (Result<Option<Handshake>, HandshakeErr
 }
 
 #[test]
-fn it_is_complete_at_its_last_byte_though_the_connection_stays_open() {
+fn a_handshake_is_complete_at_its_last_byte_though_the_connection_stays_open() {
     let text: String = format!("{:#}", message());
     let (mut runtime, agent) = UnixStream::pair().unwrap();
     let mut reader = HandshakeReader::new();
@@ -92,45 +90,29 @@ fn the_named_descriptor_is_the_listener_also_once_passed_on() {
 }
 
 #[test]
-fn the_bundle_tells_the_format_of_the_profile_and_that_is_passed_on() {
-    let bundle = scratch();
-    let (config, mut message) = (bundle.path().join("config.json"), message());
-    message["state"]["bundle"] = json!(bundle.path());
-    let receive = || deliver(&message.to_string(), 1).0.unwrap().unwrap();
-    let mut unknown = receive();
-    assert_eq!(unknown.profile_format(), None);
-    unknown.set_profile_format(ProfileFormat::V1).unwrap();
-    assert_eq!(unknown.profile_format(), Some(ProfileFormat::V1));
-
-    for name in ["none", "allowlist", "conditions", "denylist"] {
-        let stored =
-            fs::read_to_string(fixture(&format!("recordings/profiles-v1/{name}.json"))).unwrap();
-        let upgraded = Profile::from_json(stored.as_bytes())
-            .unwrap()
-            .merge("/a")
-            .unwrap();
-        for (profile, format) in [
-            (stored, ProfileFormat::V1),
-            (upgraded.to_string(), ProfileFormat::V2),
-        ] {
-            // Engines drop the comments.
-            let profile = profile.replace("answered by pinfork", "");
-            fs::write(&config, format!(r#"{{"linux": {{"seccomp": {profile}}}}}"#)).unwrap();
-            let (first, (agent, server)) = (receive(), UnixStream::pair().unwrap());
-            fs::remove_file(&config).unwrap();
-            first.send(&agent).unwrap();
-            let second = HandshakeReader::new().read(&server).unwrap().unwrap();
-            assert_eq!(
-                [first, second].map(|h| h.profile_format()),
-                [Some(format); 2],
-                "{name}"
-            );
+fn the_metadata_says_whether_the_profile_is_current_also_once_passed_on() {
+    for (whole, is_current, metadata) in [
+        ("format=3", true, ""),
+        ("format=3;only=a", true, "only=a"),
+        ("", false, ""),
+        ("only=a", false, "only=a"),
+        ("format=31", false, "format=31"),
+    ] {
+        let mut message = message();
+        message["metadata"] = json!(whole);
+        let first = deliver(&message.to_string(), 1).0.unwrap().unwrap();
+        let (agent, server) = UnixStream::pair().unwrap();
+        first.send(&agent).unwrap();
+        let second = HandshakeReader::new().read(&server).unwrap().unwrap();
+        for handshake in [first, second] {
+            assert_eq!(handshake.has_current_profile(), is_current, "{whole}");
+            assert_eq!(handshake.metadata(), metadata);
         }
     }
 }
 
 #[test]
-fn a_broken_one_is_an_error_and_leaves_no_descriptor() {
+fn a_broken_handshake_is_an_error_and_leaves_no_descriptor() {
     let changed = |pointer: &str, value: Value| {
         let mut message: Value = message();
         *message.pointer_mut(pointer).unwrap() = value;
@@ -164,7 +146,7 @@ fn a_broken_one_is_an_error_and_leaves_no_descriptor() {
 }
 
 #[test]
-fn an_endless_one_stops_at_the_limit() {
+fn an_endless_handshake_stops_at_the_limit() {
     let (mut runtime, agent) = UnixStream::pair().unwrap();
     let mut reader = HandshakeReader::new();
     for _ in 0..HandshakeReader::MAX_BYTES / 4096 {

@@ -5,9 +5,7 @@ mod libseccomp;
 mod model;
 mod profile;
 mod property;
-#[allow(dead_code, reason = "the tests need only the table")]
-#[path = "../../src/trap.rs"]
-mod trap;
+mod traps;
 mod typed;
 mod upgrade;
 mod warnings;

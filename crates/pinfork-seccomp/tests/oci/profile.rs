@@ -4,7 +4,7 @@ use pinfork_seccomp::oci::{Profile, ProfileError};
 use serde_json::{Value, json};
 
 use crate::model::{ALLOW, Filter, NOTIFY};
-use crate::trap::TRAPS;
+use crate::traps::TRAPS;
 
 const RDMA: [u64; 6] = [16, 3, 20, 0, 0, 0];
 
@@ -43,9 +43,13 @@ fn fields_that_a_merge_does_not_need_are_kept() {
     });
     let merged: Value = merge(&base).unwrap();
     for (key, value) in base.as_object().unwrap() {
-        assert!(key == "syscalls" || merged[key] == *value, "{key}");
+        assert!(
+            key == "syscalls" || key == "listenerMetadata" || merged[key] == *value,
+            "{key}"
+        );
     }
     assert_eq!(merged["listenerPath"], "/a.sock");
+    assert_eq!(merged["listenerMetadata"], "format=3;only=a");
     let rules: &[Value] = merged["syscalls"].as_array().unwrap();
     assert_eq!(rules[0], untouched);
     assert_eq!(rules[1]["names"], json!(["read"]));
@@ -55,6 +59,16 @@ fn fields_that_a_merge_does_not_need_are_kept() {
             (&json!(7), &json!("4.8"))
         );
     }
+}
+
+#[test]
+fn metadata_is_read_and_replaced_without_the_mark_of_the_format() {
+    let mut merged = Profile::allow_all().merge("/a").unwrap();
+    assert_eq!(merged.listener_metadata(), "");
+    merged.set_listener_metadata("only=mlx5_0");
+    assert_eq!(merged.listener_metadata(), "only=mlx5_0");
+    assert!(merged.to_string().contains(r#""format=3;only=mlx5_0""#));
+    assert_eq!(merged.merge("/a").unwrap(), merged);
 }
 
 #[test]
@@ -72,7 +86,7 @@ fn tsync_is_dropped_since_linux_refuses_it_beside_a_listener() {
 
 #[test]
 fn what_would_swell_in_a_merge_is_refused() {
-    let calls = Value::from_iter(TRAPS.iter().map(|trap| trap.name));
+    let calls = Value::from_iter(TRAPS.iter().map(|trap| trap.0));
     let for_all = with(rule("", "ALLOW", &[]), "names", calls);
     let with_field = |key, value| profile("ERRNO", &[with(for_all.clone(), key, value)]);
     let caps = Value::from_iter((0..450_000).map(|n| n.to_string()));
@@ -201,6 +215,11 @@ fn what_cannot_be_merged_safely_is_refused_with_the_rule_named() {
             "ERRNO",
             rule("bind", "ALLOW", &[0, 1, 2, 3].map(|i| (i, "LT", odd))),
             "256 rules",
+        ),
+        (
+            "ERRNO",
+            rule("recvfrom", "ALLOW", &[(5, "GT", 7)]),
+            "tests the pointer",
         ),
         ("ERRNO", rule("bind", "DENY", &[]), "SCMP_ACT_DENY"),
         (

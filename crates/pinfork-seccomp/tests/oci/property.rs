@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::libseccomp::{Compiler, I386, Program, X86_64};
 use crate::model::{Filter, NOTIFY, OPERATORS, keeps_promise, permits};
-use crate::trap::{FIRST_VIRTUAL, PROFILE_WINDOW, TRAPS};
+use crate::traps::{TRAPS, all_calls, is_trapped};
 
 pub(crate) const SOCKET: &str = "/run/agent.sock";
 pub(crate) const CAPS: [&[&str]; 2] = [&[], &["CAP_AUDIT_WRITE"]];
@@ -22,7 +22,7 @@ const I386_SOCKETCALL: u32 = 102;
 const I386_SOCKET_CALLS: &str = "socket socketpair bind connect listen accept4 getsockopt \
     setsockopt getsockname getpeername sendto sendmsg recvfrom recvmsg shutdown";
 /// On and beside the constants of the traps and of real profiles.
-const EDGES: [u64; 27] = [
+const EDGES: [u64; 30] = [
     0,
     1,
     2,
@@ -39,31 +39,26 @@ const EDGES: [u64; 27] = [
     20,
     21,
     40,
+    64,
+    247,
+    248,
+    255,
+    256,
     270,
-    991,
-    992,
+    959,
+    960,
     1023,
     1024,
-    WINDOW - 1,
-    WINDOW + 31,
-    WINDOW + 32,
-    VIRTUAL - 1,
-    2 * VIRTUAL - 1,
-    2 * VIRTUAL,
+    1984,
+    // Formats 1 and 2 trapped these.
+    1000,
+    (1 << 20) - 32,
+    1 << 30,
 ];
-const WINDOW: u64 = PROFILE_WINDOW as u64;
-const VIRTUAL: u64 = FIRST_VIRTUAL as u64;
-
-fn is_trapped(call: &str, arguments: [u64; 6]) -> bool {
-    TRAPS.iter().filter(|trap| trap.name == call).any(|trap| {
-        (trap.when.iter())
-            .all(|c| arguments[usize::from(c.argument)] & u64::from(c.mask) == u64::from(c.value))
-    })
-}
 
 fn arguments() -> impl Strategy<Value = [u64; 6]> {
     let low = prop_oneof![
-        6 => select(&[9, 12, 16, 20, 270, 1000, WINDOW, VIRTUAL][..]),
+        6 => select(&[0, 9, 12, 16, 20, 248, 270, 1000][..]),
         6 => select(&EDGES[..]),
         1 => any::<u32>().prop_map(u64::from),
     ];
@@ -91,7 +86,7 @@ fn rule() -> impl Strategy<Value = Value> {
         "getsockname",
         "setsockopt",
         "socketcall",
-        "ioctl",
+        "recvfrom",
         "sendmsg",
     ];
     let guards = prop_oneof![
@@ -161,35 +156,21 @@ pub(crate) fn merge(base: &Value) -> Option<Value> {
 }
 
 /// Beyond the promise: just the trapped calls notify, and all of them that have 32-bit arguments.
-/// Two of the random calls may instead be left as they were.
-fn is_right(
-    merged: &Filter,
-    call: &str,
-    arguments: [u64; 6],
-    before: &[u32],
-    after: &[u32],
-) -> bool {
+fn is_right(call: &str, arguments: [u64; 6], before: &[u32], after: &[u32]) -> bool {
     let (trapped, narrow) = (
         is_trapped(call, arguments),
         arguments.iter().all(|a| a >> 32 == 0),
     );
-    let is_left = matches!(call, "ioctl" | "sendmsg")
-        && !(merged.rules.iter()).any(|rule| rule.call == call && rule.action == NOTIFY);
-    let must_notify = !is_left && trapped && narrow && before.iter().all(|&action| permits(action));
+    let must_notify = trapped && narrow && before.iter().all(|&action| permits(action));
     keeps_promise(before, after)
         && (trapped || !after.contains(&NOTIFY))
         && (!must_notify || after == [NOTIFY])
 }
 
-/// The calls that `filter` has rules for, among the trapped ones, and one that it leaves alone.
+/// The calls that `filter` has rules for, and a trapped one that it may leave alone.
 fn calls(filter: &Filter) -> Vec<(&'static str, u32)> {
-    let named = |name: &str| name == "listen" || filter.rules.iter().any(|rule| rule.call == name);
-    let traps = TRAPS.iter().filter(|trap| named(trap.name));
-    let mut calls: Vec<_> = traps
-        .map(|t| (t.name, u32::try_from(t.number).unwrap()))
-        .collect();
-    calls.dedup();
-    calls
+    let named = |name: &str| name == "connect" || filter.rules.iter().any(|rule| rule.call == name);
+    all_calls().filter(|call| named(call.0)).collect()
 }
 
 /// Holds the two real programs to the promise. `None` where libseccomp mishandles the base itself.
@@ -226,7 +207,7 @@ pub(crate) fn compare_compiled(
         for &(call, number) in &calls {
             let [was, is] = both(X86_64, number, arguments);
             assert!(
-                is_right(merged, call, arguments, &was, &is),
+                is_right(call, arguments, &was, &is),
                 "{call}{arguments:x?}: {was:x?} to {is:x?}"
             );
         }
@@ -266,7 +247,7 @@ fn denied_stays_denied_and_allowed_stays_allowed() {
                         after.actions(call, arguments),
                     );
                     prop_assert!(
-                        is_right(&after, call, arguments, &was, &is),
+                        is_right(call, arguments, &was, &is),
                         "{call}{arguments:x?} in {base}"
                     );
                 }
@@ -328,11 +309,8 @@ fn a_real_profile_keeps_its_meaning_for_every_call() {
                 assert!(keeps_promise(&was, &is), "{arch:#x} {number}{arguments:x?}");
             }
         }
-        for trap in TRAPS {
-            let mut arguments = [0; 6];
-            (trap.when.iter()).for_each(|c| arguments[usize::from(c.argument)] = c.value.into());
-            let number = u32::try_from(trap.number).unwrap();
-            assert_eq!(after.run(X86_64, number, arguments), NOTIFY, "{trap:?}");
+        for (call, number, arguments) in TRAPS {
+            assert_eq!(after.run(X86_64, number, arguments), NOTIFY, "{call}");
         }
     }
 }

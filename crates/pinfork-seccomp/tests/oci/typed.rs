@@ -1,6 +1,7 @@
 //! Files as people save and type them: the same profile, or an error with the cause and the place.
 
 use pinfork_seccomp::oci::Profile;
+use pinfork_testkit::fixture;
 
 use crate::profile::{profile, rule};
 
@@ -66,7 +67,10 @@ fn another_syntax_is_named_with_its_line() {
         "{\n\"syscalls\": [], // none\n}",
         &["line 2", "no comments"],
     );
-    assert_refused("{\n\"syscalls\": [],\n}", &["line 3", "trailing comma"]);
+    assert_refused(
+        "{\n\"syscalls\": [],\n}",
+        &["broken JSON: trailing comma at line 3 column 1"],
+    );
     assert_refused(b"{\n\"owner\": \"J\xf6rg\"}", &["line 2", "UTF-8"]);
 }
 
@@ -121,6 +125,66 @@ fn a_key_that_is_given_twice_is_named_with_its_line() {
     let names = r#"{"defaultAction": "SCMP_ACT_ALLOW",
         "syscalls": [{"names": ["mount"], "names": ["bpf"], "action": "SCMP_ACT_ERRNO"}]}"#;
     assert_refused(names, &["\"names\" is given a second time", "line 2"]);
+}
+
+fn typos(text: &str) -> Vec<String> {
+    Profile::from_json(text.as_bytes()).unwrap().typos()
+}
+
+#[test]
+fn a_key_that_runtimes_would_skip_is_pointed_out_at_every_depth() {
+    let with = |field: &str| format!(r#"{{"defaultAction": "SCMP_ACT_ALLOW", {field}}}"#);
+    let in_rule = |field: &str| {
+        let rule = format!(r#"{{"names": ["mount"], "action": "SCMP_ACT_ERRNO", {field}}}"#);
+        with(&format!(r#""syscalls": [{rule}]"#))
+    };
+    for (text, place, cure) in [
+        (with(r#""syscall": []"#), "syscall", r#""syscalls"?"#),
+        (with(r#""syscalls ": []"#), "syscalls ", r#""syscalls"?"#),
+        (
+            with(r#""default_errno_ret": 1"#),
+            "default_errno_ret",
+            "its name",
+        ),
+        (with(r#""names": ["mount"]"#), "names", "its place"),
+        (in_rule(r#""arg": []"#), "syscalls[0].arg", r#""args"?"#),
+        (
+            in_rule(r#""args": [{"op": "SCMP_CMP_EQ", "valeu": 1}]"#),
+            "syscalls[0].args[0].valeu",
+            r#""value"?"#,
+        ),
+        (
+            in_rule(r#""excludes": {"cap": []}"#),
+            "syscalls[0].excludes.cap",
+            r#""caps"?"#,
+        ),
+    ] {
+        let typos = typos(&text);
+        assert_eq!(typos.len(), 1, "{typos:?}");
+        let starts_right = typos[0].starts_with(&format!("{place}: runtimes know no such key"));
+        assert!(starts_right && typos[0].contains(cure), "{typos:?}");
+    }
+}
+
+#[test]
+fn a_rule_for_no_call_that_can_exist_is_pointed_out() {
+    for name in ["Mount", " mount", "mount,", "mount umount2", "ｍount"] {
+        let typos = typos(&profile("ALLOW", &[rule(name, "ERRNO", &[])]).to_string());
+        let start = format!("syscalls[0] ({name}): no call has this name");
+        assert!(typos[0].starts_with(&start), "{typos:?}");
+    }
+    let typos = typos(&profile("ALLOW", &[rule("", "ERRNO", &[])]).to_string());
+    assert!(typos[0].starts_with("syscalls[0]: it names no call"));
+}
+
+#[test]
+fn a_clean_profile_has_no_typos_before_a_merge_or_after() {
+    for name in ["v1/allowlist.base", "v1/denylist.base", "v2/allowlist"] {
+        let path = fixture(&format!("recordings/profiles-{name}.json"));
+        let base = Profile::from_json(&std::fs::read(path).unwrap()).unwrap();
+        assert_eq!(base.typos(), [""; 0]);
+        assert_eq!(base.merge("/a").unwrap().typos(), [""; 0]);
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use pinfork_testkit::{Need, require};
 use serde_json::{Value, json};
 
 use crate::libseccomp::Compiler;
-use crate::model::{Filter, NOTIFY};
+use crate::model::Filter;
 use crate::profile::{merge, profile, rule, with};
 
 fn warnings(base: &Value) -> Vec<String> {
@@ -39,7 +39,7 @@ fn calls_that_libibverbs_is_denied_are_named() {
     );
 
     let enough = for_calls(
-        "socket setsockopt getsockname sendmsg recvmsg read recvfrom wait4",
+        "socket setsockopt getsockname sendmsg recvmsg read recvfrom wait4 fcntl close",
         "ALLOW",
     );
     let allowing = |rule| profile("ERRNO", &[enough.clone(), rule]);
@@ -47,7 +47,7 @@ fn calls_that_libibverbs_is_denied_are_named() {
     for bind in [
         rule("mount", "ALLOW", &[]),
         rule("bind", "ALLOW", &[(2, "EQ", 16)]),
-        rule("bind", "ALLOW", &[(0, "LT", 1024)]),
+        rule("bind", "ALLOW", &[(0, "LT", 256)]),
         guarded("includes", json!({"caps": ["CAP_NET_ADMIN"]})),
         guarded("includes", json!({"arches": ["s390x"]})),
     ] {
@@ -74,42 +74,27 @@ fn calls_that_a_runtime_needs_only_for_a_listener_are_named() {
 }
 
 #[test]
-fn a_name_that_no_call_can_have_is_pointed_out() {
-    for name in ["Mount", " mount", "mount,", "ｍount"] {
-        let base = profile("ALLOW", &[rule(name, "ERRNO", &[])]);
+fn calls_that_a_thread_needs_to_move_its_socket_are_named() {
+    for call in ["fcntl", "close"] {
+        let base = profile("ALLOW", &[rule(call, "KILL", &[])]);
         assert_warns(
             &base,
-            &format!("syscalls[0] ({name}): no call has this name"),
+            &format!("the profile denies {call}, which a program with threads"),
         );
     }
 }
 
-/// Format 1 did not trap `ioctl`, so there are stored profiles with such rules.
-#[test]
-fn rules_that_cannot_be_cut_stay_if_only_a_virtual_socket_needs_their_call() {
-    let guard = json!({"caps": ["CAP_SYS_ADMIN"]});
-    let no_tiocsti = with(
-        rule("ioctl", "ERRNO", &[(1, "EQ", 0x5412)]),
-        "excludes",
-        guard,
-    );
-    let base = profile("ALLOW", std::slice::from_ref(&no_tiocsti));
-    assert_warns(&base, "ioctl is not trapped");
-
-    let merged = merge(&base).unwrap();
-    assert_eq!(merged["syscalls"][0], no_tiocsti);
-    let rules = Filter::new(&merged, &[]).rules;
-    let notifies = |call| rules.iter().any(|r| r.call == call && r.action == NOTIFY);
-    assert!(notifies("read") && !notifies("ioctl"));
-}
-
-/// An allowlist with `count` rules for each of `calls`, which are told apart by two arguments.
+/// An allowlist with `count` rules for each of `calls`, one for each option of SOL_NETLINK.
 fn strict_base(calls: &[&str], count: u64) -> Value {
-    let needed = "socket socketcall bind getsockname sendmsg recvmsg close read recvfrom wait4";
-    let mut rules = vec![for_calls(needed, "ALLOW")];
-    for (&call, level) in calls.iter().zip(1..) {
-        let conditions = |option| [(1, "EQ", level), (2, "EQ", option)];
-        rules.extend((7..7 + count).map(|option| rule(call, "ALLOW", &conditions(option))));
+    let needed =
+        "socket socketcall bind getsockname sendmsg recvmsg close fcntl read recvfrom wait4";
+    let mut rules = vec![
+        for_calls(needed, "ALLOW"),
+        rule("setsockopt", "ALLOW", &[(1, "EQ", 1)]),
+    ];
+    for (&call, first) in calls.iter().zip([1, 100]) {
+        let conditions = |option| [(1, "EQ", 270), (2, "EQ", option)];
+        rules.extend((first..first + count).map(|option| rule(call, "ALLOW", &conditions(option))));
     }
     let architectures = json!(["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"]);
     with(profile("ERRNO", &rules), "architectures", architectures)
@@ -118,8 +103,8 @@ fn strict_base(calls: &[&str], count: u64) -> Value {
 #[test]
 fn a_strict_base_gives_up_traps_until_linux_can_load_the_filter() {
     require!(Need::Package("libseccomp-dev"));
-    let base = strict_base(&["setsockopt", "getsockopt", "fcntl"], 8);
-    assert_warns(&base, "the filter has no room to trap getsockopt, fcntl, ");
+    let base = strict_base(&["setsockopt", "getsockopt"], 7);
+    assert_warns(&base, "the filter has no room to trap getsockopt, ");
 
     let merged = merge(&base).unwrap();
     assert_eq!(merge(&merged).unwrap(), merged);

@@ -39,7 +39,13 @@ impl Args {
             None => Profile::allow_all().merge(socket)?,
             Some(base) => {
                 let text = read(base).with_context(|| format!("cannot read {}", base.display()))?;
-                let merged = Profile::from_json(&text).and_then(|base| base.merge(socket));
+                let merged = Profile::from_json(&text).and_then(|base| {
+                    // First, since one of them may be why the merge fails.
+                    base.typos()
+                        .iter()
+                        .for_each(|typo| tracing::warn!("{typo}"));
+                    base.merge(socket)
+                });
                 merged.with_context(|| format!("cannot merge into {}", base.display()))?
             }
         };

@@ -12,6 +12,8 @@ use std::{fs, iter};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::procfs::{self, field};
+
 /// What `ps` calls a process that serves guests.
 pub(crate) const SERVER_NAME: &CStr = c"pinfork-serve";
 
@@ -52,7 +54,7 @@ pub(crate) fn sign_of_one() -> Option<OwnedFd> {
 
 /// Marks this process. Without the mark only `doctor` is any the worse.
 pub(super) fn set() {
-    if let Some(filter) = coredump_filter("self") {
+    if let Some(filter) = coredump_filter(std::process::id()) {
         let _ = fs::write(
             "/proc/self/coredump_filter",
             (filter | PRIVATE_DAX).to_string(),
@@ -70,10 +72,8 @@ pub(crate) fn server_of(process: u32) -> Option<Server> {
     if let Some(server) = its_parent.filter(|&parent| is_server(parent)) {
         return Some(Server::alive(server));
     }
-    let processes = fs::read_dir("/proc").ok()?.flatten();
-    let processes = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let mut found = Server::Dead;
-    for server in processes.filter(|&process| is_server(process)) {
+    for server in procfs::processes().filter(|&process| is_server(process)) {
         match command_of(server) {
             Some(command) if command == i64::from(eldest_guest) => {
                 return Some(Server::alive(server));
@@ -89,7 +89,7 @@ pub(crate) fn server_of(process: u32) -> Option<Server> {
 }
 
 fn is_marked(process: u32) -> bool {
-    let filter = coredump_filter(&process.to_string()).unwrap_or(0);
+    let filter = coredump_filter(process).unwrap_or(0);
     filter & (PRIVATE_DAX | SHARED_DAX) == PRIVATE_DAX && filter != 0xff
 }
 
@@ -97,9 +97,12 @@ fn is_filtered(process: u32) -> bool {
     field(process, "status", "Seccomp:").as_deref() == Some("2")
 }
 
-fn coredump_filter(process: &str) -> Option<u32> {
-    let text = fs::read_to_string(format!("/proc/{process}/coredump_filter")).ok()?;
-    u32::from_str_radix(text.trim(), 16).ok()
+/// From any thread, since the main one shows none once it has exited.
+fn coredump_filter(process: u32) -> Option<u32> {
+    procfs::threads(process).find_map(|thread| {
+        let text = fs::read_to_string(procfs::path(thread, "coredump_filter")).ok()?;
+        u32::from_str_radix(text.trim(), 16).ok()
+    })
 }
 
 fn is_server(process: u32) -> bool {
@@ -125,11 +128,4 @@ fn command_of(server: u32) -> Option<i64> {
 
 fn parent(process: u32) -> Option<u32> {
     field(process, "status", "PPid:")?.parse().ok()
-}
-
-fn field(process: u32, file: &str, name: &str) -> Option<String> {
-    let text = fs::read(format!("/proc/{process}/{file}")).ok()?;
-    let text = String::from_utf8_lossy(&text);
-    let value = text.lines().find_map(|line| line.strip_prefix(name))?;
-    Some(value.trim().to_owned())
 }

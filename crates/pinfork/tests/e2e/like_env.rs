@@ -155,7 +155,7 @@ fn the_supervisor_has_left_the_group_before_the_command_can_signal_it() {
 }
 
 #[test]
-fn its_own_failures_have_their_own_statuses() {
+fn runs_own_failures_have_their_own_statuses() {
     require!(PYTHON);
     let folder = scratch();
     let data = folder.path().join("data");
@@ -224,7 +224,7 @@ fn gvisor_is_named_as_the_cause() {
 }
 
 #[test]
-fn it_can_be_a_containers_init() {
+fn run_can_be_a_containers_init() {
     require!(Need::UserNamespaces);
     let init = ["unshare", "-rpf", "--mount-proc", PINFORK, "run"];
     assert!(

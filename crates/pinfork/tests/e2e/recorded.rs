@@ -1,5 +1,6 @@
 //! Under `run`, real sockets and real clients get what was recorded from Linux.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
@@ -14,45 +15,30 @@ fn replaying() -> Command {
     command
 }
 
+/// The names in those rows of the manual's table of differences that do, or do not, say "Sometimes".
+fn documented_cases(sometimes: bool) -> BTreeSet<String> {
+    let page = fs::read_to_string(fixture("../docs/run.md")).unwrap();
+    let table = page
+        .lines()
+        .skip_while(|line| !line.ends_with("| Recorded cases |"));
+    let rows = table.skip(2).take_while(|line| line.starts_with('|'));
+    rows.filter(|row| row.contains("Sometimes") == sometimes)
+        .flat_map(|row| row.rsplit('|').nth(1).unwrap().split(';'))
+        .map(|name| name.trim().to_owned())
+        .collect()
+}
+
 #[test]
 fn only_the_documented_cases_differ() {
-    let expected = [
-        "an empty datagram",
-        "SO_PASSCRED",
-        "a short control buffer",
-        "replies overflow a small buffer",
-    ];
-    assert_only_these_differ("env", &expected);
-}
-
-#[test]
-fn only_the_documented_cases_differ_on_a_virtual_number() {
-    let expected = [
-        "a plain descriptor",
-        "poll",
-        "poll after an ignored message",
-        "poll during a dump",
-        "replies overflow a small buffer",
-    ];
-    assert_only_these_differ("prlimit --nofile=256", &expected);
-}
-
-fn assert_only_these_differ(wrapper: &str, expected: &[&str]) {
     require!(Need::Program("python3"));
     let check = ["python3", "record.py", "--check", "cases.jsonl", "--quiet"];
-    let ran = run(replaying().args(wrapper.split(' ')).args(check));
-    let missed: Vec<&str> = (ran.stdout.lines())
-        .filter_map(|line| Some(line.strip_prefix("FAIL [")?.split_once("] ")?.1))
+    let ran = run(replaying().args(check));
+    let missed: BTreeSet<String> = (ran.stdout.lines())
+        .filter_map(|line| Some(line.strip_prefix("FAIL [")?.split_once("] ")?.1.to_owned()))
         .collect();
-    assert_eq!(missed, expected, "{ran:?}");
     let total = format!("{} passed, {} failed\n", 300 - missed.len(), missed.len());
     assert!(ran.stdout.ends_with(&total), "{ran:?}");
-    let page = fs::read_to_string(fixture("../docs/run.md")).unwrap();
-    assert!(
-        missed
-            .iter()
-            .all(|name| page.contains(&format!("| {name} |")))
-    );
+    assert_eq!(&missed - &documented_cases(true), documented_cases(false));
 }
 
 #[test]

@@ -33,7 +33,7 @@ fn an_outer_pinfork_that_says_1_is_left_to_answer() {
 }
 
 #[test]
-fn so_is_linux_even_where_the_experiment_cannot_run() {
+fn linux_is_left_to_answer_even_where_the_experiment_cannot_run() {
     require!(VERBS, Need::Vm, Need::Package("libfabric-dev"));
     let folder = stage("hard_guest");
     let script = r#"

@@ -1,4 +1,4 @@
-//! The mirror of the host's devices, beside the Linux that it mirrors. It boots the VM once.
+//! The host's devices under `run`, beside what Linux itself says of them. It boots the VM once.
 
 #[path = "../../../pinfork-nldev/examples/devices.rs"]
 mod nldev_example;
@@ -34,7 +34,7 @@ both resources 'rdma resource; for kind in qp cq mr pd ctx; do rdma resource sho
 serve -- ibv_rc_pingpong -d rxe0 -g 1 -n 20 localhost >client
 wait $!
 
-# One second is what the mirror promises, counted from when the kernel knows.
+# One second is what the manual promises, counted from when the kernel knows.
 serve -- sh -ec '
     rdma link show rxe0/1
     ip link set dummy0 down
@@ -82,7 +82,7 @@ fn the_nldev_example() {
 }
 
 #[test]
-fn clients_cannot_tell_the_mirror_from_linux() {
+fn clients_cannot_tell_run_from_linux() {
     let tools = ["ibverbs-utils", "ibverbs-providers", "rdmacm-utils"].map(Need::Package);
     require!(
         Need::Vm,

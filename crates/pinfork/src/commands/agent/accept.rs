@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{fs, io};
@@ -25,6 +25,8 @@ use super::log_limit::LogLimit;
 use super::namespace::RuntimeNamespace;
 use super::process::{self, ACCEPTOR_NAME};
 use super::sockets::{self, Folder};
+use super::{old_profile, view};
+use crate::devices::DeviceOptions;
 use crate::launch::mark::SERVER_NAME;
 
 /// From the first byte. Runtimes send the whole handshake at once.
@@ -36,13 +38,15 @@ const MAX_UNFINISHED: usize = 256;
 const MAX_SILENT: usize = 4096;
 
 /// Returns once the agent has ended and every connection made before that has been dealt with.
-pub(super) async fn run(socket: &Path) -> anyhow::Result<()> {
+pub(super) async fn run(socket: &Path, devices: DeviceOptions) -> anyhow::Result<()> {
     let listener = UnixListener::from_std(process::begin(ACCEPTOR_NAME)?)?;
     let lifeline = net::UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
     lifeline.set_nonblocking(true)?;
     let lifeline = UnixStream::from_std(lifeline)?;
     let log = LogLimit::new();
     let acceptor = Arc::new(Acceptor {
+        socket: socket.to_owned(),
+        devices,
         folder: Folder::open(socket)?,
         silent: Tasks::new("silent connection", MAX_SILENT),
         unfinished: Tasks::new("unfinished handshake", MAX_UNFINISHED),
@@ -66,6 +70,8 @@ pub(super) async fn run(socket: &Path) -> anyhow::Result<()> {
 
 #[derive(Debug)]
 struct Acceptor {
+    socket: PathBuf,
+    devices: DeviceOptions,
     folder: Folder,
     silent: Tasks,
     unfinished: Tasks,
@@ -135,6 +141,11 @@ impl Acceptor {
                 Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => {}
                 result => return result.context("cannot reach its serving process"),
             }
+        }
+        // Here, and not in a serving process, since the runtime goes on meanwhile.
+        if !handshake.has_current_profile() && view::is_chosen(handshake, &self.devices) {
+            span.in_scope(|| old_profile::refuse(handshake, runtime, &self.socket));
+            return Ok(());
         }
         let _ = fs::remove_file(&path);
         let started = sockets::listen(&path).and_then(|listener| {

@@ -24,7 +24,11 @@ impl FromStr for Metadata {
         if text.trim().is_empty() {
             return Ok(Self::default());
         }
-        let wrong = || format!("listenerMetadata is {text:.80?}, and must be only=NAME,...");
+        let wrong = || {
+            format!(
+                "listenerMetadata is {text:.80?}, and must be only=NAME,... after any mark of the format"
+            )
+        };
         let (key, names) = text.split_once('=').with_context(wrong)?;
         // The semicolon is kept back for further settings.
         ensure!(key.trim() == "only" && !names.contains(['=', ';']), wrong());
@@ -40,7 +44,7 @@ mod tests {
     use super::Metadata;
 
     #[test]
-    fn it_lists_what_may_be_seen() {
+    fn metadata_lists_what_may_be_seen() {
         let only = |text: &str| Some(text.parse::<Metadata>().unwrap().only()?.join("+"));
         assert_eq!(only(""), None);
         assert_eq!(only("only=a,c").unwrap(), "a+c");
@@ -49,7 +53,7 @@ mod tests {
     }
 
     #[test]
-    fn anything_else_is_an_error() {
+    fn metadata_in_another_form_is_an_error() {
         for text in ["a", "devices=a", "only=a;also=b", "only=a only=b"] {
             assert!(text.parse::<Metadata>().is_err(), "{text}");
         }

@@ -5,6 +5,7 @@ mod daemon;
 mod log_limit;
 mod metadata;
 mod namespace;
+mod old_profile;
 mod process;
 mod record;
 mod serve;
@@ -65,7 +66,7 @@ impl Args {
             return serve::serve(&self, name);
         }
         match self.accept {
-            true => block_on(accept::run(&self.socket)),
+            true => block_on(accept::run(&self.socket, self.devices.clone())),
             false => self.listen(),
         }?;
         Ok(ExitCode::SUCCESS)
@@ -100,7 +101,7 @@ impl Args {
         let folder = Folder::open(&self.socket)?;
         let (_claim, listener) = Claim::new(&self.socket, &folder)?;
         folder.sweep();
-        if !self.devices.mirrors_host() {
+        if !self.devices.are_the_hosts() {
             let (draft, json) = (folder.path("draft"), inventory.to_json());
             ensure!(
                 json.len() <= Inventory::MAX_JSON_LEN,

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use super::process::ACCEPTOR_NAME;
 use super::sockets::Folder;
 use crate::launch::mark::SERVER_NAME;
+use crate::procfs;
 
 /// That of the systemd unit and of the docs.
 const USUAL_SOCKET: &str = "/run/pinfork/agent.sock";
@@ -64,10 +65,7 @@ impl Record {
 
 /// The process's id and its start time, since an id is used again.
 fn name_of(pid: &str) -> Option<String> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    // The process's name may contain anything, and ends at the last parenthesis.
-    let started = stat.rsplit_once(')')?.1.split_whitespace().nth(19)?;
+    let started = procfs::start_time(pid.parse().ok()?)?;
     Some(format!("{pid}.{started}{SUFFIX}"))
 }
 
@@ -110,8 +108,8 @@ pub(crate) fn server_of(pid: i32) -> Option<Server> {
 
 /// The `--socket` of every process that an agent has started, and the usual one.
 fn agent_sockets() -> BTreeSet<PathBuf> {
-    let socket_of = |process: fs::DirEntry| {
-        let line = fs::read_to_string(process.path().join("cmdline")).ok()?;
+    let socket_of = |process: u32| {
+        let line = fs::read_to_string(procfs::path(process, "cmdline")).ok()?;
         let mut words = line.split('\0');
         let name = words.next()?.as_bytes();
         [ACCEPTOR_NAME, SERVER_NAME]
@@ -119,8 +117,8 @@ fn agent_sockets() -> BTreeSet<PathBuf> {
             .find(|own| own.to_bytes() == name)?;
         let option = words.find_map(|word| word.strip_prefix("--socket"))?;
         let socket = option.strip_prefix('=').or_else(|| words.next())?;
-        Some(process.path().join("cwd").join(socket))
+        Some(procfs::path(process, "cwd").join(socket))
     };
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    (processes.filter_map(socket_of).chain([USUAL_SOCKET.into()])).collect()
+    let sockets = procfs::processes().filter_map(socket_of);
+    sockets.chain([USUAL_SOCKET.into()]).collect()
 }

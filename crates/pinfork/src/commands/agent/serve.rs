@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use pinfork_mm::Identity;
 use pinfork_provider::{Inventory, Provider};
-use pinfork_seccomp::oci::{Handshake, HandshakeReader, ProfileFormat};
+use pinfork_seccomp::oci::{Handshake, HandshakeReader};
 use pinfork_seccomp::{Stop, Supervisor};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracing::{debug, error, error_span, info, warn};
@@ -18,11 +18,11 @@ use tracing::{debug, error, error_span, info, warn};
 use super::accept::HANDSHAKE_TIME;
 use super::log_limit::LogLimit;
 use super::namespace::RuntimeNamespace;
-use super::process;
 use super::record::{Record, Server};
 use super::sockets::{self, Folder};
 use super::view::View;
 use super::{Args, DESCRIPTION, step_aside};
+use super::{old_profile, process};
 use crate::evidence::Decision;
 use crate::launch::mark::SERVER_NAME;
 use crate::{launch, logging};
@@ -50,15 +50,10 @@ fn serve_container(
         .then(|| Record::new(&folder, first.pid(), server))
         .and_then(|made| made.inspect_err(|error| debug!("no record: {error}")).ok());
 
-    let format = first.profile_format();
     supervisor.add_listener(first.into_listener());
     let admit = |supervisor: &mut Supervisor| {
-        while let Some(mut handshake) = next_handshake(entrance) {
+        while let Some(handshake) = next_handshake(entrance) {
             debug!("a process joins");
-            // It has the container's profile, whatever has become of the bundle since.
-            if let Some(Err(error)) = format.map(|format| handshake.set_profile_format(format)) {
-                warn!("a process that joins may hear nothing: {error}");
-            }
             supervisor.add_listener(handshake.into_listener());
         }
     };
@@ -92,6 +87,13 @@ fn prepare(
         );
         return leave_to_kernel();
     }
+    if !container.has_current_profile() {
+        warn!(
+            "it is left to the kernel, because {}",
+            old_profile::cause_and_cure(&args.socket)
+        );
+        return leave_to_kernel();
+    }
     let view = View::of(
         container,
         args.runtime_namespace,
@@ -112,19 +114,6 @@ fn prepare(
              be refused: {error:#}"
         );
     }
-    match container.profile_format() {
-        Some(ProfileFormat::V1) => info!(
-            "its profile is an earlier pinfork's, which traps calls on its own sockets; merge that \
-             profile again"
-        ),
-        // A container that has ended takes its bundle with it.
-        None if !has_ended(container) => warn!(
-            "cannot read config.json in its bundle {:?}; if an earlier pinfork merged its profile, \
-             it hears nothing until that is merged again",
-            container.bundle()
-        ),
-        _ => {}
-    }
     let copy_on_fork = provider.evidence()?.is_some();
     info!(devices, copy_on_fork, "serving");
     Ok((supervisor, Server::Answers(copy_on_fork)))
@@ -135,14 +124,6 @@ fn leave_to_kernel() -> anyhow::Result<(Supervisor, Server)> {
     let mut supervisor = Supervisor::new(Provider::new(&Identity::HOST, Inventory::no_devices()))?;
     supervisor.step_aside();
     Ok((supervisor, Server::StepsAside))
-}
-
-fn has_ended(container: &Handshake) -> bool {
-    let mut listener = [PollFd::from_borrowed_fd(
-        container.listener(),
-        PollFlags::empty(),
-    )];
-    poll(&mut listener, Some(&Timespec::default())) == Ok(1)
 }
 
 /// `None` once no more are queued. Connections that bring none only test whether we are alive.

@@ -34,10 +34,8 @@ impl View {
         description: &Path,
     ) -> Self {
         let metadata = container.metadata().parse::<Metadata>();
-        // Mistyped metadata was meant to hide something.
-        let is_chosen =
-            options.changes_devices() || !metadata.as_ref().is_ok_and(|m| m.only().is_none());
-        let devices = metadata.and_then(|metadata| match options.mirrors_host() {
+        let is_chosen = is_chosen(container, options);
+        let devices = metadata.and_then(|metadata| match options.are_the_hosts() {
             true => of_host(container, runtime, options, &metadata),
             false => of_description(description, &metadata),
         });
@@ -51,6 +49,13 @@ impl View {
         });
         Self { devices, is_chosen }
     }
+}
+
+/// Whether the operator asked that `container` be told anything but what the kernel would tell it.
+pub(super) fn is_chosen(container: &Handshake, options: &DeviceOptions) -> bool {
+    let metadata = container.metadata().parse::<Metadata>();
+    // Mistyped metadata was meant to hide something.
+    options.changes_devices() || !metadata.is_ok_and(|metadata| metadata.only().is_none())
 }
 
 /// Those that the container's network namespace may see, and whose nodes it has.

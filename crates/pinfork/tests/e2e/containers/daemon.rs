@@ -18,7 +18,7 @@ fn assert_refuses(node: &Node, why: &str) {
 }
 
 #[test]
-fn its_socket_is_private_and_only_a_stale_one_is_replaced() {
+fn the_agents_socket_is_private_and_only_a_stale_one_is_replaced() {
     let node = Node::new();
     let first: Agent = node.agent(&[]);
     assert_eq!(fs::metadata(node.socket()).unwrap().mode() & 0o777, 0o600);
@@ -69,7 +69,7 @@ fn what_no_container_could_use_is_refused_at_the_start() {
 #[test]
 fn only_adds_up_in_a_profile_as_it_does_for_run() {
     let profile: Value = Node::new().profile(&["--only", "a,b", "--only", "c"]);
-    assert_eq!(profile["listenerMetadata"], "only=a,b,c");
+    assert_eq!(profile["listenerMetadata"], "format=3;only=a,b,c");
 }
 
 #[test]

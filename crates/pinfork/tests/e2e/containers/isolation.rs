@@ -33,7 +33,7 @@ fn a_misbehaving_container_costs_only_itself() {
     let (mut bystander, mut rogue) = (node.start(&profile), node.start(&profile));
     let deeds = [
         ("hoard", "ENFILE after 4096"),
-        ("never-read", "ENOBUFS"),
+        ("read-late", "all answered"),
         ("bad-pointers", "EFAULT"),
         ("die-mid-call", "killed"),
         ("flood", "flooding"),

@@ -7,6 +7,7 @@ mod isolation;
 mod node;
 mod profiles;
 mod runtimes;
+mod sockets;
 mod vm;
 
 use std::thread;

@@ -1,17 +1,17 @@
-//! `pinfork profile`, and containers that have a profile which the first release merged.
+//! `pinfork profile`, and containers that have a profile which an earlier release merged.
 
 use std::fs;
 
 use pinfork_testkit::{Deny, Ran, available, fixture, run};
 use serde_json::{Value, json};
 
-use super::RUNC;
 use super::node::Node;
+use super::{RUNC, wait_until};
 use crate::PINFORK;
 
-/// A stored profile of format 1, for this node's agent.
+/// A stored profile of an earlier format, for this node's agent.
 pub(super) fn stored(node: &Node, name: &str) -> Value {
-    let text = fs::read(fixture(&format!("recordings/profiles-v1/{name}.json"))).unwrap();
+    let text = fs::read(fixture(&format!("recordings/profiles-{name}.json"))).unwrap();
     let mut profile: Value = serde_json::from_slice(&text).unwrap();
     profile["listenerPath"] = json!(node.socket());
     profile
@@ -24,28 +24,50 @@ fn merge(node: &Node, base: &Value) -> Ran {
 }
 
 #[test]
-fn a_stored_profile_is_served_and_so_is_its_upgrade() {
+fn a_stored_profile_is_left_to_the_kernel_and_the_logged_command_upgrades_it() {
     if !available(&RUNC) {
         return;
     }
     let node = Node::new();
     let _agent = node.agent(&[]);
-    for name in ["none", "allowlist"] {
+    let kernels_answer = node.start(&Value::Null).ask("fork-status");
+    let names = ["v1/none", "v1/allowlist", "v2/none", "v2/allowlist"];
+    for name in names {
         let stored = stored(&node, name);
         let upgraded: Value = serde_json::from_str(&merge(&node, &stored).success()).unwrap();
-        assert_ne!(stored, upgraded);
-        for profile in [stored, upgraded] {
+        for (profile, answer) in [(stored, &*kernels_answer), (upgraded, "UNNEEDED")] {
             let mut container = node.start(&profile);
-            assert_eq!(container.ask("fork-status"), "UNNEEDED");
-            assert_eq!(container.exec("fork-status"), "UNNEEDED");
+            assert_eq!(container.ask("fork-status"), answer);
+            assert_eq!(container.exec("fork-status"), answer);
             assert_eq!(container.ask("loopback"), "ok");
-            assert_eq!(container.ask("audit") == "EINVAL", name == "allowlist");
+            let is_denied = container.ask("audit") == "EINVAL";
+            assert_eq!(is_denied, name.ends_with("allowlist"));
         }
     }
-    assert_eq!(node.log(), "");
+    let log = node.log();
+    let command = format!("pinfork profile --socket {}", node.socket().display());
+    assert_eq!(log.lines().count(), names.len());
+    assert!(log.lines().all(|line| line.contains(&command)));
 }
 
-/// Under format 1 a socket must be a real descriptor, whatever this machine's limits are.
+#[test]
+fn a_stored_profile_is_refused_if_its_devices_were_to_be_chosen() {
+    if !available(&RUNC) {
+        return;
+    }
+    for (options, metadata) in [(&["--devices", "none"][..], ""), (&[], "only=mlx5_0")] {
+        let node = Node::new();
+        let _agent = node.agent(options);
+        let mut profile = stored(&node, "v2/none");
+        profile["listenerMetadata"] = json!(metadata);
+        assert_ne!(node.run(&profile, &["busybox", "sleep", "60"]).status, 0);
+        wait_until("the refusal is logged", || {
+            node.log().contains("pinfork profile")
+        });
+        assert!(node.log().contains("it is killed") && node.servers().is_empty());
+    }
+}
+
 #[test]
 fn a_descriptor_that_a_container_may_not_take_is_logged_once_with_the_cure() {
     if !available(&RUNC) {
@@ -54,7 +76,7 @@ fn a_descriptor_that_a_container_may_not_take_is_logged_once_with_the_cure() {
     let (node, deny) = (Node::new(), Deny::build());
     let mut agent = deny.command(&["addfd"], PINFORK);
     let _agent = node.start_agent(agent.args(["agent", "--socket"]).arg(node.socket()));
-    let mut container = node.start(&stored(&node, "none"));
+    let mut container = node.start(&node.profile(&[]));
     assert_eq!(container.ask("fork-status"), "DISABLED");
     assert_eq!(container.ask("fork-status"), "DISABLED");
     let log = node.log();
@@ -63,10 +85,6 @@ fn a_descriptor_that_a_container_may_not_take_is_logged_once_with_the_cure() {
         [&container.id, "SELinux", "label=disable"]
             .iter()
             .all(|word| log.contains(word))
-    );
-    assert_eq!(
-        node.start(&node.profile(&[])).ask("fork-status"),
-        "UNNEEDED"
     );
 }
 
@@ -99,6 +117,17 @@ fn a_base_that_cannot_be_merged_prints_nothing_and_names_the_rule() {
     let ran = merge(&Node::new(), &base);
     assert_eq!((ran.status, &*ran.stdout), (1, ""));
     assert!(ran.stderr.contains("syscalls[0] (mount") && !ran.stderr.contains('\u{1b}'));
+}
+
+#[test]
+fn a_misspelt_key_is_merged_with_a_warning() {
+    let base = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscall": [
+        {"names": ["mount"], "action": "SCMP_ACT_ERRNO"},
+    ]});
+    let ran = merge(&Node::new(), &base);
+    assert_eq!(ran.stderr.lines().count(), 1, "{ran:?}");
+    assert!(ran.stderr.contains(r#"did you mean "syscalls"?"#));
+    assert!(ran.success().contains("SCMP_ACT_NOTIFY"));
 }
 
 #[test]

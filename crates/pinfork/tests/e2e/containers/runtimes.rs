@@ -175,7 +175,7 @@ fn metadata_narrows_described_devices_and_never_widens_them() {
     assert_eq!(seen(&node.profile(&[])), ["a0", "b0"]);
     assert_eq!(seen(&node.profile(&["--only", "b0,c0"])), ["b0"]);
     let mut mistyped: Value = node.profile(&[]);
-    mistyped["listenerMetadata"] = json!("olny=a0");
+    mistyped["listenerMetadata"] = json!("format=3;olny=a0");
     assert_eq!(seen(&mistyped), [""; 0]);
     assert!(node.log().contains("olny=a0"));
 }

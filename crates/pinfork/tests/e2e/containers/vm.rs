@@ -48,7 +48,7 @@ echo "second: $(head -n1 second.out)"
 echo "exec: $(crun exec first busybox sh -c "$3")"
 echo "port: $(crun exec first /guest hold-port)"
 
-# One second is what the mirror promises.
+# One second is what the manual promises.
 pid=$(crun state second | sed -n 's/.*"pid": *\([0-9]*\).*/\1/p')
 mknod -m 666 "/proc/$pid/root/dev/infiniband/uverbs0" c 231 192
 sleep 1
@@ -71,9 +71,7 @@ crun create --bundle late late >late.out
 crun run --bundle hook hook >hook.out &
 hook=$!
 report tsync
-crun run --detach --bundle stored stored >stored.out
-await ^ok stored.out
-echo "stored: $(head -n1 stored.out) $(crun exec stored /guest fork-status)"
+crun run --bundle stored stored || echo "stored: $?"
 wait $hook
 echo "hook: $(cat hook.out)"
 stop_agent
@@ -195,7 +193,6 @@ fn crun_may_start_late_and_a_kernel_that_says_1_is_left_to_say_it() {
     hook["process"]["noNewPrivileges"] = json!(false);
     hook["hooks"] = json!({"createRuntime": [{"path": "/bin/sleep", "args": ["sleep", "12"]}]});
     let tsync = fixture("recordings/profiles-v1/denylist.base.json");
-    let stay = "(echo fork-status hold-port; busybox sleep 600) | /guest";
     let bundles = [
         ("late", config(&profile, &ask)),
         ("hook", hook),
@@ -205,7 +202,7 @@ fn crun_may_start_late_and_a_kernel_that_says_1_is_left_to_say_it() {
         ),
         (
             "stored",
-            config(&stored(&node, "none"), &["busybox", "sh", "-c", stay]),
+            config(&stored(&node, "v2/none"), &["busybox", "sleep", "60"]),
         ),
         ("efa", config(&profile, &EFA_JOB)),
         ("narrowed", config(&node.profile(&["--only", "rxe0"]), &ask)),
@@ -214,7 +211,7 @@ fn crun_may_start_late_and_a_kernel_that_says_1_is_left_to_say_it() {
     let ran = in_vm(&node, "1", &format!("{LATE_START}{NO_PINS}"), &bundles);
     let expected = "\
 tsync: UNNEEDED
-stored: UNNEEDED UNNEEDED
+stored: 137
 hook: UNNEEDED
 late: UNNEEDED
 efa: fork survived

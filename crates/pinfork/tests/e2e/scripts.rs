@@ -1,17 +1,17 @@
-//! `--always-serve`, and the doctor's `--pid`, `--gpu`, `-v` and JSON, as a script uses them.
+//! What scripts rely on: flags, exit statuses and the members of the doctor's JSON.
 
-use std::process::{self, Command, Output};
+use std::process;
 
+use pinfork_testkit::{Ran, run};
 use serde_json::Value;
 
-fn pinfork(line: &str) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_pinfork"));
-    command.args(line.split(' ')).output().unwrap()
+fn pinfork(line: &str) -> Ran {
+    run(&mut crate::pinfork(&Vec::from_iter(line.split(' '))))
 }
 
 fn json(line: &str) -> Value {
-    let output = pinfork(line);
-    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
+    let ran = pinfork(line);
+    serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"))
 }
 
 /// Checks that each member is there, and is of one of `kinds`.
@@ -36,25 +36,54 @@ fn each(list: &Value) -> &[Value] {
 }
 
 #[test]
-fn run_and_agent_can_always_serve() {
-    assert_eq!(pinfork("run --always-serve -- true").status.code(), Some(0));
-    // It refuses for want of evidence, with 1, which it could not do if a flag were unknown.
-    let agent = "agent --always-serve --socket /absent/agent.sock --pin-sources vmsplice \
-                 --require-copy-on-fork";
-    assert_eq!(pinfork(agent).status.code(), Some(1));
+fn each_flag_is_taken_and_each_failure_has_its_status() {
+    for (line, status) in [
+        (
+            "run --require-copy-on-fork --pin-sources io_uring,verbs --devices host -- true",
+            0,
+        ),
+        (
+            "run --pin-sources io_uring_buffers2,io_uring_buffers --devices none false",
+            1,
+        ),
+        (
+            "-vv --log-format json run --verbose --log-format text -- true",
+            0,
+        ),
+        (
+            "run --require-copy-on-fork --pin-sources vmsplice -- true",
+            125,
+        ),
+        ("run --devices none --only absent -- true", 125),
+        ("run -- /", 126),
+        ("run -- /absent", 127),
+        ("--version", 0),
+        ("doctor --json --pin-sources vmsplice", 1),
+        // It refuses for want of evidence. For an unknown flag the status would be 2.
+        (
+            "agent --socket /absent/agent.sock --always-serve --devices none --pin-sources vmsplice \
+          --require-copy-on-fork",
+            1,
+        ),
+    ] {
+        assert_eq!(pinfork(line).status, status, "{line}");
+    }
 }
 
 #[test]
-fn doctor_gives_its_grounds_when_asked() {
-    let (short, long) = (pinfork("doctor"), pinfork("doctor -v"));
-    assert!(short.status.success() && long.status.success());
-    assert!(long.stdout.len() > short.stdout.len());
-}
-
-#[test]
-fn doctor_keeps_its_members() {
+fn the_doctors_json_has_its_members() {
     let report = json("doctor --json");
-    has(&report, "conclusion", "string");
+    assert_eq!(report["copy_on_fork"], "confirmed");
+    assert_eq!(report["run"]["works"], true);
+    has(&report, "reason", "null");
+    has(&report, "conclusion pin_source", "string");
+    has(
+        &report,
+        "lost passed_over steps not_covered next_steps",
+        "array",
+    );
+    has(&report, "environment", "object");
+    has(&report["kernel"], "release", "string");
     has(&report, "sequence assumed", "array");
     has(&report, "job gpu", "null");
     has(&report["kernel"], "answer", "number or null");
@@ -83,7 +112,7 @@ fn doctor_keeps_its_members() {
 }
 
 #[test]
-fn doctor_examines_a_job_and_the_gpu() {
+fn the_doctors_json_has_its_members_for_a_job_and_the_gpu() {
     let report = json(&format!("doctor --json --gpu --pid {}", process::id()));
     let (job, gpu) = (&report["job"], &report["gpu"]);
     assert_eq!(job["pid"], process::id());
