@@ -8,8 +8,9 @@ use pinfork_mm::manager::{
     Protection,
 };
 
+use crate::report::{Bench, Row, timed};
 use crate::sys::Mapped;
-use crate::{GIB, Result, medians, print_row, timed};
+use crate::{GIB, Result};
 
 /// Maps `len` bytes, writes 1,000 pages spread over them, forks, and ends both processes.
 fn sparse(len: u64) -> Result<Duration> {
@@ -70,24 +71,18 @@ fn fill(space: &AddressSpace) -> Result<Vec<Address>, Error> {
     })
 }
 
-pub(crate) fn placement() -> Result<()> {
-    let (linux, ours) = medians(|| {
+pub(crate) fn placement(bench: &Bench) -> Result<Vec<Row>> {
+    let times = bench.medians(|| {
         let space = Manager::new(Options::default())?.address_space(())?;
         let (linux, _) = timed(|| many_mappings(|protection| Mapped::new(PAGE_SIZE, protection)))?;
         Ok((linux, timed(|| fill(&space))?.0))
     })?;
-    print_row(
-        "60,000 mappings placed anywhere",
-        "Linux's mmap",
-        linux,
-        ours,
-        Some(3.0),
-    );
-    Ok(())
+    let title = "60,000 mappings placed anywhere";
+    Ok(vec![Row::new(title, "Linux's mmap", times, Some(3.0))])
 }
 
 /// Writes and removes one shared page 1,000 times.
-pub(crate) fn removal() -> Result<()> {
+pub(crate) fn removal(bench: &Bench) -> Result<Vec<Row>> {
     let family = |crowded| -> Result<_> {
         let space = Manager::new(Options::default())?.address_space(())?;
         let page = space.map(
@@ -113,16 +108,16 @@ pub(crate) fn removal() -> Result<()> {
         timed(|| (0..1000).try_for_each(once)).map(|(time, ())| time)
     };
     let (bare, crowded) = (family(false)?, family(true)?);
-    let (bare, crowded) = medians(|| Ok((remove(&bare)?, remove(&crowded)?)))?;
+    let times = bench.medians(|| Ok((remove(&bare)?, remove(&crowded)?)))?;
     let title = "1,000 MADV_REMOVE, 16 spaces of 60,000 regions";
-    print_row(title, "with 1 region", bare, crowded, Some(3.0));
-    Ok(())
+    Ok(vec![Row::new(title, "with 1 region", times, Some(3.0))])
 }
 
-pub(crate) fn growth() -> Result<()> {
-    let (small, large) = medians(|| Ok((sparse(GIB)?, sparse(1024 * GIB)?)))?;
-    print_row("Sparse 1 TiB", "sparse 1 GiB", small, large, Some(1.5));
-    let (small, large) = medians(|| Ok((pins(10_000)?, pins(100_000)?)))?;
-    print_row("100,000 pins", "10,000 pins", small, large, Some(12.0));
-    Ok(())
+pub(crate) fn growth(bench: &Bench) -> Result<Vec<Row>> {
+    let by_size = bench.medians(|| Ok((sparse(GIB)?, sparse(1024 * GIB)?)))?;
+    let by_pins = bench.medians(|| Ok((pins(10_000)?, pins(100_000)?)))?;
+    Ok(vec![
+        Row::new("Sparse 1 TiB", "sparse 1 GiB", by_size, Some(1.5)),
+        Row::new("100,000 pins", "10,000 pins", by_pins, Some(12.0)),
+    ])
 }

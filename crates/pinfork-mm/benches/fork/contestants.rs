@@ -1,6 +1,7 @@
-//! A process with 1 GiB resident and some of it pinned: one of Linux's, and one of the manager's.
+//! A process whose memory is resident and partly pinned: one of Linux's, and one of the manager's.
 
 use std::any::Any;
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,8 +11,9 @@ use pinfork_mm::manager::{
     AddressSpace, Advice, Error, Fault, Manager, Mapping, Options, Pin, Placement, Protection,
 };
 
-use crate::sys::{Arena, Child, GUEST_START, Ring, Window};
-use crate::{GIB, Result, timed};
+use crate::Result;
+use crate::report::{Bench, timed};
+use crate::sys::{Arena, Child, GUEST_START, Ring, Window, without_huge_pages};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PageSize {
@@ -50,20 +52,21 @@ pub(crate) trait Contestant {
 }
 
 pub(crate) struct Linux {
-    _pins: Ring,
+    _pins: Vec<Ring>,
     memory: Arena,
 }
 
 impl Linux {
-    pub(crate) fn new(pins: &[Range<u64>], pages: PageSize) -> Result<Self> {
-        let memory = Arena::anonymous(GIB, pages == PageSize::Huge)?;
+    pub(crate) fn new(bench: &Bench, pins: &[Range<u64>], pages: PageSize) -> Result<Self> {
+        let memory = Arena::anonymous(bench.size, pages == PageSize::Huge)?;
         memory.touch(Fault::Write);
-        let ring = Ring::new().and_then(|ring| ring.pin(&memory, pins).map(|()| ring));
-        let ring = ring.map_err(|error| {
+        let ring = |pins| Ring::new().and_then(|ring| ring.pin(&memory, pins).map(|()| ring));
+        let rings: io::Result<_> = pins.chunks(Ring::MAX_BUFFERS).map(ring).collect();
+        let rings = rings.map_err(|error| {
             format!("cannot pin with io_uring: {error}; run as root, on a host that allows it")
         })?;
         Ok(Self {
-            _pins: ring,
+            _pins: rings,
             memory,
         })
     }
@@ -111,26 +114,36 @@ impl Guest {
         (guest.space).map(placement, len, Protection::READ_WRITE, Mapping::Private)?;
         Ok(guest)
     }
+
+    pub(crate) fn fork(&self, manager: &Manager) -> Result<Self> {
+        Self::on_window(manager, self.memory.len(), |window| self.space.fork(window))
+    }
 }
 
 pub(crate) struct Ours {
     _pins: Vec<Pin>,
-    guest: Guest,
+    pub(crate) guest: Guest,
     pub(crate) manager: Manager,
 }
 
 impl Ours {
-    pub(crate) fn new(pins: &[Range<u64>], pages: PageSize) -> Result<Self> {
-        Self::with(Options::default(), pins, pages)
-    }
-
-    pub(crate) fn with(options: Options, pins: &[Range<u64>], pages: PageSize) -> Result<Self> {
+    pub(crate) fn new(
+        bench: &Bench,
+        options: Options,
+        pins: &[Range<u64>],
+        pages: PageSize,
+    ) -> Result<Self> {
         let manager = Manager::new(options)?;
-        let guest = Guest::new(&manager, GIB)?;
+        let guest = Guest::new(&manager, bench.size)?;
         if pages == PageSize::Huge {
-            guest.space.advise(GUEST_START, GIB, Advice::HugePage)?;
+            guest
+                .space
+                .advise(GUEST_START, bench.size, Advice::HugePage)?;
+            guest.memory.touch(Fault::Write);
+        } else {
+            // Left alone it would get huge pages, and a fork has less to do for those.
+            without_huge_pages(|| guest.memory.touch(Fault::Write));
         }
-        guest.memory.touch(Fault::Write);
         let pin = |range: &Range<u64>| {
             (guest.space).pin(
                 GUEST_START + range.start,
@@ -145,10 +158,6 @@ impl Ours {
             manager,
         })
     }
-
-    pub(crate) fn child(&self) -> Result<Guest> {
-        Guest::on_window(&self.manager, GIB, |window| self.guest.space.fork(window))
-    }
 }
 
 impl Contestant for Ours {
@@ -157,11 +166,11 @@ impl Contestant for Ours {
     }
 
     fn fork(&self) -> Result<Box<dyn Any>> {
-        Ok(Box::new(self.child()?))
+        Ok(Box::new(self.guest.fork(&self.manager)?))
     }
 
     fn run_reader(&self) -> Result<()> {
-        self.child()?.memory.touch(Fault::Read);
+        self.guest.fork(&self.manager)?.memory.touch(Fault::Read);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Forks of 1 GiB of resident memory, by the manager and by Linux, turn about.
+//! Forks of a resident process, by the manager and by Linux, turn about.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -7,17 +7,10 @@ use std::{fs, thread};
 
 use pinfork_mm::manager::{Advice, Fault, Options, PAGE_SIZE};
 
+use crate::Result;
 use crate::contestants::{Contestant, Guest, Linux, Ours, PageSize};
+use crate::report::{Bench, Row, timed};
 use crate::sys::GUEST_START;
-use crate::{GIB, ROUNDS, Result, medians, print_row, timed};
-
-/// `count` ranges of `len` bytes, evenly spread.
-pub(crate) fn spread(count: u64, len: u64) -> Vec<Range<u64>> {
-    let stride = GIB / PAGE_SIZE / count.max(1) * PAGE_SIZE;
-    (0..count)
-        .map(|index| index * stride..index * stride + len)
-        .collect()
-}
 
 /// Where a fork's copies go.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,99 +23,137 @@ pub(crate) enum Copies {
 }
 
 pub(crate) fn small_pages(
+    bench: &Bench,
     title: &str,
     pins: &[Range<u64>],
     copies: Copies,
     target: f64,
-) -> Result<()> {
-    let recycled = if copies == Copies::Recycled { GIB } else { 0 };
-    let (linux, ours) = (
-        Linux::new(pins, PageSize::Small)?,
-        Ours::with(Options::default().recycle(recycled), pins, PageSize::Small)?,
-    );
-    let (theirs, mine) = medians(|| {
+) -> Result<Vec<Row>> {
+    let mut options = Options::default();
+    if copies == Copies::Recycled {
+        options = options.recycle(bench.size);
+    }
+    let linux = Linux::new(bench, pins, PageSize::Small)?;
+    let ours = Ours::new(bench, options, pins, PageSize::Small)?;
+    let times = bench.medians(|| {
         if copies == Copies::Reserve {
-            ours.manager.reserve(GIB)?;
+            ours.manager.reserve(bench.size)?;
         }
         Ok((linux.time_fork()?, ours.time_fork()?))
     })?;
     let pinned: u64 = pins.iter().map(|range| range.end - range.start).sum();
     assert_eq!(
         ours.manager.counters()?.copied_at_fork_bytes(),
-        pinned * ROUNDS
+        pinned * bench.rounds
     );
-    print_row(title, "Linux", theirs, mine, Some(target));
-    Ok(())
+    Ok(vec![Row::new(title, "Linux", times, Some(target))])
 }
 
-pub(crate) fn stores_after_fork() -> Result<()> {
-    let (linux, ours) = (
-        Linux::new(&[], PageSize::Small)?,
-        Ours::new(&[], PageSize::Small)?,
-    );
-    let (linux, ours) =
-        medians(|| Ok((linux.time_fork_and_stores()?, ours.time_fork_and_stores()?)))?;
-    print_row(
+/// Each fork is the first of a new manager, whose process is twice the usual size and all pinned.
+pub(crate) fn lent_thread(bench: &Bench) -> Result<Vec<Row>> {
+    let twice = Bench {
+        size: 2 * bench.size,
+        ..*bench
+    };
+    let lending = Options::default().lend_threads(|copy| {
+        thread::scope(|scope| {
+            scope.spawn(copy);
+            copy();
+        });
+    });
+    let first_fork = |options| {
+        Ours::new(
+            &twice,
+            options,
+            &twice.spread(1, twice.size),
+            PageSize::Huge,
+        )?
+        .time_fork()
+    };
+    let times = bench.medians(|| {
+        Ok((
+            first_fork(Options::default())?,
+            first_fork(lending.clone())?,
+        ))
+    })?;
+    let title = "Twice the size, all pinned, with a lent thread";
+    Ok(vec![Row::new(title, "ours without", times, Some(0.65))])
+}
+
+pub(crate) fn stores_after_fork(bench: &Bench) -> Result<Vec<Row>> {
+    let linux = Linux::new(bench, &[], PageSize::Small)?;
+    let ours = Ours::new(bench, Options::default(), &[], PageSize::Small)?;
+    let times =
+        bench.medians(|| Ok((linux.time_fork_and_stores()?, ours.time_fork_and_stores()?)))?;
+    Ok(vec![Row::new(
         "Fork, then a store to every page",
         "Linux",
-        linux,
-        ours,
+        times,
         None,
-    );
-    Ok(())
+    )])
 }
 
 /// Each round has new memory, one contestant at a time: Linux's fork splits the huge pages that
 /// have pins, so a second one would not be of THP.
-pub(crate) fn huge_pages(title: &str, pins: &[Range<u64>], target: f64) -> Result<()> {
-    let (linux, ours) = medians(|| {
-        let linux = Linux::new(pins, PageSize::Huge)?.time_fork()?;
-        Ok((linux, Ours::new(pins, PageSize::Huge)?.time_fork()?))
+pub(crate) fn huge_pages(
+    bench: &Bench,
+    title: &str,
+    pins: &[Range<u64>],
+    target: f64,
+) -> Result<Vec<Row>> {
+    let times = bench.medians(|| {
+        let linux = Linux::new(bench, pins, PageSize::Huge)?.time_fork()?;
+        Ok((
+            linux,
+            Ours::new(bench, Options::default(), pins, PageSize::Huge)?.time_fork()?,
+        ))
     })?;
-    print_row(title, "Linux on THP", linux, ours, Some(target));
-    Ok(())
+    Ok(vec![Row::new(title, "Linux on THP", times, Some(target))])
 }
 
-fn checkpointing_job() -> Result<Ours> {
-    let options = Options::default().recycle(GIB / 2);
-    Ours::with(options, &spread(1, GIB / 2), PageSize::Huge)
+fn checkpointing_job(bench: &Bench) -> Result<Ours> {
+    let options = Options::default().recycle(bench.size / 2);
+    Ours::new(
+        bench,
+        options,
+        &bench.spread(1, bench.size / 2),
+        PageSize::Huge,
+    )
 }
 
 /// All of a cycle is timed, the child's exit too. The first has nothing to recycle.
-pub(crate) fn checkpoint() -> Result<()> {
-    let ours = checkpointing_job()?;
+pub(crate) fn checkpoint(bench: &Bench) -> Result<Vec<Row>> {
+    let ours = checkpointing_job(bench)?;
     let beside = |pages| {
-        let linux = Linux::new(&spread(1, GIB / 2), pages)?;
-        medians(|| Ok((linux.time_checkpoint()?, ours.time_checkpoint()?)))
+        let linux = Linux::new(bench, &bench.spread(1, bench.size / 2), pages)?;
+        bench.medians(|| Ok((linux.time_checkpoint()?, ours.time_checkpoint()?)))
     };
     let (small, huge) = (beside(PageSize::Small)?, beside(PageSize::Huge)?);
-    let (baseline, (linux, ours)) = match small.0 < huge.0 {
+    let (baseline, times) = match small.0 < huge.0 {
         true => ("Linux, 4 KiB", small),
         false => ("Linux on THP", huge),
     };
-    print_row(
+    Ok(vec![Row::new(
         "Checkpoint cycle, half pinned",
         baseline,
-        linux,
-        ours,
+        times,
         Some(0.5),
-    );
-    Ok(())
+    )])
 }
 
 /// Another address space discards a page and faults it in, over and over, during that cycle's fork.
 ///
 /// On a busy host, the first row shows the scheduler's time slice. The second leaves out the time
 /// in which the faulting thread was ready to run and had no CPU.
-pub(crate) fn bystander() -> Result<()> {
-    let ours = checkpointing_job()?;
+pub(crate) fn bystander(bench: &Bench) -> Result<Vec<Row>> {
+    let ours = checkpointing_job(bench)?;
     let other = Guest::new(&ours.manager, PAGE_SIZE)?;
     let rows = [
         ("Worst fault in another space meanwhile", false),
         ("The same, less its wait for a CPU", true),
     ];
-    for (title, less_queueing) in rows {
-        let (fork, worst) = medians(|| {
+    let row = |(title, less_queueing)| {
+        let times = bench.medians(|| {
             ours.memory().touch(Fault::Write);
             let (running, done) = (AtomicBool::new(false), AtomicBool::new(false));
             thread::scope(|scope| {
@@ -130,15 +161,15 @@ pub(crate) fn bystander() -> Result<()> {
                 while !running.load(Relaxed) {
                     thread::yield_now();
                 }
-                let forked = timed(|| ours.child());
+                let forked = timed(|| ours.fork());
                 done.store(true, Relaxed);
                 let worst = faulting.join().expect("no panic");
                 Ok((forked?.0, worst))
             })
         })?;
-        print_row(title, "that fork", fork, worst, Some(0.05));
-    }
-    Ok(())
+        Ok(Row::new(title, "that fork", times, Some(0.05)))
+    };
+    rows.into_iter().map(row).collect()
 }
 
 fn worst_fault(

@@ -13,6 +13,7 @@ use libc::{c_int, c_void};
 use pinfork_mm::manager::{Address, AddressSpace, Fault, PAGE_SIZE, Platform, Protection};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::thread::disable_transparent_huge_pages;
 
 /// Where every guest has the memory that its arena shows.
 pub(crate) const GUEST_START: Address = Address::new(1 << 40);
@@ -26,6 +27,22 @@ fn size(bytes: u64) -> usize {
 fn span(range: Range<u64>) -> (*mut c_void, usize) {
     let start = ptr::with_exposed_provenance_mut(size(range.start));
     (start, size(range.end - range.start))
+}
+
+/// Does `work` as if the host had no huge pages.
+pub(crate) fn without_huge_pages<T>(work: impl FnOnce() -> T) -> T {
+    let refuse = |refused| disable_transparent_huge_pages(refused).expect("Linux 3.15");
+    refuse(true);
+    let result = work();
+    refuse(false);
+    result
+}
+
+/// Gives the heap's free pages back, so that using them again shows.
+pub(crate) fn trim_heap() {
+    // SAFETY: this takes no pointer.
+    #[cfg(target_env = "gnu")]
+    let _ = unsafe { libc::malloc_trim(0) };
 }
 
 /// One of Linux's own mappings.
@@ -83,19 +100,37 @@ impl Arena {
         Ok(arena)
     }
 
-    /// Stores or loads a byte at the start of every page.
+    pub(crate) fn len(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// All of its offsets.
+    pub(crate) fn all(&self) -> Range<u64> {
+        0..self.len()
+    }
+
+    /// Stores a 1 at the start of every page, or finds one there.
     pub(crate) fn touch(&self, fault: Fault) {
+        let ones = self.touch_part(self.all(), PAGE_SIZE, fault);
+        assert_eq!(ones, self.len() / PAGE_SIZE);
+    }
+
+    /// Stores a 1, or loads a byte, at every `step` of these offsets. Returns the sum of them.
+    pub(crate) fn touch_part(&self, offsets: Range<u64>, step: u64, fault: Fault) -> u64 {
+        assert!(offsets.end <= self.len());
         TOUCHING.set(fault);
-        let (start, len) = span(self.range.clone());
-        for offset in (0..len).step_by(size(PAGE_SIZE)) {
+        let (start, len) = span(self.range.start + offsets.start..self.range.start + offsets.end);
+        let touch = |offset| {
             let byte = start.cast::<u8>().wrapping_add(offset);
-            match fault {
+            if fault == Fault::Write {
                 // SAFETY: the byte is the arena's. It is writable, or `on_fault` makes it so or aborts.
-                Fault::Write => unsafe { byte.write_volatile(1) },
-                // SAFETY: likewise.
-                _ => assert_eq!(unsafe { byte.read_volatile() }, 1),
+                unsafe { byte.write_volatile(1) };
+                return 1;
             }
-        }
+            // SAFETY: likewise.
+            u64::from(unsafe { byte.read_volatile() })
+        };
+        (0..len).step_by(size(step)).map(touch).sum()
     }
 
     /// Sends the page faults in it to `space`, whose platform is a [`Window`] on it.
@@ -110,18 +145,29 @@ impl Arena {
 pub(crate) struct Ring(IoUring);
 
 impl Ring {
+    pub(crate) const MAX_BUFFERS: usize = 1 << 14;
+    const MAX_BUFFER: u64 = 1 << 30;
+
     pub(crate) fn new() -> io::Result<Self> {
         IoUring::new(1).map(Self)
     }
 
     /// Pins each range of offsets.
     pub(crate) fn pin(&self, arena: &Arena, ranges: &[Range<u64>]) -> io::Result<()> {
-        let buffer = |range: &Range<u64>| {
-            let start = arena.range.start;
+        self.pin_at(arena.range.start, ranges)
+    }
+
+    /// Pins each range of offsets from the address `start`.
+    pub(crate) fn pin_at(&self, start: u64, ranges: &[Range<u64>]) -> io::Result<()> {
+        let in_buffers = |range: &Range<u64>| {
+            let (starts, end) = (range.clone().step_by(size(Self::MAX_BUFFER)), range.end);
+            starts.map(move |first| first..end.min(first + Self::MAX_BUFFER))
+        };
+        let buffer = |range: Range<u64>| {
             let (iov_base, iov_len) = span(start + range.start..start + range.end);
             libc::iovec { iov_base, iov_len }
         };
-        let buffers: Vec<_> = ranges.iter().map(buffer).collect();
+        let buffers: Vec<_> = ranges.iter().flat_map(in_buffers).map(buffer).collect();
         if buffers.is_empty() {
             return Ok(());
         }
@@ -254,6 +300,10 @@ impl Child {
         }
         // SAFETY: the child must not return into the benchmark.
         unsafe { libc::_exit(0) }
+    }
+
+    pub(crate) fn id(&self) -> i32 {
+        self.0.as_raw_pid()
     }
 
     pub(crate) fn wait(self) -> io::Result<()> {

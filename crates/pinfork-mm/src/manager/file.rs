@@ -1,7 +1,7 @@
 //! Files that guests can map.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, fs};
 
 use super::Error;
 use super::error::Result;
@@ -10,7 +10,7 @@ use super::state::File;
 
 /// A file whose pages are the manager's frames, like one on tmpfs. Mappings keep it alive.
 ///
-/// To let a guest map a file from disk, load it into one of these.
+/// To let a guest map a file from disk, see [`Manager::file_from_host`](super::Manager::file_from_host).
 #[doc(alias = "memfd")]
 pub struct MemoryFile {
     shared: Arc<Shared>,
@@ -20,8 +20,11 @@ pub struct MemoryFile {
 }
 
 impl MemoryFile {
-    pub(super) fn new(shared: &Arc<Shared>) -> Result<Self> {
-        let file = shared.state()?.create_file(0)?;
+    pub(super) fn new(shared: &Arc<Shared>, original: Option<fs::File>) -> Result<Self> {
+        let file = match original {
+            Some(original) => shared.state()?.create_copy(original)?,
+            None => shared.state()?.create_file(0)?,
+        };
         Ok(Self {
             id: file.number(),
             file: Some(file),

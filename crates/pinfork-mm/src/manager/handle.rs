@@ -1,5 +1,6 @@
 //! The manager itself: where address spaces, files and evidence come from.
 
+use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -39,7 +40,15 @@ impl Manager {
 
     /// Makes an empty file.
     pub fn file(&self) -> Result<MemoryFile> {
-        MemoryFile::new(&self.shared)
+        MemoryFile::new(&self.shared, None)
+    }
+
+    /// Makes a file that starts as a copy of a regular `file` of the host's, such as a library.
+    ///
+    /// Each page is read when it is first touched, so the copy shows changes that `file` has had by
+    /// then. Nothing is ever written to `file`. The copy cannot be truncated or have holes punched.
+    pub fn file_from_host(&self, file: File) -> Result<MemoryFile> {
+        MemoryFile::new(&self.shared, Some(file))
     }
 
     /// The memfd that a [`Platform`] maps. Whoever has it can reach all guests' memory.

@@ -83,8 +83,12 @@ impl Pin {
     /// guest can change it at any moment, so never form a Rust reference over it.
     pub fn host_address(&self) -> Result<NonNull<u8>> {
         let (memory, table) = (self.shared.memory()?, &self.hold.table);
+        let in_one_piece = table.len() == 1;
+        #[cfg(test)]
+        let in_one_piece =
+            in_one_piece || super::state::bugs::Bug::HostAddressIsThatOfTheFirstExtent.is_planted();
         let first_page = match table.extents().next() {
-            Some((pages, frame)) if table.len() == 1 && self.view().is_none() => {
+            Some((pages, frame)) if in_one_piece && self.view().is_none() => {
                 memory.address(&moved_to(frame, &pages))
             }
             _ => self.map_view()?,

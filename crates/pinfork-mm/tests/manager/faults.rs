@@ -1,7 +1,9 @@
 //! A guest pays for the pages that it wrote, and one that runs straight on takes few faults.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::io;
 
+use pinfork_mm::Access;
 use pinfork_mm::manager::{
     Address, AddressSpace, Advice, Fault, Manager, Mapping, Options, PAGE_SIZE, Placement,
     Protection,
@@ -83,6 +85,20 @@ fn a_store_after_a_fork_copies_one_page_of_a_dense_heap() {
 }
 
 #[test]
+fn rewriting_one_buffer_after_another_earns_a_head_start_that_single_stores_lose() {
+    let guest = Guest::new(16_384, Mapping::Private);
+    guest.space.write(BASE, &vec![1; 16_384 << 12]).unwrap();
+    let _child = guest.space.fork(()).unwrap();
+    for buffer in 0..256 {
+        (0..16).for_each(|page| guest.store(buffer * 32 + page));
+    }
+    assert_eq!(guest.pages_paid(), 16_384 + 256 * 16);
+    assert!(guest.cpu.faults() < 2 * 256);
+    (256..512).for_each(|index| guest.store(index * 32));
+    assert!(guest.pages_paid() <= 16_384 + 256 * 16 + 256 + 15 * 15);
+}
+
+#[test]
 fn memory_that_was_only_read_takes_no_frames() {
     let guest = Guest::new(4096, Mapping::Private);
     (guest.space.advise(BASE, 1024 * PAGE_SIZE, Advice::HugePage)).unwrap();
@@ -140,4 +156,48 @@ fn copy_on_write_leaves_the_holes_of_a_huge_frame() {
     let _child = guest.space.fork(()).unwrap();
     guest.store(0);
     assert_eq!(guest.pages_paid(), 2);
+}
+
+#[test]
+fn a_hosts_file_is_read_only_where_it_is_touched_and_is_never_written() {
+    const PAGES: u64 = 1000;
+    let mark = |page: u64| (page % 250) as u8 + 2;
+    let mut contents: Vec<_> = (0..PAGES).flat_map(|page| [mark(page); 4096]).collect();
+    contents.truncate(contents.len() - 4095);
+    let folder = pinfork_testkit::scratch();
+    let path = folder.path().join("library");
+    fs::write(&path, &contents).unwrap();
+
+    let guest = Guest::new(PAGES, Mapping::Private);
+    let file = (guest.manager.file_from_host(File::open(&path).unwrap())).unwrap();
+    let (space, at) = (&guest.space, |page: u64| BASE + (page - 3) * PAGE_SIZE);
+    let (len, mapping) = (
+        (PAGES - 3) * PAGE_SIZE,
+        Mapping::PrivateFile(&file, 3 * PAGE_SIZE),
+    );
+    (space.map(Placement::Fixed(BASE), len, Protection::READ_WRITE, mapping)).unwrap();
+
+    let mut seen = [9; 2];
+    space.read(at(101) + u64::MAX, &mut seen).unwrap();
+    assert_eq!(seen, [mark(100), mark(101)]);
+    file.read(200 * PAGE_SIZE - 1, &mut seen).unwrap();
+    assert_eq!((seen, guest.pages_paid()), ([mark(199), mark(200)], 0));
+    assert_eq!((guest.load(300 - 3), guest.pages_paid()), (mark(300), 16));
+
+    guest.store(400 - 3);
+    file.write(500 * PAGE_SIZE, &[1]).unwrap();
+    for page in [400, 500] {
+        space.read(at(page), &mut seen).unwrap();
+        assert_eq!(seen, [1, mark(page)]);
+    }
+    let pin = space.pin(at(PAGES - 1), 2, Access::ReadOnly).unwrap();
+    pin.read(0, &mut seen).unwrap();
+    assert_eq!(seen, [mark(PAGES - 1), 0]);
+    assert!((501..PAGES).all(|page| guest.load(page - 3) == mark(page)));
+
+    assert_eq!(file.resize(0).unwrap_err().errno(), libc::EPERM);
+    assert!(fs::read(&path).unwrap() == contents);
+    let refusal = |file: io::Result<File>| guest.manager.file_from_host(file.unwrap()).unwrap_err();
+    assert_eq!(refusal(File::open(&folder)).errno(), libc::ENODEV);
+    assert_eq!(refusal(File::create(&path)).errno(), libc::EACCES);
 }

@@ -2,6 +2,7 @@
 
 #![cfg(feature = "manager")]
 
+mod budget;
 mod calls;
 mod devices;
 mod embedder_fork;

@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use super::Context;
+#[cfg(test)]
+use super::bugs::Bug;
 use super::region::Region;
 use super::supply::Purpose;
 use super::table::{EVERYTHING, Piece};
@@ -29,7 +31,11 @@ impl Context<'_> {
                 continue;
             }
             let pieces = self.pieces(address, bytes.len(), pages);
-            read_pieces(&self.frames.memory, pieces, bytes)?;
+            read_pieces(&self.frames.memory, pieces.clone(), bytes)?;
+            if let Some(window) = region.and_then(|region| region.file) {
+                let offset = window.offset(address);
+                self.file(window.id).read_holes(pieces, offset, bytes)?;
+            }
         }
         outcome
     }
@@ -48,6 +54,8 @@ impl Context<'_> {
                 self.reach_device(at, |platform| platform.write_device(at, &bytes[part]))?;
                 continue;
             }
+            #[cfg(test)]
+            self.move_if(Bug::SystemCallCopiesWhatItStoresTo, &pages);
             self.start_huge_blocks(&pages);
             self.unshare(&self.segments(pages.clone()), Purpose::Access)?;
             let pieces = self.pieces(address, bytes.len(), pages);
@@ -75,7 +83,12 @@ impl Context<'_> {
         ready.then_some((frame, usize::try_from(start).ok()?))
     }
 
-    fn pieces(&self, address: Address, len: usize, pages: Pages) -> impl Iterator<Item = Piece> {
+    fn pieces(
+        &self,
+        address: Address,
+        len: usize,
+        pages: Pages,
+    ) -> impl Iterator<Item = Piece> + Clone {
         let segments = self.segments(pages).into_iter();
         segments.map(move |segment| Piece::new(address.get(), len, &segment.pages, segment.frame))
     }

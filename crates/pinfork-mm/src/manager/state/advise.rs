@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+#[cfg(test)]
+use super::bugs::Bug;
 use super::files::File;
 use super::layout::{has_hole, require_aligned};
 use super::region::Region;
@@ -64,6 +66,8 @@ impl Context<'_> {
             }
             Advice::DontNeed => {
                 (self.frames).allow_extents(self.space.table.growth_by_hole(&pages))?;
+                #[cfg(test)]
+                self.unpin_if(Bug::DiscardReleasesPins, &pages);
                 self.drop_private_pages(pages);
                 return Ok(());
             }
@@ -89,7 +93,11 @@ impl Context<'_> {
             Advice::WipeOnFork => region.wipe_on_fork = true,
             Advice::KeepOnFork => region.wipe_on_fork = false,
             Advice::DontFork => region.dont_fork = true,
-            Advice::DoFork => region.dont_fork = false,
+            Advice::DoFork => {
+                #[cfg(test)]
+                self.move_if(Bug::DoForkMovesPages, &pages);
+                region.dont_fork = false;
+            }
             Advice::HugePage => region.huge = true,
         }
         // Here alone Linux turns ENOMEM into EAGAIN, which `ibv_reg_mr` passes on to its caller.

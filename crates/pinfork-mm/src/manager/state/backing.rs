@@ -207,8 +207,15 @@ impl Context<'_> {
                     let pages = holes.entry(window.id).or_default();
                     pages.insert(window.in_file(&segment.pages));
                 }
-                _ => {
+                holder => {
+                    let original = match (holder, segment.frame) {
+                        (Holder::File { window, .. }, None) => self
+                            .file(window.id)
+                            .original(window.page(segment.pages.start)),
+                        _ => None,
+                    };
                     let need = Need {
+                        original,
                         pages: segment.pages.clone(),
                         source: segment.frame,
                         ..Need::default()

@@ -81,6 +81,11 @@ impl Cache {
         changed
     }
 
+    #[cfg(test)]
+    pub(super) fn shows(&self, page: u64) -> bool {
+        self.shown.at(page).is_some()
+    }
+
     /// Notes that `pages` have new frames, for a caller that is about to [`show`](Self::show) them.
     pub(super) fn forget(&mut self, pages: Pages) {
         self.shown.set(pages, None);

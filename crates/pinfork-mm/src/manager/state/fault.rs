@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::backing::{Holder, Replaced, Segment};
 use super::frames::Frames;
 use super::region::Region;
-use super::streams::{SHORT_WINDOW, Window};
+use super::streams::{Reach, SHORT_WINDOW, Window};
 use super::supply::{Grant, Order, Purpose};
 use super::{Context, Space, State};
 use crate::manager::address::{
@@ -32,7 +32,7 @@ struct Plan {
     backed: Pages,
     /// Whether those have been tried already, with the lock released.
     filled: bool,
-    /// The end of `backed` that is kept from the platform.
+    /// The first page of the far end of `backed`, which is kept from the platform.
     mark: Option<u64>,
 }
 
@@ -112,6 +112,18 @@ impl Context<'_> {
             window.store = fault == Fault::Write;
         }
         let mut backed = window.pages.clone();
+        if window.is_head_start() {
+            let has_frames = self.space.table.walk(backed.clone());
+            let has_frames = has_frames.take_while(|(_, frame)| frame.is_some());
+            backed.end = has_frames.last().map_or(page + 1, |(pages, _)| pages.end);
+        }
+        // Most of a library's neighbouring pages will be wanted too.
+        if region
+            .file
+            .is_some_and(|window| self.file(window.id).original(0).is_some())
+        {
+            backed = hull(&backed, &aligned_around(page, FAULT_AROUND));
+        }
         for end in [page, window.last] {
             if let Some(block) = self
                 .huge_block(end)
@@ -158,15 +170,22 @@ impl Context<'_> {
             return None;
         }
         let order = frames.order(needs, Purpose::Optional).ok()?;
-        // A huge frame is the guest's own wish, and needs no proof.
-        let (last, Pages { start, end }) = (plan.window.last, plan.backed.clone());
-        if [start, end - 1].contains(&last)
-            && last != plan.page
-            && plan.backed != block_of(plan.page)
-        {
-            plan.mark = Some(last);
-        }
+        plan.mark = self.mark(plan);
         Some(order)
+    }
+
+    /// The last page of a window, or the first of its last huge frame. A window that is cut short
+    /// needs none, and nor does a single huge frame, which is the guest's own wish.
+    fn mark(&self, plan: &Plan) -> Option<u64> {
+        let (last, backed) = (plan.window.last, &plan.backed);
+        let end = self.huge_block(last).unwrap_or(last..last + 1);
+        if end.start > plan.page && end.end == backed.end {
+            Some(end.start)
+        } else if end.end <= plan.page && end.start == backed.start {
+            Some(end.end - 1)
+        } else {
+            None
+        }
     }
 
     /// Enters the grants that were filled without the lock, except where the pages have changed.
@@ -214,12 +233,18 @@ impl Context<'_> {
         let shown = self.show(&runs, page);
         self.frames.release(old_frames);
 
-        let mut reached = without(&backed, plan.mark, page);
+        let (mut usable, mark) = (without(&backed, plan.mark, page), plan.mark);
         for run in runs.iter().filter(|run| run.pages.contains(&page)) {
-            reached = hull(&reached, &run.pages);
+            usable = hull(&usable, &run.pages);
         }
-        let covered = count(if store { &backed } else { &reached });
-        (self.space.streams).record(&plan.window, covered, reached, plan.mark);
+        (self.space.streams).record(
+            &plan.window,
+            Reach {
+                usable,
+                backed,
+                mark,
+            },
+        );
         shown
     }
 

@@ -1,12 +1,14 @@
 //! Files whose pages are frames, as on tmpfs, and the address spaces that map them.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::ops::Bound;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::access::{read_pieces, write_pieces};
 use super::frames::Frames;
+use super::original::Original;
 use super::plots::Plots;
 use super::region::FileId;
 use super::supply::{Grant, Need, Purpose};
@@ -28,6 +30,8 @@ pub(in crate::manager) struct File {
     /// leaves the table is freed only under it, once every mapper has been visited.
     call: Mutex<()>,
     inode: Mutex<Inode>,
+    /// What its holes hold, if not zeros. Such a file gets no new holes.
+    original: Option<Original>,
 }
 
 #[derive(Debug)]
@@ -52,12 +56,45 @@ impl File {
         self.inode().len
     }
 
+    /// What a hole from `page` on holds, if not zeros.
+    pub(super) fn original(&self, page: u64) -> Option<Original> {
+        self.original.as_ref().map(|original| original.ahead(page))
+    }
+
+    /// Reads what its holes hold into those `pieces` of `bytes`, which are its bytes from `offset`.
+    pub(super) fn read_holes(
+        &self,
+        pieces: impl Iterator<Item = Piece>,
+        offset: u64,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let Some(original) = &self.original else {
+            return Ok(());
+        };
+        for Piece { buffer, .. } in pieces.filter(|piece| piece.offset.is_none()) {
+            (original.read(offset.wrapping_add(buffer.start as u64), &mut bytes[buffer]))
+                .map_err(Error::host("read a file of the host's"))?;
+        }
+        Ok(())
+    }
+
+    fn allow_new_holes(&self) -> Result<()> {
+        match self.original {
+            Some(_) => Err(Error::refused(
+                libc::EPERM,
+                "a copy of a host's file cannot lose pages",
+            )),
+            None => Ok(()),
+        }
+    }
+
     /// Adds the need for the hole at `pages` to `needs`.
     pub(super) fn need(&self, frames: &Frames, pages: Pages, needs: &mut Vec<Need>) {
         let mut inode = self.inode();
         let all = 0..pages.end.max(inode.len.div_ceil(PAGE_SIZE));
         let need = Need {
             file: Some(self.id),
+            original: self.original(pages.start),
             pages,
             ..Need::default()
         };
@@ -80,7 +117,7 @@ impl File {
         frames.release(spare);
     }
 
-    fn pieces(&self, offset: u64, len: usize) -> impl Iterator<Item = Piece> + use<> {
+    fn pieces(&self, offset: u64, len: usize) -> impl Iterator<Item = Piece> + Clone + use<> {
         let pieces: Vec<_> = self.inode().table.pieces(offset, len).collect();
         pieces.into_iter()
     }
@@ -96,6 +133,28 @@ impl State {
     }
 
     pub(in crate::manager) fn create_file(&self, len: u64) -> Result<Arc<File>> {
+        self.add_file(len, None)
+    }
+
+    pub(in crate::manager) fn create_copy(&self, file: fs::File) -> Result<Arc<File>> {
+        let metadata = file.metadata().map_err(Error::host("examine a file"))?;
+        if !metadata.is_file() {
+            return Err(Error::refused(
+                libc::ENODEV,
+                "only a regular file can be mapped",
+            ));
+        }
+        let readable = rustix::io::pread(&file, &mut [0; 0], 0).is_ok();
+        if !readable {
+            return Err(Error::refused(
+                libc::EACCES,
+                "the file is not open for reading",
+            ));
+        }
+        self.add_file(metadata.len(), Some(Original::new(file, metadata.len())))
+    }
+
+    fn add_file(&self, len: u64, original: Option<Original>) -> Result<Arc<File>> {
         self.take(Limit::Files, 1)?;
         let inode = Inode {
             table: Table::new(&self.frames.tally),
@@ -107,6 +166,7 @@ impl State {
             id: self.new_file_id(),
             call: Mutex::new(()),
             inode: Mutex::new(inode),
+            original,
         }))
     }
 
@@ -129,7 +189,9 @@ impl State {
         let left = usize::try_from(file.len().saturating_sub(offset)).unwrap_or(usize::MAX);
         let len = bytes.len().min(left);
         if len > 0 {
-            read_pieces(&self.frames.memory, file.pieces(offset, len), bytes)?;
+            let pieces = file.pieces(offset, len);
+            read_pieces(&self.frames.memory, pieces.clone(), bytes)?;
+            file.read_holes(pieces, offset, bytes)?;
         }
         Ok(len)
     }
@@ -177,6 +239,7 @@ impl State {
             file.inode().len = len;
             return Ok(());
         }
+        file.allow_new_holes()?;
         // The last page stays, with any pin on it, and loses its tail in place.
         let zeros: Vec<u8> = (len..len.next_multiple_of(PAGE_SIZE)).map(|_| 0).collect();
         write_pieces(&self.frames.memory, file.pieces(len, zeros.len()), &zeros)?;
@@ -185,6 +248,7 @@ impl State {
     }
 
     pub(super) fn punch_file(&self, file: &File, pages: Pages) -> Result<()> {
+        file.allow_new_holes()?;
         let _call = lock(&file.call);
         let growth = file.inode().table.growth_by_hole(&pages);
         self.frames.allow_extents(growth)?;

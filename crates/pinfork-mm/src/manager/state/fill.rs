@@ -4,6 +4,8 @@ use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+#[cfg(test)]
+use super::bugs::Bug;
 use super::copier::Copier;
 use super::frames::Frames;
 use super::supply::{Grant, Origin, Purpose, runs};
@@ -13,7 +15,7 @@ use crate::manager::address::{BLOCK, count};
 const SHARE: u64 = 16 * BLOCK;
 
 impl Frames {
-    /// On an error the reserve's frames are still zeros.
+    /// On an error the reserve's frames are still zeros, unless they were for a host's file.
     pub(super) fn fill_grants(&self, grants: &[Grant], purpose: Purpose) -> io::Result<()> {
         let fork = matches!(purpose, Purpose::Fork { .. });
         for (frames, origin) in runs(grants) {
@@ -25,21 +27,33 @@ impl Frames {
                 Origin::Free | Origin::Reserve => {}
             }
         }
-        let is_allocated = |grant: &&Grant| match grant.origin {
+        let is_allocated = |grant: &Grant| match grant.origin {
             Origin::Free => false,
             Origin::Reserve => true,
             Origin::Recycled => fork,
         };
-        let holes = grants.iter().filter(|grant| !is_allocated(grant));
-        self.in_shares(holes, fork, |share| self.fill_holes(share, purpose))?;
-        self.in_shares(grants.iter().filter(is_allocated), fork, |share| {
+        let (allocated, holes): (Vec<_>, Vec<_>) = grants.iter().cloned().partition(is_allocated);
+        self.in_shares(&holes, fork, |share| self.fill_holes(share, purpose))?;
+        self.in_shares(&allocated, fork, |share| {
             for grant in share {
                 if let Some(source) = grant.source() {
+                    #[cfg(test)]
+                    if Bug::ForkLeavesOldBytesInRecycledFrames.is_planted()
+                        && source.clone().all(|frame| self.memory.is_zero(frame))
+                    {
+                        continue;
+                    }
                     self.memory.copy(&source, grant.frame);
                 }
             }
             Ok(())
-        })
+        })?;
+        for grant in grants {
+            if let Some(original) = &grant.need.original {
+                original.copy_to(&self.memory, &grant.frames())?;
+            }
+        }
+        Ok(())
     }
 
     fn fill_holes(&self, grants: &[Grant], purpose: Purpose) -> io::Result<()> {
@@ -62,17 +76,19 @@ impl Frames {
         copier.flush()
     }
 
-    /// Does `work` on all of `grants`, a share at a time, until it fails. A fork borrows threads.
-    fn in_shares<'a>(
+    /// Does `work` on all of `grants`, until it fails. A large fork shares it among lent threads.
+    fn in_shares(
         &self,
-        grants: impl Iterator<Item = &'a Grant>,
+        grants: &[Grant],
         fork: bool,
         work: impl Fn(&[Grant]) -> io::Result<()> + Sync,
     ) -> io::Result<()> {
-        let (mut parts, mut total) = (Vec::new(), 0);
-        for grant in grants {
-            total += count(&grant.need.pages);
-            let mut rest = grant.clone();
+        let total: u64 = grants.iter().map(|grant| count(&grant.need.pages)).sum();
+        let Some(lender) = (self.options.lender.as_ref()).filter(|_| fork && total > SHARE) else {
+            return work(grants);
+        };
+        let mut parts = Vec::new();
+        for mut rest in grants.iter().cloned() {
             while !rest.need.pages.is_empty() {
                 let len = count(&rest.need.pages).min(SHARE - rest.frame % SHARE);
                 parts.push(rest.split_off_front(len));
@@ -89,12 +105,7 @@ impl Frames {
                 }
             }
         };
-        if let Some(lender) = &self.options.lender
-            && fork
-            && total > SHARE
-        {
-            lender.run(&take_shares);
-        }
+        lender.run(&take_shares);
         // The lender may have had no thread to spare.
         take_shares();
         failure.into_inner().map_or(Ok(()), Err)

@@ -6,6 +6,8 @@
 use std::sync::Arc;
 
 use super::Context;
+#[cfg(test)]
+use super::bugs::Bug;
 use super::region::Region;
 use super::supply::{Grant, Need, Origin, Purpose};
 use super::table::Table;
@@ -65,6 +67,10 @@ impl Context<'_> {
             extents: extents + copies.len(),
         };
         for pages in plan.write_protect {
+            #[cfg(test)]
+            if Bug::ForkLeavesTheParentWritable.is_planted() {
+                break;
+            }
             (self.space.cache).restrict(pages, Protection::READ | Protection::EXECUTE);
         }
         child.space.memlock_limit = self.space.memlock_limit;
@@ -101,7 +107,10 @@ impl Context<'_> {
             let mut extend_protection = false;
             for (pages, frame) in self.space.table.within(pages) {
                 self.frames.users(pages, frame, |pages, frame, users| {
-                    if users.pins > 0 && self.frames.options.early_copy {
+                    let pinned = users.pins > 0;
+                    #[cfg(test)]
+                    let pinned = pinned && !self.overlooks_pin(&pages, &region, plan.pinned.len());
+                    if pinned && self.frames.options.early_copy {
                         extend_protection &= count(&pages) < WORTH_SKIPPING;
                         let source = Some(frame);
                         return plan.pinned.push(Need {

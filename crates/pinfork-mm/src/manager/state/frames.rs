@@ -182,12 +182,16 @@ impl Frames {
     }
 
     pub(super) fn unpin(&self, extents: Vec<Pages>) {
+        #[cfg(test)]
+        if self.unpins_with_bugs(&extents) {
+            return;
+        }
         self.discard(self.update(extents, |users| users.pins -= 1));
     }
 
     /// Returns the frames that are left with no user. It takes the lock for one run at a time, so
     /// that a large address space holds up nobody.
-    fn update(
+    pub(super) fn update(
         &self,
         extents: impl IntoIterator<Item = Pages>,
         mut change: impl FnMut(&mut Users),

@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 
 use super::Context;
 use super::backing::{Holder, Replaced, Segment};
+#[cfg(test)]
+use super::bugs::Bug;
 use super::supply::{Need, Purpose};
 use crate::manager::Limit;
 use crate::manager::address::{
@@ -60,6 +62,8 @@ impl Context<'_> {
         } else {
             (in_blocks(pages.clone()).flat_map(|part| self.line_up(part))).collect()
         };
+        #[cfg(test)]
+        self.move_if(Bug::GatheringMovesPinnedFrames, pages);
         blocked.retain(|need| !intersection(&need.pages, pages).is_empty());
         if crowded && !blocked.is_empty() {
             self.clear_relatives_from(&blocked);
@@ -108,7 +112,7 @@ impl Context<'_> {
         blocked
     }
 
-    fn move_frames(&mut self, moves: Vec<Need>) {
+    pub(super) fn move_frames(&mut self, moves: Vec<Need>) {
         // First, or a store during the copy would be lost.
         for need in &moves {
             self.space.cache.unmap(need.pages.clone());

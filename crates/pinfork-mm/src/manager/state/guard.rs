@@ -19,6 +19,10 @@ use crate::manager::error::Result;
 impl Frames {
     /// Plain copy-on-write exists to break the rules, and never earns evidence.
     fn is_guarded(&self) -> bool {
+        #[cfg(test)]
+        if super::bugs::UNGUARDED.get() {
+            return false;
+        }
         self.options.early_copy
     }
 

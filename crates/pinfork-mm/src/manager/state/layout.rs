@@ -4,6 +4,8 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use super::Context;
+#[cfg(test)]
+use super::bugs::Bug;
 use super::files::{File, MAX_FILE_LEN};
 use super::region::{Region, Window};
 use crate::manager::address::{BLOCK, Pages, count, whole_blocks};
@@ -122,6 +124,10 @@ impl Context<'_> {
             match region.device {
                 Some(_) => self.protect_device(&pages, protection)?,
                 None => (self.space.cache).restrict(pages.clone(), protection.effective()),
+            }
+            #[cfg(test)]
+            if protection == Protection::NONE {
+                self.move_if(Bug::ProtNoneMovesPages, &pages);
             }
             self.space.regions.set(pages, Some(region));
         }

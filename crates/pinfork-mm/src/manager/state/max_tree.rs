@@ -191,7 +191,7 @@ mod tests {
         #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
         #[test]
-        fn it_finds_what_a_scan_finds(steps in vec((0..64u8, 0..16u64, 0..64u8), 0..200)) {
+        fn the_tree_finds_what_a_scan_finds(steps in vec((0..64u8, 0..16u64, 0..64u8), 0..200)) {
             let (mut tree, mut plain) = (MaxTree::default(), BTreeMap::new());
             for (key, weight, from) in steps {
                 if plain.remove(&key).is_some() {

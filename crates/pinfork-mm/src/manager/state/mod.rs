@@ -17,6 +17,8 @@
 mod access;
 mod advise;
 mod backing;
+#[cfg(test)]
+pub(super) mod bugs;
 mod cache;
 mod copier;
 mod devices;
@@ -31,6 +33,7 @@ mod gather;
 mod guard;
 mod layout;
 mod max_tree;
+mod original;
 mod pins;
 mod plots;
 mod pool;
@@ -210,6 +213,8 @@ impl State {
         let closed = self.enter(space, |context| {
             lock(&context.space.family).remove(&id);
             let cache = context.space.cache.close();
+            #[cfg(test)]
+            context.unpin_if(bugs::Bug::ExitReleasesPins, &EVERYTHING);
             (self.frames).release_at_exit(context.space.table.take(EVERYTHING));
             context.vacate(EVERYTHING);
             Ok(cache)

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::backing::Segment;
+#[cfg(test)]
+use super::bugs::Bug;
 use super::region::Region;
 use super::supply::Purpose;
 use super::table::{EVERYTHING, Table};
@@ -103,7 +105,10 @@ impl Context<'_> {
             self.allow_access(address, pages, access)?;
             let segments = self.segments(pages.clone());
             // Even to read: otherwise the guest's next store would move it off the pinned frame.
-            if !segments.iter().all(|segment| segment.is_ready(true)) {
+            let ready = segments.iter().all(|segment| segment.is_ready(true));
+            #[cfg(test)]
+            let ready = ready || super::bugs::takes_for_ready(&segments, access);
+            if !ready {
                 self.start_huge_blocks(pages);
                 self.unshare(&self.segments(pages.clone()), Purpose::Pin(segments.len()))?;
                 unshared = true;
@@ -135,6 +140,10 @@ impl Context<'_> {
         let allows =
             |region: &Region| region.protection.contains(needed) && region.device.is_none();
         let (reached, outcome) = self.accessible(address, pages.clone(), allows);
+        #[cfg(test)]
+        if outcome.is_err() {
+            self.unpin_if(Bug::FailedPinReleasesOtherPins, &reached);
+        }
         outcome.inspect_err(|_| self.detach_from_files(reached))
     }
 

@@ -1,7 +1,7 @@
 //! One mapping of an address space: Linux's `vm_area_struct`.
 
 use crate::manager::address::{Pages, addresses, moved_to};
-use crate::manager::{PAGE_SIZE, Protection, listing};
+use crate::manager::{Address, PAGE_SIZE, Protection, listing};
 
 /// Names a file, or one mapping of a driver's. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -75,6 +75,11 @@ impl Window {
 
     pub(super) fn page(self, page: u64) -> u64 {
         page.wrapping_add(self.distance)
+    }
+
+    /// Where `address` would be in the file if the region reached it. This wraps around.
+    pub(super) fn offset(self, address: Address) -> u64 {
+        (address + self.distance.wrapping_mul(PAGE_SIZE)).get()
     }
 
     /// The file's pages behind `pages` of the region.

@@ -1,6 +1,8 @@
 //! `mremap`, step for step as in Linux 6.12's `mm/mremap.c`. Frames move, so pins follow.
 
 use super::Context;
+#[cfg(test)]
+use super::bugs::Bug;
 use super::files::MAX_FILE_LEN;
 use super::layout::{no_room, require_aligned};
 use super::region::Region;
@@ -66,6 +68,8 @@ impl Context<'_> {
         }
         self.allow_regions(MOVE_SPLITS, MOVE_SPLITS)?;
         let new = self.place(Placement::Anywhere, new_len)?;
+        #[cfg(test)]
+        self.move_if(Bug::GrowingRemapCopies, &old);
         self.relocate(old, new, region, false)
     }
 

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use super::frames::{Frames, Ledger};
+use super::original::Original;
 use super::pool::Pool;
 use super::region::FileId;
 use crate::manager::address::{Pages, count, moved_to, whole_blocks};
@@ -21,6 +22,8 @@ pub(super) struct Need {
     pub(super) pages: Pages,
     /// The first of the frames to copy, or `None` for zeros.
     pub(super) source: Option<u64>,
+    /// What they hold in place of those zeros.
+    pub(super) original: Option<Original>,
     /// The first of the frames that they should get, if those are unused.
     pub(super) goal: Option<u64>,
 }
@@ -29,7 +32,11 @@ impl Need {
     /// Gives up its first `len` pages, and returns the need for them.
     pub(super) fn split_off_front(&mut self, len: u64) -> Self {
         let pages = self.pages.start..self.pages.start + len;
-        let front = Self { pages, ..*self };
+        let front = Self {
+            pages,
+            ..self.clone()
+        };
+        self.original = self.original.as_ref().map(|original| original.ahead(len));
         self.pages.start += len;
         self.source = self.source.map(|source| source + len);
         front
@@ -170,10 +177,12 @@ impl Frames {
         let filled = allowed.and_then(|()| {
             (self.fill_grants(&grants, purpose)).map_err(Error::host("allocate and fill frames"))
         });
+        // A host's file can fail when part of it is in the reserve's frames, which must be zeros.
+        let dirty = grants.iter().any(|grant| grant.need.original.is_some());
         for (frames, origin) in runs(&grants) {
             match (&filled, origin) {
                 (Ok(()), _) => _ = self.hold(frames),
-                (Err(_), Origin::Free) => self.discard([frames]),
+                (Err(_), _) if dirty || origin == Origin::Free => self.discard([frames]),
                 (Err(_), _) => _ = self.ledger().pool(origin).give(frames),
             }
         }

@@ -97,7 +97,7 @@ impl Table {
 }
 
 /// The part of a buffer that lies in one extent.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(in crate::manager) struct Piece {
     pub(in crate::manager) buffer: Range<usize>,
     /// Where it is in the memfd, or `None` in a hole.

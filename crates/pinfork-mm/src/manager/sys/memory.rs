@@ -5,7 +5,9 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::{Errno, retry_on_intr};
@@ -20,8 +22,8 @@ use crate::sys::Mapping;
 
 /// From Linux 6.1. rustix lacks it, and so does the `libc` crate for musl.
 const MADV_COLLAPSE: libc::c_int = 25;
-/// A host that is out of huge pages compacts memory before it says so. After a refusal, this many
-/// calls get small pages without asking.
+/// A host that is out of huge pages compacts memory before it says so. After a refusal, it is not
+/// asked again for this many times as long as that took.
 const HUGE_PAUSE: u32 = 16;
 
 /// All frames, and one mapping of them in this process.
@@ -38,7 +40,7 @@ pub(in crate::manager) struct Memory {
     /// `transparent_hugepage/shmem_enabled` at `always`, unless the mapping is advised against it.
     always_huge: bool,
     owner: Owner,
-    huge_pause: AtomicU32,
+    no_huge_pages_until: Mutex<Instant>,
 }
 
 impl Memory {
@@ -55,7 +57,7 @@ impl Memory {
             direct: room.aligned(size(BLOCK), size(frames)),
             frames,
             owner: Owner::new(),
-            huge_pause: AtomicU32::new(0),
+            no_huge_pages_until: Mutex::new(Instant::now()),
         };
         memory.map_afresh(&(0..frames))?;
         Ok(memory)
@@ -152,18 +154,23 @@ impl Memory {
     ///
     /// This works whatever `transparent_hugepage/shmem_enabled` says, unless that is `deny`.
     pub(in crate::manager) fn fault_in_huge(&self, frames: &Pages) -> bool {
-        let paused = || {
-            let fewer = |calls: u32| calls.checked_sub(1);
-            (self.huge_pause.fetch_update(Relaxed, Relaxed, fewer)).is_ok()
-        };
         let blocks = whole_blocks(frames);
-        if blocks.is_empty() || paused() {
+        if blocks.is_empty() {
+            return false;
+        }
+        let pause = || {
+            self.no_huge_pages_until
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+        };
+        let asked = Instant::now();
+        if asked < *pause() {
             return false;
         }
         let refused = self.collapse(&blocks).err();
         // EAGAIN is about a page that was busy just then.
         if (refused.as_ref()).is_some_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
-            self.huge_pause.store(HUGE_PAUSE, Relaxed);
+            *pause() = Instant::now() + asked.elapsed() * HUGE_PAUSE;
         }
         refused.is_none()
     }

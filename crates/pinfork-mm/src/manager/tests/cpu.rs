@@ -9,7 +9,8 @@ use rangemap::RangeMap;
 use crate::manager::error::Result;
 use crate::manager::sync::{Mutex, MutexGuard};
 use crate::manager::{
-    Address, AddressSpace, Error, Fault, Manager, PAGE_SIZE, Platform, Protection,
+    Address, AddressSpace, Cpu, DeviceMapping, DevicePlatform, Error, Fault, Manager, PAGE_SIZE,
+    Platform, Protection,
 };
 
 /// An access that still faults after this many tries never will succeed.
@@ -17,7 +18,7 @@ const MAX_FAULTS: usize = 16;
 
 /// For each mapped address, the distance to its byte of the memfd, and its protection.
 #[derive(Clone, Debug, Default)]
-struct PageTables(Arc<Mutex<RangeMap<u64, (u64, Protection)>>>);
+pub(super) struct PageTables(Arc<Mutex<RangeMap<u64, (u64, Protection)>>>);
 
 impl PageTables {
     fn entries(&self) -> MutexGuard<'_, RangeMap<u64, (u64, Protection)>> {
@@ -61,11 +62,34 @@ impl Platform for PageTables {
         }
         Ok(())
     }
+
+    fn devices(&mut self) -> Option<&mut dyn DevicePlatform> {
+        Some(self)
+    }
+}
+
+/// Nothing here loads from a device, so its pages are left out.
+impl DevicePlatform for PageTables {
+    fn map_device(&mut self, _: &DeviceMapping<'_>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn move_device(&mut self, _: Range<Address>, _: Address) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn inherit(&mut self, _: &[DeviceMapping<'_>]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn clear_range(&mut self, range: Range<Address>) {
+        self.entries().remove(range.start.get()..range.end.get());
+    }
 }
 
 /// A CPU that goes through [`PageTables`].
 #[derive(Debug)]
-struct SoftwareCpu {
+pub(super) struct SoftwareCpu {
     tables: PageTables,
     manager: Manager,
 }
@@ -116,6 +140,22 @@ impl SoftwareCpu {
             space.fault(address, fault)?;
         }
         Err(Error::Protected(address))
+    }
+}
+
+impl Cpu for SoftwareCpu {
+    type Platform = PageTables;
+
+    fn platform(&self) -> PageTables {
+        self.tables.clone()
+    }
+
+    fn load(&mut self, space: &AddressSpace, address: Address, bytes: &mut [u8]) -> io::Result<()> {
+        Ok(self.read(space, address, bytes)?)
+    }
+
+    fn store(&mut self, space: &AddressSpace, address: Address, bytes: &[u8]) -> io::Result<()> {
+        Ok(self.write(space, address, bytes)?)
     }
 }
 

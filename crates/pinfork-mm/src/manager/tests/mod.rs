@@ -2,6 +2,7 @@
 
 mod cpu;
 mod failure;
+mod planted;
 mod races;
 
 use std::cell::Cell;
@@ -26,12 +27,13 @@ pub(super) fn host_allocation() -> io::Result<()> {
     }
 }
 
-fn page(number: u64) -> Address {
+pub(super) fn page(number: u64) -> Address {
     Address::new(0x1000_0000 + number * PAGE_SIZE)
 }
 
 fn config() -> shuttle::Config {
     let mut config = shuttle::Config::new();
+    config.max_steps = shuttle::MaxSteps::None;
     config.stack_size = 1 << 20;
     config.failure_persistence = shuttle::FailurePersistence::Print;
     config

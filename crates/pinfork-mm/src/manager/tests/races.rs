@@ -113,7 +113,7 @@ fn device_and_parent_agree_however_pin_fork_and_fault_interleave() {
 }
 
 #[test]
-fn they_agree_on_huge_frames_too() {
+fn device_and_parent_agree_on_huge_frames_however_they_interleave() {
     explore_some(
         SCHEDULES / 5,
         &Options::default().huge_frames(),
@@ -122,7 +122,7 @@ fn they_agree_on_huge_frames_too() {
 }
 
 #[test]
-fn the_same_schedules_catch_plain_copy_on_write() {
+fn the_schedules_of_pin_fork_and_fault_catch_plain_copy_on_write() {
     let broken = Options::default().plain_copy_on_write();
     let caught = panic::catch_unwind(|| explore(&broken, pin_against_fork_against_fault));
     let message = caught.unwrap_err().downcast::<String>().unwrap();
