@@ -1,6 +1,7 @@
 //! The caller's process id and descriptors, which are the sandbox kernel's to keep.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 
 use pinfork_provider::Errno;
 
@@ -16,6 +17,15 @@ pub trait Task {
 
     /// The file behind `descriptor`, if that is open and is one of pinfork's.
     fn file(&self, descriptor: i32) -> Option<File>;
+
+    /// A copy of the host's descriptor behind `descriptor`, if the guest may register that with a
+    /// card as a dma-buf, as GPUDirect jobs do. Linux checks that it is one.
+    ///
+    /// The default is for a kernel whose guests have none.
+    fn dma_buf(&self, descriptor: i32) -> Option<OwnedFd> {
+        let _ = descriptor;
+        None
+    }
 
     /// Takes back what [`install`](Self::install) gave, when the guest could not be told of it.
     fn close(&mut self, descriptor: i32);

@@ -36,7 +36,7 @@ impl File for pinfork_sandbox::File {
         } else {
             libc::MAP_PRIVATE
         };
-        let owner = self.mmap(flags)?;
+        let owner = self.mmap(flags, request.offset)?;
         let MapRequest {
             placement,
             len,

@@ -1,21 +1,31 @@
-//! All that a guest may ask of any driver. Numbers and sizes are those of
-//! `ib_user_ioctl_cmds.h` and `ib_user_verbs.h`.
+//! All that a guest may ask of any driver. The sizes are those of `ib_user_ioctl_verbs.h` and
+//! `ib_user_verbs.h`.
 //!
 //! A wrong row would let the kernel follow a guest's pointer in this process, so check a new one
 //! against the kernel's handler, and not only against the header.
 
-use crate::abi::EXTENDED;
-use crate::schema::Field::{self, Channel, Hidden, Registration, Reregistration};
-use crate::schema::Kind::{EventFile, Handle, Input, NewEventFile, Number, Output, OutputArray};
-use crate::schema::Object::{Ah, Cq, Mr, Mw, Pd, Qp, Srq};
-use crate::schema::Verb::{Create, Destroy, GetContext, ModifySrq, Plain, QueryDevice, ResizeCq};
-use crate::schema::{Command, Kind, Layout, Method, NOTHING, Verb, bytes, up_to};
+use std::mem::offset_of;
 
-pub(crate) const fn method(
-    id: (u16, u16),
-    verb: Verb,
-    attributes: &'static [(u16, Kind)],
-) -> Method {
+use crate::abi::commands::*;
+use crate::abi::methods::*;
+use crate::abi::span;
+use crate::abi::structures::{
+    self, CreateCq, CreateQp, CreateSrq, CreateXsrq, ExCreateCq, ExCreateQp, ExQueryDeviceResponse,
+    GetContextResponse, Membership, QpCapacity, RegMr, ReregMr,
+};
+use crate::schema::Field::{self, Channel, Hidden};
+use crate::schema::Kind::{
+    Address, DmaBuf, DmaBufNumber, EventFile, Handle, Input, NewEventFile, Number, Output,
+    OutputArray, Subject,
+};
+use crate::schema::Object::{Ah, Cq, Mr, Mw, Pd, Qp, Srq};
+use crate::schema::Verb::{
+    AttachMulticast, Create, Destroy, DetachMulticast, GetContext, ModifyQp, ModifySrq, Plain,
+    QueryDevice, Reregister, ResizeCq,
+};
+use crate::schema::{Command, Kind, Layout, Method, NOTHING, Verb, all_of, bytes, up_to};
+
+pub(crate) const fn method(id: MethodId, verb: Verb, attributes: &'static [(u16, Kind)]) -> Method {
     Method {
         id,
         verb,
@@ -32,86 +42,257 @@ pub(crate) const fn command(number: u32, verb: Verb, request: Layout, response: 
     }
 }
 
+/// An output of up to `known` bytes, which are all just numbers.
 pub(crate) const fn output(known: usize) -> Kind {
     Output(up_to(known))
 }
 
-/// The newer REG_MR method is not here: on `EPROTONOSUPPORT` libibverbs uses the command.
-#[rustfmt::skip]
 pub(crate) static METHODS: &[Method] = &[
-    // QUERY_PORT
-    method((0, 2), Plain, &[(0, Number), (1, output(48))]),
-    // GET_CONTEXT, without FD_ARR, whose descriptors grant capabilities
-    method((0, 3), GetContext, &[(0, output(4)), (1, output(8))]),
-    // QUERY_GID_TABLE
-    method((0, 5), Plain, &[(0, Number), (1, Number), (2, OutputArray), (3, output(8))]),
-    // QUERY_GID_ENTRY
-    method((0, 6), Plain, &[(0, Number), (1, Number), (2, Number), (3, output(32))]),
-    // QUERY_PORT_SPEED
-    method((0, 7), Plain, &[(0, Number), (1, output(8))]),
-    // CQ_CREATE, without the attributes that bring the guest's own buffer
-    method((3, 0), Create(Cq), &[
-        (0, Handle), (1, Number), (2, Number), (3, EventFile), (4, Number), (5, Number),
-        (6, output(4)), (7, EventFile),
-    ]),
-    // QP_CREATE, likewise
-    method((4, 0), Create(Qp), &[
-        (0, Handle), (1, Handle), (2, Handle), (3, Handle), (4, Handle), (5, Handle), (6, Handle),
-        (7, Number), (8, Input(up_to(20))), (9, Number), (10, Number), (11, Number),
-        (12, EventFile), (13, output(20)), (14, output(4)),
-    ]),
-    // SRQ_CREATE
-    method((5, 0), Create(Srq), &[
-        (0, Handle), (1, Handle), (2, Handle), (3, Handle), (4, Number), (5, Number), (6, Number),
-        (7, Number), (8, Number), (9, Number), (10, EventFile), (11, output(4)), (12, output(4)),
-        (13, output(4)),
-    ]),
-    // ASYNC_EVENT_ALLOC
-    method((16, 0), Plain, &[(0, NewEventFile)]),
-    method((1, 0), Destroy(Pd), &[(0, Handle)]),
-    method((3, 1), Destroy(Cq), &[(0, Handle), (1, output(8))]),
-    method((4, 1), Destroy(Qp), &[(0, Handle), (1, output(4))]),
-    method((5, 1), Destroy(Srq), &[(0, Handle), (1, output(4))]),
-    method((6, 0), Destroy(Ah), &[(0, Handle)]),
-    method((7, 1), Destroy(Mr), &[(0, Handle)]),
-    method((8, 0), Destroy(Mw), &[(0, Handle)]),
+    // Without FD_ARR, whose descriptors grant capabilities.
+    method(
+        get_context::METHOD,
+        GetContext,
+        &[
+            (get_context::NUM_COMP_VECTORS, output(4)),
+            (get_context::CORE_SUPPORT, output(8)),
+        ],
+    ),
+    method(
+        alloc_async_event::METHOD,
+        Plain,
+        &[(alloc_async_event::FD_HANDLE, NewEventFile)],
+    ),
+    method(
+        query_port::METHOD,
+        Plain,
+        &[
+            (query_port::PORT_NUM, Number),
+            (query_port::RESP, output(48)),
+        ],
+    ),
+    method(
+        query_port_speed::METHOD,
+        Plain,
+        &[
+            (query_port_speed::PORT_NUM, Number),
+            (query_port_speed::RESP, output(8)),
+        ],
+    ),
+    method(
+        query_gid_table::METHOD,
+        Plain,
+        &[
+            (query_gid_table::ENTRY_SIZE, Number),
+            (query_gid_table::FLAGS, Number),
+            (query_gid_table::RESP_ENTRIES, OutputArray),
+            (query_gid_table::RESP_NUM_ENTRIES, output(8)),
+        ],
+    ),
+    method(
+        query_gid_entry::METHOD,
+        Plain,
+        &[
+            (query_gid_entry::PORT, Number),
+            (query_gid_entry::GID_INDEX, Number),
+            (query_gid_entry::FLAGS, Number),
+            (query_gid_entry::RESP_ENTRY, output(32)),
+        ],
+    ),
+    // Without DMA_HANDLE, whose objects cannot be made.
+    method(
+        reg_mr::METHOD,
+        Create(Mr),
+        &[
+            (reg_mr::HANDLE, Subject),
+            (reg_mr::PD_HANDLE, Handle),
+            (reg_mr::IOVA, Number),
+            (reg_mr::ADDR, Address),
+            (reg_mr::LENGTH, Number),
+            (reg_mr::ACCESS_FLAGS, Number),
+            (reg_mr::FD, DmaBuf),
+            (reg_mr::FD_OFFSET, Number),
+            (reg_mr::RESP_LKEY, output(4)),
+            (reg_mr::RESP_RKEY, output(4)),
+        ],
+    ),
+    method(
+        reg_dmabuf_mr::METHOD,
+        Create(Mr),
+        &[
+            (reg_dmabuf_mr::HANDLE, Subject),
+            (reg_dmabuf_mr::PD_HANDLE, Handle),
+            (reg_dmabuf_mr::OFFSET, Number),
+            (reg_dmabuf_mr::LENGTH, Number),
+            (reg_dmabuf_mr::IOVA, Number),
+            (reg_dmabuf_mr::FD, DmaBufNumber),
+            (reg_dmabuf_mr::ACCESS_FLAGS, Number),
+            (reg_dmabuf_mr::RESP_LKEY, output(4)),
+            (reg_dmabuf_mr::RESP_RKEY, output(4)),
+        ],
+    ),
+    // Without BUFFER_VA, BUFFER_FD, BUF_UMEM and the like, which bring memory of their own.
+    method(
+        create_cq::METHOD,
+        Create(Cq),
+        &[
+            (create_cq::HANDLE, Subject),
+            (create_cq::CQE, Number),
+            (create_cq::USER_HANDLE, Number),
+            (create_cq::COMP_CHANNEL, EventFile),
+            (create_cq::COMP_VECTOR, Number),
+            (create_cq::FLAGS, Number),
+            (create_cq::RESP_CQE, output(4)),
+            (create_cq::EVENT_FD, EventFile),
+        ],
+    ),
+    // Without the three BUF_UMEM attributes, for the same reason.
+    method(
+        create_qp::METHOD,
+        Create(Qp),
+        &[
+            (create_qp::HANDLE, Subject),
+            (create_qp::XRCD_HANDLE, Handle),
+            (create_qp::PD_HANDLE, Handle),
+            (create_qp::SRQ_HANDLE, Handle),
+            (create_qp::SEND_CQ_HANDLE, Handle),
+            (create_qp::RECV_CQ_HANDLE, Handle),
+            (create_qp::IND_TABLE_HANDLE, Handle),
+            (create_qp::USER_HANDLE, Number),
+            (create_qp::CAP, Input(all_of::<QpCapacity>())),
+            (create_qp::TYPE, Number),
+            (create_qp::FLAGS, Number),
+            (create_qp::SOURCE_QPN, Number),
+            (create_qp::EVENT_FD, EventFile),
+            (create_qp::RESP_CAP, output(size_of::<QpCapacity>())),
+            (create_qp::RESP_QP_NUM, output(4)),
+        ],
+    ),
+    method(
+        create_srq::METHOD,
+        Create(Srq),
+        &[
+            (create_srq::HANDLE, Subject),
+            (create_srq::PD_HANDLE, Handle),
+            (create_srq::XRCD_HANDLE, Handle),
+            (create_srq::CQ_HANDLE, Handle),
+            (create_srq::USER_HANDLE, Number),
+            (create_srq::MAX_WR, Number),
+            (create_srq::MAX_SGE, Number),
+            (create_srq::LIMIT, Number),
+            (create_srq::MAX_NUM_TAGS, Number),
+            (create_srq::TYPE, Number),
+            (create_srq::EVENT_FD, EventFile),
+            (create_srq::RESP_MAX_WR, output(4)),
+            (create_srq::RESP_MAX_SGE, output(4)),
+            (create_srq::RESP_SRQ_NUM, output(4)),
+        ],
+    ),
+    method(
+        destroy_pd::METHOD,
+        Destroy(Pd),
+        &[(destroy_pd::HANDLE, Subject)],
+    ),
+    method(
+        destroy_ah::METHOD,
+        Destroy(Ah),
+        &[(destroy_ah::HANDLE, Subject)],
+    ),
+    method(
+        destroy_mr::METHOD,
+        Destroy(Mr),
+        &[(destroy_mr::HANDLE, Subject)],
+    ),
+    method(
+        destroy_mw::METHOD,
+        Destroy(Mw),
+        &[(destroy_mw::HANDLE, Subject)],
+    ),
+    method(
+        destroy_cq::METHOD,
+        Destroy(Cq),
+        &[(destroy_cq::HANDLE, Subject), (destroy_cq::RESP, output(8))],
+    ),
+    method(
+        destroy_qp::METHOD,
+        Destroy(Qp),
+        &[(destroy_qp::HANDLE, Subject), (destroy_qp::RESP, output(4))],
+    ),
+    method(
+        destroy_srq::METHOD,
+        Destroy(Srq),
+        &[
+            (destroy_srq::HANDLE, Subject),
+            (destroy_srq::RESP, output(4)),
+        ],
+    ),
 ];
 
-/// `odp_caps` and `xrc_odp_caps`: a guest is not offered the on-demand paging that it cannot have.
-const ON_DEMAND_CAPABILITIES: &[Field] = &[Hidden(184..208), Hidden(296..300)];
+const CONTEXT: Layout = all_of::<GetContextResponse>().with(&[Field::NewEventFile(offset_of!(
+    GetContextResponse,
+    async_fd
+))]);
 
+const CHANNEL: Layout = bytes(4).with(&[Field::NewEventFile(0)]);
+
+/// A guest is not offered what it cannot have: on-demand paging, tag matching and device memory.
+const DEVICE: Layout = all_of::<ExQueryDeviceResponse>()
+    .at_least(offset_of!(ExQueryDeviceResponse, odp_caps))
+    .with(&[
+        Hidden(span!(ExQueryDeviceResponse, odp_caps)),
+        Hidden(span!(ExQueryDeviceResponse, xrc_odp_caps)),
+        Hidden(span!(ExQueryDeviceResponse, tm_caps)),
+        Hidden(span!(ExQueryDeviceResponse, max_dm_size)),
+    ]);
+
+const NEW_CQ: Layout = all_of::<CreateCq>().with(&[Channel(offset_of!(CreateCq, comp_channel))]);
+
+const EX_NEW_CQ: Layout =
+    all_of::<ExCreateCq>().with(&[Channel(offset_of!(ExCreateCq, comp_channel))]);
+
+const EX_NEW_QP: Layout = all_of::<ExCreateQp>().at_least(offset_of!(ExCreateQp, create_flags));
+
+/// The plain command's request, and then a rate limit.
+const EX_QP_CHANGE: Layout = bytes(120).at_least(size_of::<structures::ModifyQp>());
+
+/// Each row has the command, what it does, its request and its response.
 #[rustfmt::skip]
 pub(crate) static COMMANDS: &[Command] = &[
-    command(0, GetContext, bytes(8), bytes(8).with(&[Field::NewEventFile(0)])),
-    command(1, Plain, bytes(8), bytes(176)), // QUERY_DEVICE
-    command(2, Plain, bytes(16), bytes(40)), // QUERY_PORT
-    command(3, Create(Pd), bytes(8), bytes(4)),
-    command(4, Destroy(Pd), bytes(4), NOTHING),
-    command(5, Create(Ah), bytes(56), bytes(4)),
-    command(8, Destroy(Ah), bytes(4), NOTHING),
-    command(9, Create(Mr), bytes(40).with(&[Registration]), bytes(12)),
-    command(11, Plain, bytes(48).with(&[Reregistration]), bytes(8)),
-    command(13, Destroy(Mr), bytes(4), NOTHING),
-    command(14, Create(Mw), bytes(16), bytes(8)),
-    command(16, Destroy(Mw), bytes(4), NOTHING),
-    command(17, Plain, bytes(8), bytes(4).with(&[Field::NewEventFile(0)])), // CREATE_COMP_CHANNEL
-    command(18, Create(Cq), bytes(32).with(&[Channel(24)]), bytes(8)),
-    command(19, ResizeCq, bytes(16), bytes(8)),
-    command(20, Destroy(Cq), bytes(16), bytes(8)),
-    command(23, Plain, bytes(8), NOTHING), // REQ_NOTIFY_CQ
-    command(24, Create(Qp), bytes(56), bytes(32)),
-    command(25, Plain, bytes(16), bytes(128)), // QUERY_QP
-    command(26, Plain, bytes(112), NOTHING), // MODIFY_QP
-    command(27, Destroy(Qp), bytes(16), bytes(4)),
-    command(30, Plain, bytes(24), NOTHING), // ATTACH_MCAST
-    command(31, Plain, bytes(24), NOTHING), // DETACH_MCAST
-    command(32, Create(Srq), bytes(32), bytes(16)),
-    command(33, ModifySrq, bytes(16), NOTHING),
-    command(34, Plain, bytes(16), bytes(16)), // QUERY_SRQ
-    command(35, Destroy(Srq), bytes(16), bytes(4)),
-    command(39, Create(Srq), bytes(48), bytes(16)), // CREATE_XSRQ
-    command(EXTENDED | 1, QueryDevice, bytes(8), bytes(304).at_least(184).with(ON_DEMAND_CAPABILITIES)),
-    command(EXTENDED | 18, Create(Cq), bytes(32).with(&[Channel(16)]), bytes(16)),
-    command(EXTENDED | 24, Create(Qp), bytes(64).at_least(52), bytes(40)),
-    command(EXTENDED | 26, Plain, bytes(120).at_least(112), bytes(8)), // MODIFY_QP
+    command(GET_CONTEXT,         GetContext,      bytes(8),                          CONTEXT),
+    command(CREATE_COMP_CHANNEL, Plain,           bytes(8),                          CHANNEL),
+    command(QUERY_DEVICE,        Plain,           bytes(8),                          bytes(176)),
+    command(EX_QUERY_DEVICE,     QueryDevice,     bytes(8),                          DEVICE),
+    command(QUERY_PORT,          Plain,           bytes(16),                         bytes(40)),
+
+    command(ALLOC_PD,            Create(Pd),      bytes(8),                          bytes(4)),
+    command(DEALLOC_PD,          Destroy(Pd),     bytes(4),                          NOTHING),
+    command(CREATE_AH,           Create(Ah),      bytes(56),                         bytes(4)),
+    command(DESTROY_AH,          Destroy(Ah),     bytes(4),                          NOTHING),
+
+    command(REG_MR,              Create(Mr),      all_of::<RegMr>(),                 bytes(12)),
+    command(REREG_MR,            Reregister,      all_of::<ReregMr>(),               bytes(8)),
+    command(DEREG_MR,            Destroy(Mr),     bytes(4),                          NOTHING),
+    command(ALLOC_MW,            Create(Mw),      bytes(16),                         bytes(8)),
+    command(DEALLOC_MW,          Destroy(Mw),     bytes(4),                          NOTHING),
+
+    command(CREATE_CQ,           Create(Cq),      NEW_CQ,                            bytes(8)),
+    command(EX_CREATE_CQ,        Create(Cq),      EX_NEW_CQ,                         bytes(16)),
+    command(RESIZE_CQ,           ResizeCq,        all_of::<structures::ResizeCq>(),  bytes(8)),
+    command(EX_MODIFY_CQ,        Plain,           bytes(16),                         NOTHING),
+    command(REQ_NOTIFY_CQ,       Plain,           bytes(8),                          NOTHING),
+    command(DESTROY_CQ,          Destroy(Cq),     bytes(16),                         bytes(8)),
+
+    command(CREATE_QP,           Create(Qp),      all_of::<CreateQp>(),              bytes(32)),
+    command(EX_CREATE_QP,        Create(Qp),      EX_NEW_QP,                         bytes(40)),
+    command(QUERY_QP,            Plain,           bytes(16),                         bytes(128)),
+    command(MODIFY_QP,           ModifyQp,        all_of::<structures::ModifyQp>(),  NOTHING),
+    command(EX_MODIFY_QP,        ModifyQp,        EX_QP_CHANGE,                      bytes(8)),
+    command(ATTACH_MCAST,        AttachMulticast, all_of::<Membership>(),            NOTHING),
+    command(DETACH_MCAST,        DetachMulticast, all_of::<Membership>(),            NOTHING),
+    command(DESTROY_QP,          Destroy(Qp),     bytes(16),                         bytes(4)),
+
+    command(CREATE_SRQ,          Create(Srq),     all_of::<CreateSrq>(),             bytes(16)),
+    command(CREATE_XSRQ,         Create(Srq),     all_of::<CreateXsrq>(),            bytes(16)),
+    command(QUERY_SRQ,           Plain,           bytes(16),                         bytes(16)),
+    command(MODIFY_SRQ,          ModifySrq,       all_of::<structures::ModifySrq>(), NOTHING),
+    command(DESTROY_SRQ,         Destroy(Srq),    bytes(16),                         bytes(4)),
 ];

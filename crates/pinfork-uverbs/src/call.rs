@@ -3,9 +3,11 @@
 use pinfork_provider::{Errno, GuestMemory};
 use zerocopy::IntoBytes;
 
+use crate::abi::methods::MethodId;
+use crate::abi::methods::invoke_write::{self, CORE_IN, CORE_OUT, WRITE_CMD};
 use crate::abi::{
-    self, Attribute, CORE_IN, CORE_OUT, CommandHeader, DRIVER_IN, DRIVER_OUT, EXTENDED,
-    ExtendedHeader, Header, INLINE, INVOKE_WRITE, PAGE_SIZE, WRITE_CMD,
+    self, Attribute, CommandHeader, DRIVER_IN, DRIVER_OUT, EXTENDED, ExtendedHeader, Header,
+    INLINE, PAGE_SIZE,
 };
 use crate::drivers::Driver;
 use crate::schema::{Command, Rule};
@@ -38,8 +40,12 @@ impl Call {
         if header.driver_id != driver.id {
             return Err(Errno::EINVAL);
         }
-        let method = match (header.object, header.method) {
-            INVOKE_WRITE => None,
+        let id = MethodId {
+            object: header.object,
+            method: header.method,
+        };
+        let method = match id {
+            invoke_write::METHOD => None,
             id => Some(driver.method(id)?),
         };
 
@@ -96,6 +102,10 @@ impl Call {
             attributes,
             address: None,
         })
+    }
+
+    pub(crate) fn attribute(&self, id: u16) -> Option<&Attribute> {
+        self.attributes.iter().find(|attribute| attribute.id == id)
     }
 }
 

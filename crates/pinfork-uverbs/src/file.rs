@@ -1,17 +1,24 @@
 //! A guest's open `/dev/infiniband/uverbsN`.
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::mem::offset_of;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use pinfork_provider::Errno;
+use zerocopy::IntoBytes;
 
-use crate::abi::VERBS_IOCTL;
+use crate::abi::commands::GET_CONTEXT;
+use crate::abi::methods::invoke_write::CORE_OUT;
+use crate::abi::methods::{MethodId, alloc_async_event, get_context};
+use crate::abi::structures::GetContextResponse;
+use crate::abi::{Attribute, DRIVER_IN, DRIVER_OUT, VALID_OUTPUT, VERBS_IOCTL};
 use crate::call::Call;
 use crate::context::{Context, Made};
-use crate::limits::Charge;
+use crate::mappings::Mapping;
+use crate::schema::Rule;
 use crate::translate::translate;
-use crate::{Limit, PinMemory, Process};
+use crate::{PinMemory, Process};
 
 /// An open device, whose methods are the guest's system calls. A clone is a `dup`, or the copy
 /// that a forked child gets. Any thread may call it, and no call waits for an event.
@@ -23,18 +30,6 @@ use crate::{Limit, PinMemory, Process};
 pub struct DeviceFile {
     context: Arc<Context>,
     opener: u64,
-}
-
-/// One mapping. It counts as an object, since it keeps a queue's memory even once that is destroyed.
-struct Queue {
-    context: Arc<Context>,
-    _charge: Charge,
-}
-
-impl AsFd for Queue {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.context.as_fd()
-    }
 }
 
 impl DeviceFile {
@@ -85,19 +80,19 @@ impl DeviceFile {
         libc::POLLIN | libc::POLLOUT | libc::POLLRDNORM | libc::POLLWRNORM
     }
 
-    /// The host's file for the guest's `mmap` of a queue with these `flags`.
+    /// The host's file for the guest's `mmap` with these `flags` at this `offset`.
     ///
-    /// Map it shared, once, where the guest runs, at the guest's offset: the driver checks that.
+    /// Map it shared, once, where the guest runs, at that same offset: the driver checks it.
     /// Keep the result while any page of it is mapped, as `AddressSpace::map_device` does. A
-    /// mapping keeps the device open, and so its objects and pins, as on Linux.
+    /// mapping keeps the device open, and so its objects and pins, as on Linux. It also keeps its
+    /// queue's share of [`Limit::QueueBytes`](crate::Limit::QueueBytes).
     ///
     /// A private mapping gets `EINVAL`, since a store would part it from the queue.
-    pub fn mmap(&self, flags: i32) -> Result<Arc<dyn AsFd + Send + Sync>, Errno> {
+    pub fn mmap(&self, flags: i32, offset: u64) -> Result<Arc<dyn AsFd + Send + Sync>, Errno> {
         match flags & libc::MAP_TYPE {
-            libc::MAP_SHARED | libc::MAP_SHARED_VALIDATE => Ok(Arc::new(Queue {
-                context: self.context.clone(),
-                _charge: self.context.budget.charge(Limit::Objects, 1)?,
-            })),
+            libc::MAP_SHARED | libc::MAP_SHARED_VALIDATE => {
+                Ok(Arc::new(Mapping::new(&self.context, offset)?))
+            }
             _ => Err(Errno::EINVAL),
         }
     }
@@ -108,22 +103,94 @@ impl DeviceFile {
         memory: &impl PinMemory,
         process: &mut impl Process,
     ) -> Result<(), Errno> {
+        match call.rule {
+            Rule::Command(command) if command.number == GET_CONTEXT => {
+                self.get_context_by_methods(call, memory, process)
+            }
+            _ => self.run(call, memory, process).map(drop),
+        }
+    }
+
+    /// Returns the descriptor that it gave the guest, if any.
+    fn run(
+        &self,
+        call: Call,
+        memory: &impl PinMemory,
+        process: &mut impl Process,
+    ) -> Result<Option<i32>, Errno> {
         let context = &*self.context;
-        let mut request = translate(&call, context.driver, &context.budget, memory, process)?;
+        let mut request = translate(&call, context, memory, process)?;
         // As on Linux, what a guest cannot be told of is undone.
         match context.run(&mut request)? {
-            Made::Nothing => request.deliver(call, memory),
+            Made::Nothing => request.deliver(call, memory)?,
             Made::Object(object, handle) => request.deliver(call, memory).inspect_err(|_| {
                 // If this fails too, the object is still tracked, and goes with the file.
                 let _ = context.destroy(object, handle);
-            }),
+            })?,
             Made::EventFile(file) => {
                 let descriptor = process.install(file)?;
                 (request.set_descriptor(descriptor))
                     .and_then(|()| request.deliver(call, memory))
-                    .inspect_err(|_| process.close(descriptor))
+                    .inspect_err(|_| process.close(descriptor))?;
+                return Ok(Some(descriptor));
             }
         }
+        Ok(None)
+    }
+
+    /// The command GET_CONTEXT, as the two methods that do its work. Inside an ioctl, Linux 7.2
+    /// takes the command's number for the method's FD_ARR, which has the same id.
+    fn get_context_by_methods(
+        &self,
+        mut call: Call,
+        memory: &impl PinMemory,
+        process: &mut impl Process,
+    ) -> Result<(), Errno> {
+        let response = call.attribute(CORE_OUT).ok_or(Errno::ENOSPC)?.data;
+        let field = |offset: usize| response.checked_add(offset as u64).ok_or(Errno::EFAULT);
+        let vectors = field(offset_of!(GetContextResponse, num_comp_vectors))?;
+        let async_fd = field(offset_of!(GetContextResponse, async_fd))?;
+
+        let mut attributes = vec![Attribute::mandatory(
+            get_context::NUM_COMP_VECTORS,
+            4,
+            vectors,
+        )];
+        attributes.extend(call.attribute(DRIVER_IN));
+        attributes.extend(call.attribute(DRIVER_OUT));
+        match self.run(
+            self.method(get_context::METHOD, attributes)?,
+            memory,
+            process,
+        ) {
+            // Linux has these methods from 5.6.
+            Err(Errno::EPROTONOSUPPORT) => return self.run(call, memory, process).map(drop),
+            result => result?,
+        };
+
+        let attributes = vec![Attribute::mandatory(alloc_async_event::FD_HANDLE, 0, 0)];
+        let events = self.method(alloc_async_event::METHOD, attributes)?;
+        let descriptor = self.run(events, memory, process)?.ok_or(Errno::EIO)?;
+
+        for attribute in &mut call.attributes {
+            if matches!(attribute.id, CORE_OUT | DRIVER_OUT) {
+                attribute.flags |= VALID_OUTPUT;
+            }
+        }
+        let mut told = memory.write(async_fd, descriptor.as_bytes());
+        if let (Ok(()), Some(address)) = (told, call.address) {
+            told = memory.write(address, call.attributes.as_bytes());
+        }
+        told.inspect_err(|_| process.close(descriptor))
+    }
+
+    /// A call that the proxy makes on the guest's behalf.
+    fn method(&self, id: MethodId, attributes: Vec<Attribute>) -> Result<Call, Errno> {
+        Ok(Call {
+            rule: Rule::Method(self.context.driver.method(id)?),
+            attributes,
+            address: None,
+        })
     }
 }
 

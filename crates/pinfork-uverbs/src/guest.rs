@@ -1,5 +1,7 @@
 //! What the proxy needs from the sandbox kernel.
 
+use std::os::fd::OwnedFd;
+
 use pinfork_mm::Access;
 use pinfork_provider::{Errno, GuestMemory};
 
@@ -31,6 +33,16 @@ pub trait Process {
 
     /// The event file behind `descriptor`, if that is open and is one.
     fn event_file(&self, descriptor: i32) -> Option<EventFile>;
+
+    /// A copy of the host's descriptor behind `descriptor`, if the guest may register it as a
+    /// dma-buf. Linux checks that it is one.
+    ///
+    /// The default is for a kernel whose guests have none. On `None` the guest hears what the
+    /// driver says of a closed descriptor, which is how NCCL probes for support.
+    fn dma_buf(&self, descriptor: i32) -> Option<OwnedFd> {
+        let _ = descriptor;
+        None
+    }
 
     /// Takes back what [`install`](Self::install) gave, when the guest could not be told of it.
     fn close(&mut self, descriptor: i32);

@@ -19,7 +19,8 @@
 //! | `dup`, `fork` | `clone` | `clone` |
 //! | `close` | `drop` | `drop` |
 //!
-//! It serves soft-RoCE (`rxe`), and `efa` [if asked](Proxy::with_efa), on Linux 5.3 or later.
+//! It serves `mlx5`, `efa` and soft-RoCE (`rxe`), on Linux 5.3 or later. The first two were run on
+//! Linux's drivers over modelled cards, and never on a card.
 //!
 //! # Features
 //!
@@ -34,8 +35,13 @@ mod drivers;
 mod events;
 mod file;
 mod guest;
+mod identity;
 mod limits;
+mod mappings;
+mod pin;
+mod privilege;
 mod proxy;
+mod queue;
 mod registration;
 mod request;
 mod schema;

@@ -12,12 +12,18 @@ pub enum Limit {
     /// Open devices and event files, each of which is a descriptor of this process: 512 unless
     /// set. Past it, `ENFILE`.
     Files,
-    /// Protection domains, regions, windows, address handles, queues and mappings of queues: 65,536
-    /// unless set. Past it, `ENOMEM`.
+    /// Protection domains, regions, windows, address handles, queues, memberships of multicast
+    /// groups, pages of doorbells and mappings: 65,536 unless set. Past it, `ENOMEM`.
     Objects,
-    /// Registered bytes, in whole pages of 4 KiB for each registration: 64 GiB unless set. Past
-    /// it, `ENOMEM`.
+    /// The guest's memory in regions and in mlx5's queues, in whole pages of 4 KiB for each pin:
+    /// 64 GiB unless set. Past it, `ENOMEM`.
     PinnedBytes,
+    /// The host kernel's memory in the queues that rxe and efa allocate, until each is both
+    /// destroyed and unmapped: 512 MiB unless set. Past it, `ENOMEM`.
+    QueueBytes,
+    /// Registered bytes of dma-bufs, whose page lists take the host's memory: 2 TiB unless set.
+    /// Past it, `ENOMEM`.
+    DmaBufBytes,
     /// The inputs and outputs of one call: 128 KiB unless set. Past it, `E2BIG`.
     RequestBytes,
     /// Ids of `rdma_cm` and their multicast groups: 16,384 unless set. Past it, `ENOMEM`, and a
@@ -28,17 +34,35 @@ pub enum Limit {
     Backlog,
 }
 
+/// Each limit's default.
+const DEFAULTS: [(Limit, u64); 8] = [
+    (Limit::Files, 512),
+    (Limit::Objects, 1 << 16),
+    (Limit::PinnedBytes, 64 << 30),
+    (Limit::QueueBytes, 512 << 20),
+    (Limit::DmaBufBytes, 2 << 40),
+    (Limit::RequestBytes, 128 << 10),
+    (Limit::ConnectionIds, 1 << 14),
+    (Limit::Backlog, 1 << 18),
+];
+
+type Usage = [AtomicU64; DEFAULTS.len()];
+
 /// One guest's limits and its use of them, both indexed by [`Limit`]. Clones share the use.
 #[derive(Clone, Debug)]
 pub(crate) struct Budget {
-    limits: [u64; 6],
-    used: Arc<[AtomicU64; 6]>,
+    limits: [u64; DEFAULTS.len()],
+    used: Arc<Usage>,
 }
 
 impl Default for Budget {
     fn default() -> Self {
+        let mut limits = [0; DEFAULTS.len()];
+        for (limit, default) in DEFAULTS {
+            limits[limit as usize] = default;
+        }
         Self {
-            limits: [512, 1 << 16, 64 << 30, 128 << 10, 1 << 14, 1 << 18],
+            limits,
             used: Arc::default(),
         }
     }
@@ -79,7 +103,9 @@ fn reached(limit: Limit) -> Errno {
     tracing::debug!(?limit, "a guest reached a limit of the uverbs proxy");
     match limit {
         Limit::Files => Errno::ENFILE,
-        Limit::Objects | Limit::PinnedBytes => Errno::ENOMEM,
+        Limit::Objects | Limit::PinnedBytes | Limit::QueueBytes | Limit::DmaBufBytes => {
+            Errno::ENOMEM
+        }
         Limit::ConnectionIds | Limit::Backlog => Errno::ENOMEM,
         Limit::RequestBytes => Errno::E2BIG,
     }
@@ -88,7 +114,7 @@ fn reached(limit: Limit) -> Errno {
 /// A share of a limit, until it is dropped.
 #[derive(Debug)]
 pub(crate) struct Charge {
-    used: Arc<[AtomicU64; 6]>,
+    used: Arc<Usage>,
     limit: Limit,
     amount: u64,
 }

@@ -1,10 +1,12 @@
 //! One guest's way to the host's devices.
 
-use pinfork_provider::{CharDevice, Errno};
+use pinfork_provider::{CharDevice, Device, Errno};
 
 use crate::context::Context;
 use crate::drivers::Driver;
+use crate::identity;
 use crate::limits::Budget;
+use crate::privilege::Privileges;
 use crate::sys::Node;
 use crate::{DeviceFile, Host, Limit, Process, Unsupported};
 
@@ -14,11 +16,11 @@ use crate::{DeviceFile, Host, Limit, Process, Unsupported};
 #[derive(Debug, Default)]
 pub struct Proxy {
     budget: Budget,
-    efa: bool,
+    privileges: Privileges,
 }
 
 impl Proxy {
-    /// Serves soft-RoCE, with the default limits.
+    /// With the default limits, and no privilege.
     pub fn new() -> Self {
         Self::default()
     }
@@ -30,10 +32,12 @@ impl Proxy {
         self
     }
 
-    /// Serves the `efa` driver too. **That was tested on a mock driver, and never run on a card.**
+    /// Lets the guest give a queue pair a controlled Q_Key, one with its top bit set, with which it
+    /// can send to the fabric's management queues. Linux then asks this process for `CAP_NET_RAW`.
     #[must_use]
-    pub fn with_efa(self) -> Self {
-        Self { efa: true, ..self }
+    pub fn with_controlled_qkeys(mut self) -> Self {
+        self.privileges.controlled_qkeys = true;
+        self
     }
 
     /// How much of `limit` the guest holds. It holds none of [`Limit::RequestBytes`].
@@ -43,27 +47,33 @@ impl Proxy {
 
     /// Says why `node` would be refused, so that you can tell the operator or hide the device.
     pub fn supports(&self, node: &CharDevice) -> Result<(), Unsupported> {
-        Driver::of(node, self.efa).map(drop)
+        Driver::of(node).map(drop)
     }
 
-    /// The guest's `open` of `node`, which is a device's [`uverbs`](pinfork_provider::Device::uverbs)
-    /// in the inventory that the guest sees.
+    /// The guest's `open` of the [`uverbs`](Device::uverbs) node of `device`, which is in the
+    /// inventory that the guest sees.
     ///
-    /// It opens the host's file of that name in `/dev/infiniband`, and gives `ENODEV` if that has
-    /// another device number.
-    pub fn open(&self, node: &CharDevice, process: &impl Process) -> Result<DeviceFile, Errno> {
+    /// It opens the host's file of that name in `/dev/infiniband`, and then asks the host over
+    /// netlink whether the node still belongs to the device with that index. If not, it gives
+    /// `ENODEV`: a node passes to the next device that is added, which may be a hidden one.
+    pub fn open(&self, device: &Device, process: &impl Process) -> Result<DeviceFile, Errno> {
+        let node = device.uverbs().ok_or(Errno::ENOENT)?;
         self.driver(node)?;
-        self.open_on(Node::open(node)?, node, process)
+        let host = Node::open(node)?;
+        identity::confirm(device.index(), node)?;
+        self.open_on(host, node, process)
     }
 
-    /// As [`open`](Self::open), on a file of `node`'s driver that you have just opened.
+    /// As [`open`](Self::open), on a file of `node`'s driver that you have just opened. You answer
+    /// for its being a device that the guest may have.
     pub fn open_on(
         &self,
         host: impl Host,
         node: &CharDevice,
         process: &impl Process,
     ) -> Result<DeviceFile, Errno> {
-        let context = Context::new(Box::new(host), self.driver(node)?, &self.budget)?;
+        let driver = self.driver(node)?;
+        let context = Context::new(Box::new(host), driver, &self.budget, self.privileges)?;
         Ok(DeviceFile::new(context, process.id()))
     }
 
@@ -72,7 +82,7 @@ impl Proxy {
     }
 
     fn driver(&self, node: &CharDevice) -> Result<&'static Driver, Errno> {
-        Driver::of(node, self.efa).map_err(|why| {
+        Driver::of(node).map_err(|why| {
             tracing::debug!(node = ?node.name(), %why, "refused to open a device");
             Errno::EOPNOTSUPP
         })

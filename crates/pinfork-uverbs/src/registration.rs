@@ -1,12 +1,17 @@
-//! REG_MR and REREG_MR, the two commands that name guest memory for a device.
+//! The calls that name memory for a region: REG_MR as a command and as a method, REG_DMABUF_MR and
+//! REREG_MR.
 
 use pinfork_mm::Access;
 use pinfork_provider::Errno;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::abi::methods::{reg_dmabuf_mr, reg_mr};
+use crate::abi::structures::{RegMr, ReregMr};
 use crate::abi::{self, PAGE_SIZE};
-use crate::limits::{Budget, Charge};
-use crate::{Limit, PinMemory, Pinned};
+use crate::limits::Budget;
+use crate::pin::{Pin, whole_pages};
+use crate::request::{Change, Request};
+use crate::schema::Rule;
+use crate::{Limit, PinMemory};
 
 /// Of `enum ib_uverbs_access_flags`.
 const LOCAL_WRITE: u32 = 1 << 0;
@@ -24,77 +29,73 @@ const OPTIONAL: u32 = KNOWN << 20;
 const CHANGE_PD: u32 = 2;
 const CHANGE_ACCESS: u32 = 4;
 
-#[derive(FromBytes, Immutable, IntoBytes)]
-#[repr(C)]
-struct RegMr {
-    response: u64,
-    start: u64,
-    length: u64,
-    iova: u64,
-    pd: u32,
-    access: u32,
-}
-
-#[derive(Default, FromBytes, Immutable, IntoBytes)]
-#[repr(C)]
-struct ReregMr {
-    response: u64,
-    mr: u32,
-    flags: u32,
-    start: u64,
-    length: u64,
-    iova: u64,
-    pd: u32,
-    access: u32,
-}
-
-/// The pin behind a memory region.
-#[derive(Debug)]
-pub(crate) struct Registration {
-    _pin: Pinned,
-    _charge: Charge,
-    pub(crate) access: Access,
-}
-
-impl Registration {
-    /// Pins what the REG_MR in `request` names, and puts the host's address in place of the
-    /// guest's. Work requests go by the iova, which stays.
-    pub(crate) fn new(
-        request: &mut [u8],
-        memory: &impl PinMemory,
-        budget: &Budget,
-    ) -> Result<Self, Errno> {
-        let mut command: RegMr = abi::get(request, 0)?;
-        let start = command.start;
-        if start % PAGE_SIZE != command.iova % PAGE_SIZE {
+/// Pins what `request` registers, and puts the host's address in place of the guest's. Work
+/// requests go by the iova, which stays.
+///
+/// `structure` is a command's request, and `address` is the one that a method gave.
+pub(crate) fn register(
+    request: &mut Request,
+    structure: &mut [u8],
+    address: Option<u64>,
+    memory: &impl PinMemory,
+    budget: &Budget,
+) -> Result<(), Errno> {
+    let pin = |start: u64, len: u64, iova: u64, flags: u32| {
+        if start % PAGE_SIZE != iova % PAGE_SIZE {
             return Err(Errno::EINVAL);
         }
+        Pin::new(memory, budget, start, len, access_for(flags))
+    };
+    let Rule::Method(method) = request.rule else {
+        let mut command: RegMr = abi::get(structure, 0)?;
         command.access = checked_flags(command.access)?;
-        let size = (start.checked_add(command.length))
-            .and_then(|end| end.checked_next_multiple_of(PAGE_SIZE))
-            .map(|end| end - (start - start % PAGE_SIZE));
-        let size = size.filter(|&size| size > 0).ok_or(Errno::EINVAL)?;
-        let charge = budget.charge(Limit::PinnedBytes, size)?;
-
-        // For no bytes at an unaligned address, Linux pins that page.
-        let len = command.length.max(1);
-        let access = access_for(command.access);
-        let pin = memory.pin(start, len, access)?;
-        command.start = pin.address_for(len, access).ok_or(Errno::EFAULT)?;
-        abi::set(request, 0, command)?;
-        Ok(Self {
-            _pin: pin,
-            _charge: charge,
-            access,
-        })
+        let pin = pin(command.start, command.length, command.iova, command.access)?;
+        command.start = pin.host_address;
+        request.backing.buffer = Some(pin);
+        return abi::set(structure, 0, command);
+    };
+    if method.id == reg_dmabuf_mr::METHOD {
+        return charge_dma_buf(
+            request,
+            reg_dmabuf_mr::OFFSET,
+            reg_dmabuf_mr::LENGTH,
+            budget,
+        );
+    }
+    match (address, request.attribute(reg_mr::FD)) {
+        (Some(start), None) => {
+            let flags = u32::try_from(request.number::<u64>(reg_mr::ACCESS_FLAGS)?);
+            let flags = checked_flags(flags.or(Err(Errno::EINVAL))?)?;
+            let len = request.number(reg_mr::LENGTH)?;
+            let pin = pin(start, len, request.number(reg_mr::IOVA)?, flags)?;
+            request.replace(reg_mr::ACCESS_FLAGS, flags.into());
+            request.replace(reg_mr::ADDR, pin.host_address);
+            request.backing.buffer = Some(pin);
+            Ok(())
+        }
+        (None, Some(_)) => charge_dma_buf(request, reg_mr::FD_OFFSET, reg_mr::LENGTH, budget),
+        _ => Err(Errno::EINVAL),
     }
 }
 
-/// Checks the REREG_MR in `request` and clears its addresses. If it would let the device write,
-/// returns the region's handle.
-pub(crate) fn reregister(request: &mut [u8]) -> Result<Option<u32>, Errno> {
-    let asked: ReregMr = abi::get(request, 0)?;
-    // Neither rxe nor efa can move a region to other memory, and this is what they say.
+/// There is nothing to pin, because the driver holds the dma-buf itself.
+fn charge_dma_buf(
+    request: &mut Request,
+    offset_id: u16,
+    length_id: u16,
+    budget: &Budget,
+) -> Result<(), Errno> {
+    let size = whole_pages(request.number(offset_id)?, request.number(length_id)?);
+    let charge = budget.charge(Limit::DmaBufBytes, size.ok_or(Errno::EINVAL)?)?;
+    request.backing.charge = Some(charge);
+    Ok(())
+}
+
+/// Checks the REREG_MR in `structure`, and clears its addresses.
+pub(crate) fn reregister(structure: &mut [u8]) -> Result<Option<Change>, Errno> {
+    let asked: ReregMr = abi::get(structure, 0)?;
+    // Only mlx5 can move a region to other memory. It may then leave the old region alive under a
+    // handle that nobody is told, so there is no moment at which the old pin is known to be free.
     if asked.flags & !(CHANGE_PD | CHANGE_ACCESS) != 0 {
         return Err(Errno::EOPNOTSUPP);
     }
@@ -109,8 +110,8 @@ pub(crate) fn reregister(request: &mut [u8]) -> Result<Option<u32>, Errno> {
         access,
         ..ReregMr::default()
     };
-    abi::set(request, 0, command)?;
-    Ok((access_for(access) == Access::ReadWrite).then_some(asked.mr))
+    abi::set(structure, 0, command)?;
+    Ok((access_for(access) == Access::ReadWrite).then_some(Change::MakeWritable(asked.mr)))
 }
 
 fn checked_flags(flags: u32) -> Result<u32, Errno> {

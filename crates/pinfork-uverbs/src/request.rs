@@ -1,16 +1,17 @@
 //! What the driver gets, and how its answer goes back to the guest.
 
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+
 use pinfork_provider::{Errno, GuestMemory};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::EventFile;
-use crate::abi::{
-    self, Attribute, CORE_IN, CORE_OUT, Header, INLINE, INVOKE_WRITE, VALID_OUTPUT, WRITE_CMD,
-};
+use crate::abi::methods::invoke_write::{self, CORE_IN, CORE_OUT, WRITE_CMD};
+use crate::abi::structures::Membership;
+use crate::abi::{self, Attribute, Header, INLINE, VALID_OUTPUT};
 use crate::call::Call;
 use crate::drivers::Driver;
-use crate::registration::Registration;
-use crate::schema::{Field, Object, Rule, Verb};
+use crate::pin::Backing;
+use crate::schema::{Command, Field, Object, Rule, Verb};
 
 /// Where the driver puts a new handle or descriptor.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +33,35 @@ pub(crate) struct Output {
     pub(crate) guest_len: usize,
 }
 
+impl Output {
+    fn hide_what_is_not_served(&mut self) -> Result<(), Errno> {
+        for field in self.fields {
+            match *field {
+                Field::Hidden(ref range) => self.bytes[range.clone()].fill(0),
+                Field::Capabilities { offset, served } => {
+                    let offered: u32 = abi::get(&self.bytes, offset)?;
+                    abi::set(&mut self.bytes, offset, offered & served)?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What a request does to an object that exists, as far as the proxy keeps track of it.
+#[derive(Clone, Copy)]
+pub(crate) enum Change {
+    /// Destroys the object with this handle, which may be too wide to be one.
+    Destroy(u64),
+    /// Moves this queue to the request's [`Backing`].
+    Resize(u32),
+    /// Lets the device write this region.
+    MakeWritable(u32),
+    Attach(Membership),
+    Detach(Membership),
+}
+
 /// An ioctl for the host, built anew from a [`Call`], and all that it points at.
 pub(crate) struct Request {
     driver_id: u32,
@@ -40,13 +70,11 @@ pub(crate) struct Request {
     inputs: Vec<Vec<u8>>,
     outputs: Vec<Output>,
     /// Held so that a guest's `close` cannot free their numbers for other files of this process.
-    pub(crate) event_files: Vec<EventFile>,
+    files: Vec<Box<dyn AsFd>>,
     pub(crate) new_event_file: Option<Slot>,
-    pub(crate) registration: Option<Registration>,
-    /// The handle that it would destroy.
-    pub(crate) destroys: Option<u64>,
-    /// The handle of the region that it would let the device write.
-    pub(crate) makes_writable: Option<u32>,
+    /// The memory for the object that it creates or resizes.
+    pub(crate) backing: Backing,
+    pub(crate) change: Option<Change>,
 }
 
 impl Request {
@@ -57,19 +85,19 @@ impl Request {
             attributes: Vec::new(),
             inputs: Vec::new(),
             outputs: Vec::new(),
-            event_files: Vec::new(),
+            files: Vec::new(),
             new_event_file: None,
-            registration: None,
-            destroys: None,
-            makes_writable: None,
+            backing: Backing::default(),
+            change: None,
         }
     }
 
-    /// The proxy's own request to destroy an object.
-    pub(crate) fn destroy(driver: &Driver, object: Object, handle: u32) -> Result<Self, Errno> {
-        let command = driver.command_for(Verb::Destroy(object))?;
-        let mut input = vec![0; command.request.known];
-        abi::set(&mut input, command.handle_offset(), handle)?;
+    /// A command of the proxy's own, whose `input` has neither pointers nor descriptors.
+    pub(crate) fn command(
+        driver: &Driver,
+        command: &'static Command,
+        input: Vec<u8>,
+    ) -> Result<Self, Errno> {
         let output = Output {
             attribute: Some(CORE_OUT),
             bytes: vec![0; command.response.known],
@@ -86,8 +114,31 @@ impl Request {
             Attribute::mandatory(CORE_IN, input_len, request.add_input(input, input_len)),
             Attribute::mandatory(CORE_OUT, output_len, request.add_output(output)),
         ];
-        request.destroys = Some(handle.into());
         Ok(request)
+    }
+
+    /// The proxy's own request to destroy an object.
+    pub(crate) fn destroy(driver: &Driver, object: Object, handle: u32) -> Result<Self, Errno> {
+        match driver.destroyer(object).ok_or(Errno::EOPNOTSUPP)? {
+            Rule::Command(command) => {
+                let mut input = vec![0; command.request.known];
+                abi::set(&mut input, command.handle_offset(), handle)?;
+                Self::command(driver, command, input)
+            }
+            Rule::Method(method) => {
+                let subject = method.subject().ok_or(Errno::EINVAL)?;
+                let mut request = Self::new(driver, Rule::Method(method));
+                request.attributes = vec![Attribute::mandatory(subject, 0, handle.into())];
+                Ok(request)
+            }
+        }
+    }
+
+    /// Keeps `file` open while the request lives, and returns its number for the driver.
+    pub(crate) fn add_file(&mut self, file: impl AsFd + 'static) -> RawFd {
+        let descriptor = file.as_fd().as_raw_fd();
+        self.files.push(Box::new(file));
+        descriptor
     }
 
     /// Returns the data of the attribute that gives the driver the first `len` of `bytes`.
@@ -114,15 +165,15 @@ impl Request {
         reason = "there are no more attributes than a row of the allowlist has"
     )]
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let (object, method) = match self.rule {
+        let id = match self.rule {
             Rule::Method(method) => method.id,
-            Rule::Command(_) => INVOKE_WRITE,
+            Rule::Command(_) => invoke_write::METHOD,
         };
         let attributes = self.attributes.as_bytes();
         let header = Header {
             length: (size_of::<Header>() + attributes.len()) as u16,
-            object,
-            method,
+            object: id.object,
+            method: id.method,
             attributes: self.attributes.len() as u16,
             driver_id: self.driver_id,
             ..Header::default()
@@ -140,10 +191,36 @@ impl Request {
         self.attributes.iter().find(|attribute| attribute.id == id)
     }
 
+    /// The number in the attribute `id`, which the kernel demands.
+    pub(crate) fn number<T: FromBytes>(&self, id: u16) -> Result<T, Errno> {
+        let attribute = self.attribute(id).ok_or(Errno::EINVAL)?;
+        abi::get(attribute.data.as_bytes(), 0)
+    }
+
+    /// Gives the driver `data` in the attribute `id`, if the request has that.
+    pub(crate) fn replace(&mut self, id: u16, data: u64) {
+        if let Some(attribute) = self.attributes.iter_mut().find(|found| found.id == id) {
+            attribute.data = data;
+        }
+    }
+
+    /// The keys by which the guest can map the queues that the request made.
+    pub(crate) fn mapping_keys(&self) -> Vec<u64> {
+        let mut keys = Vec::new();
+        for output in &self.outputs {
+            for field in output.fields {
+                if let Field::MappingKey(offset) = *field {
+                    keys.extend(abi::get::<u64>(&output.bytes, offset));
+                }
+            }
+        }
+        keys
+    }
+
     /// Where the handle is, if the request creates an object.
     pub(crate) fn new_handle(&self) -> Option<Slot> {
         match (self.rule.verb(), self.rule) {
-            (Verb::Create(_), Rule::Method(_)) => Some(Slot::Attribute(0)),
+            (Verb::Create(_), Rule::Method(method)) => method.subject().map(Slot::Attribute),
             (Verb::Create(_), Rule::Command(_)) => Some(Slot::Response(0)),
             _ => None,
         }
@@ -163,11 +240,7 @@ impl Request {
     pub(crate) fn set_descriptor(&mut self, descriptor: i32) -> Result<(), Errno> {
         match self.new_event_file {
             Some(Slot::Response(offset)) => abi::set(self.response(), offset, descriptor)?,
-            Some(Slot::Attribute(id)) => {
-                for attribute in self.attributes.iter_mut().filter(|found| found.id == id) {
-                    attribute.data = i64::from(descriptor).cast_unsigned();
-                }
-            }
+            Some(Slot::Attribute(id)) => self.replace(id, i64::from(descriptor).cast_unsigned()),
             None => {}
         }
         Ok(())
@@ -194,11 +267,7 @@ impl Request {
                 Some(id) => self.is_filled(id),
                 None => output.bytes.iter().any(|&byte| byte != 0),
             };
-            for field in output.fields {
-                if let Field::Hidden(range) = field {
-                    output.bytes[range.clone()].fill(0);
-                }
-            }
+            output.hide_what_is_not_served()?;
             if filled {
                 memory.write(output.guest_address, &output.bytes[..output.guest_len])?;
             }

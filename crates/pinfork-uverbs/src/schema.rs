@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::abi::{CORE_IN, CORE_OUT, WRITE_CMD};
+use crate::abi::EXTENDED;
+use crate::abi::methods::MethodId;
+use crate::abi::methods::invoke_write::{CORE_IN, CORE_OUT, WRITE_CMD};
 
 /// What a handle names. They are listed in the order in which they can be destroyed: a window
 /// holds its region and its queue pair, and a queue pair may be moving a region's bytes.
@@ -15,12 +17,14 @@ pub(crate) enum Object {
     Mr,
     Cq,
     Pd,
+    /// A page of mlx5's doorbell registers.
+    Uar,
 }
 
 /// What a method or a command does. Drivers name their private data by it.
 ///
-/// A method has the handle that it creates or destroys in attribute 0. A command has a new handle
-/// first in its response, and one to destroy first in its request, after any response pointer.
+/// A method has the handle that it creates or destroys in its [`Kind::Subject`]. A command has a new
+/// handle first in its response, and one to destroy first in its request, after any response pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verb {
     Create(Object),
@@ -28,7 +32,11 @@ pub(crate) enum Verb {
     GetContext,
     QueryDevice,
     ResizeCq,
+    ModifyQp,
     ModifySrq,
+    Reregister,
+    AttachMulticast,
+    DetachMulticast,
     /// Changes no handle, and no driver has private data for it.
     Plain,
 }
@@ -40,6 +48,14 @@ pub(crate) enum Kind {
     Number,
     /// An object of the same open file.
     Handle,
+    /// The object that the method creates or destroys.
+    Subject,
+    /// The start of guest memory that is to be registered.
+    Address,
+    /// The descriptor of a dma-buf.
+    DmaBuf,
+    /// The same, passed as a number of 4 bytes.
+    DmaBufNumber,
     /// The descriptor of an event file.
     EventFile,
     /// Where the kernel puts the descriptor of a new event file.
@@ -56,7 +72,7 @@ pub(crate) enum Kind {
 /// that must be zeros, and in an output it becomes zeros.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
-    /// The least that Linux takes.
+    /// The least that a guest must give, or have room for.
     pub(crate) least: usize,
     pub(crate) known: usize,
     /// Those that are not just numbers.
@@ -75,6 +91,11 @@ pub(crate) const fn up_to(known: usize) -> Layout {
 /// A structure of `known` bytes, all of which the guest must give.
 pub(crate) const fn bytes(known: usize) -> Layout {
     up_to(known).at_least(known)
+}
+
+/// All the bytes of a `T`.
+pub(crate) const fn all_of<T>() -> Layout {
+    bytes(size_of::<T>())
 }
 
 pub(crate) const NOTHING: Layout = bytes(0);
@@ -98,25 +119,33 @@ pub(crate) enum Field {
     Fixed { offset: usize, value: u32 },
     /// In an input: the offset of a completion channel's descriptor, which is negative for none.
     Channel(usize),
-    /// In an input: a pointer to `len` bytes that the driver may fill.
-    OutputPointer { offset: usize, len: usize },
-    /// In an input: all of `ib_uverbs_reg_mr`.
-    Registration,
-    /// In an input: all of `ib_uverbs_rereg_mr`.
-    Reregistration,
+    /// In an input: a pointer to a structure that the driver may fill.
+    OutputPointer { offset: usize, layout: Layout },
     /// In an output: the offset of a new event file's descriptor.
     NewEventFile(usize),
     /// In an output: bytes that the guest gets as zeros.
     Hidden(Range<usize>),
+    /// In an output: 32 flags, of which the guest gets only those in `served`.
+    Capabilities { offset: usize, served: u32 },
+    /// In an output: the offset of the key by which a queue in the kernel's memory is mapped.
+    MappingKey(usize),
 }
 
 /// A method of the ioctl.
 #[derive(Debug)]
 pub(crate) struct Method {
-    /// The object's id and the method's.
-    pub(crate) id: (u16, u16),
+    pub(crate) id: MethodId,
     pub(crate) verb: Verb,
     pub(crate) attributes: &'static [(u16, Kind)],
+}
+
+impl Method {
+    /// The attribute with the handle that it creates or destroys.
+    pub(crate) fn subject(&self) -> Option<u16> {
+        let mut attributes = self.attributes.iter();
+        let subject = attributes.find(|(_, kind)| matches!(kind, Kind::Subject));
+        subject.map(|&(id, _)| id)
+    }
 }
 
 /// A command of the older interface, which comes by `write` or inside an ioctl.
@@ -131,7 +160,7 @@ pub(crate) struct Command {
 impl Command {
     /// Whether the request's first 8 bytes say where the response goes.
     pub(crate) fn has_response_pointer(&self) -> bool {
-        self.number & crate::abi::EXTENDED == 0 && self.response.known > 0
+        self.number & EXTENDED == 0 && self.response.known > 0
     }
 
     /// Where the request has the handle that it destroys.

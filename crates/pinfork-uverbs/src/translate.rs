@@ -2,55 +2,73 @@
 //!
 //! Nothing is forwarded: each byte of the request is one that the allowlist names, and the guest's
 //! memory is read once, so another of its threads cannot change what was checked.
-
-use std::os::fd::{AsFd, AsRawFd};
+//!
+//! It takes three steps. Each attribute is copied and checked by itself. Then the verb is judged as
+//! a whole, which pins memory and replaces addresses in the copies. Only then do the copies of the
+//! structures become part of the request.
 
 use pinfork_provider::Errno;
 use zerocopy::IntoBytes;
 
-use crate::abi::{self, Attribute, CORE_IN, INLINE, MANDATORY};
+use crate::abi::structures::Membership;
+use crate::abi::{self, Attribute, DRIVER_IN, DRIVER_OUT, INLINE, MANDATORY};
 use crate::call::Call;
-use crate::drivers::Driver;
-use crate::limits::Budget;
-use crate::registration::{Registration, reregister};
-use crate::request::{Output, Request, Slot};
-use crate::schema::{Field, Kind, Layout, Rule, Verb, up_to};
+use crate::context::Context;
+use crate::queue::Queue;
+use crate::registration::{register, reregister};
+use crate::request::{Change, Output, Request, Slot};
+use crate::schema::{Field, Kind, Layout, Object, Rule, Verb, up_to};
 use crate::{Limit, PinMemory, Process};
+
+/// What the driver gets for a descriptor that the guest does not have.
+const CLOSED: i32 = -1;
 
 pub(crate) fn translate(
     call: &Call,
-    driver: &Driver,
-    budget: &Budget,
+    context: &Context,
     memory: &impl PinMemory,
     process: &impl Process,
 ) -> Result<Request, Errno> {
     let size = call.attributes.iter().map(|given| u64::from(given.len));
-    budget.allow(Limit::RequestBytes, size.sum())?;
+    context.budget.allow(Limit::RequestBytes, size.sum())?;
 
     let mut translator = Translator {
-        request: Request::new(driver, call.rule),
-        budget,
+        request: Request::new(context.driver, call.rule),
+        structure: Input::default(),
+        private: Input::default(),
+        address: None,
+        context,
         memory,
         process,
     };
     for given in &call.attributes {
-        match driver.attribute(call.rule, given.id) {
+        match context.driver.attribute(call.rule, given.id) {
             Some(kind) => translator.attribute(given, kind)?,
             None if given.flags & MANDATORY != 0 => return Err(Errno::EPROTONOSUPPORT),
             None => {}
         }
     }
+    translator.verb()?;
+    Ok(translator.finish())
+}
 
-    let mut request = translator.request;
-    if let (Rule::Method(_), Verb::Destroy(_)) = (call.rule, call.rule.verb()) {
-        request.destroys = Some(request.attribute(0).ok_or(Errno::EINVAL)?.data);
-    }
-    Ok(request)
+/// The copy of an input structure, filled up with zeros to the size that the proxy knows.
+#[derive(Default)]
+struct Input {
+    /// Its attribute, if the guest gave it.
+    id: Option<u16>,
+    bytes: Vec<u8>,
 }
 
 struct Translator<'a, M, P> {
     request: Request,
-    budget: &'a Budget,
+    /// A command's request, or a method's input. No method has more than one.
+    structure: Input,
+    /// The driver's private input.
+    private: Input,
+    /// The guest's [`Kind::Address`].
+    address: Option<u64>,
+    context: &'a Context,
     memory: &'a M,
     process: &'a P,
 }
@@ -58,33 +76,54 @@ struct Translator<'a, M, P> {
 impl<M: PinMemory, P: Process> Translator<'_, M, P> {
     /// With the checks of Linux's `uverbs_process_attr`.
     fn attribute(&mut self, given: &Attribute, kind: Kind) -> Result<(), Errno> {
-        let longest = match kind {
-            Kind::Handle | Kind::EventFile | Kind::NewEventFile => 0,
-            Kind::Number => INLINE,
-            Kind::Input(_) | Kind::Output(_) | Kind::OutputArray => usize::MAX,
+        let lengths = match kind {
+            Kind::Handle | Kind::Subject | Kind::EventFile | Kind::NewEventFile | Kind::DmaBuf => {
+                0..=0
+            }
+            Kind::Number => 0..=INLINE,
+            Kind::Address => size_of::<u64>()..=size_of::<u64>(),
+            Kind::DmaBufNumber => size_of::<i32>()..=size_of::<i32>(),
+            // With less, a driver could get half of an address of ours.
+            Kind::Input(layout) | Kind::Output(layout) => layout.least..=usize::MAX,
+            Kind::OutputArray => 0..=usize::MAX,
         };
-        if usize::from(given.len) > longest
+        if !lengths.contains(&given.len.into())
             || given.reserved != 0
             || self.request.attribute(given.id).is_some()
         {
             return Err(Errno::EINVAL);
         }
+        let descriptor = || i32::try_from(given.data.cast_signed()).or(Err(Errno::EINVAL));
         let (len, data) = match kind {
-            Kind::Handle => (0, given.data),
+            Kind::Handle | Kind::Subject => (0, given.data),
             Kind::Number => {
                 let mut number = given.data;
                 number.as_mut_bytes()[given.len.into()..].fill(0);
                 (given.len, number)
             }
-            Kind::EventFile => {
-                let descriptor = i32::try_from(given.data.cast_signed()).or(Err(Errno::EINVAL))?;
-                (0, i64::from(self.event_file(descriptor)?).cast_unsigned())
+            Kind::Address => {
+                self.address = Some(given.data);
+                (given.len, 0)
             }
+            Kind::EventFile => (
+                0,
+                i64::from(self.event_file(descriptor()?)?).cast_unsigned(),
+            ),
             Kind::NewEventFile => {
                 self.request.new_event_file = Some(Slot::Attribute(given.id));
                 (0, u64::MAX)
             }
-            Kind::Input(layout) => self.input(given, layout)?,
+            Kind::DmaBuf => (0, i64::from(self.dma_buf(descriptor()?)).cast_unsigned()),
+            Kind::DmaBufNumber => {
+                let ours = self.dma_buf(abi::get(given.data.as_bytes(), 0)?);
+                let mut number = 0_u64;
+                abi::set(number.as_mut_bytes(), 0, ours)?;
+                (given.len, number)
+            }
+            Kind::Input(layout) => {
+                self.input(given, layout)?;
+                (known_len(given, layout), 0)
+            }
             Kind::Output(layout) => self.output(given, layout),
             Kind::OutputArray => self.output(given, up_to(given.len.into())),
         };
@@ -101,12 +140,16 @@ impl<M: PinMemory, P: Process> Translator<'_, M, P> {
     /// This process's descriptor for one of the guest's. Linux checks its kind and its device.
     fn event_file(&mut self, descriptor: i32) -> Result<i32, Errno> {
         let file = self.process.event_file(descriptor).ok_or(Errno::EBADF)?;
-        let ours = file.as_fd().as_raw_fd();
-        self.request.event_files.push(file);
-        Ok(ours)
+        Ok(self.request.add_file(file))
     }
 
-    fn input(&mut self, given: &Attribute, layout: Layout) -> Result<(u16, u64), Errno> {
+    /// The driver judges even a closed descriptor, since its errno says whether it takes dma-bufs.
+    fn dma_buf(&mut self, descriptor: i32) -> i32 {
+        let file = self.process.dma_buf(descriptor);
+        file.map_or(CLOSED, |file| self.request.add_file(file))
+    }
+
+    fn input(&mut self, given: &Attribute, layout: Layout) -> Result<(), Errno> {
         let len = usize::from(given.len);
         let mut bytes = vec![0; len.max(layout.known)];
         match given.data.as_bytes().get(..len) {
@@ -117,51 +160,47 @@ impl<M: PinMemory, P: Process> Translator<'_, M, P> {
         must_be_zero(&bytes[layout.known..])?;
         bytes.truncate(layout.known);
 
-        if let (Rule::Command(command), CORE_IN) = (self.request.rule, given.id) {
-            if command.has_response_pointer() {
-                abi::set(&mut bytes, 0, 0u64)?;
-            }
-            if let Verb::Destroy(_) = command.verb {
-                let handle: u32 = abi::get(&bytes, command.handle_offset())?;
-                self.request.destroys = Some(handle.into());
-            }
-        }
         for field in layout.fields {
             self.input_field(field, &mut bytes)?;
         }
-        let len = known_len(given, layout);
-        Ok((len, self.request.add_input(bytes, len)))
+        let input = Input {
+            id: Some(given.id),
+            bytes,
+        };
+        if given.id == DRIVER_IN {
+            self.private = input;
+        } else {
+            self.structure = input;
+        }
+        Ok(())
     }
 
     fn input_field(&mut self, field: &Field, bytes: &mut [u8]) -> Result<(), Errno> {
         match *field {
-            Field::MustBeZero(ref range) => must_be_zero(&bytes[range.clone()])?,
-            Field::Fixed { offset, value } => abi::set(bytes, offset, value)?,
+            Field::MustBeZero(ref range) => must_be_zero(&bytes[range.clone()]),
+            Field::Fixed { offset, value } => abi::set(bytes, offset, value),
             Field::Channel(offset) => {
                 let ours = match abi::get(bytes, offset)? {
-                    ..0 => -1,
+                    ..0 => CLOSED,
                     descriptor => self.event_file(descriptor)?,
                 };
-                abi::set(bytes, offset, ours)?;
+                abi::set(bytes, offset, ours)
             }
-            Field::OutputPointer { offset, len } => {
+            Field::OutputPointer { offset, layout } => {
                 let ours = self.request.add_output(Output {
                     attribute: None,
-                    bytes: vec![0; len],
-                    fields: &[],
+                    bytes: vec![0; layout.known],
+                    fields: layout.fields,
                     guest_address: abi::get(bytes, offset)?,
-                    guest_len: len,
+                    guest_len: layout.known,
                 });
-                abi::set(bytes, offset, ours)?;
+                abi::set(bytes, offset, ours)
             }
-            Field::Registration => {
-                let registration = Registration::new(bytes, self.memory, self.budget)?;
-                self.request.registration = Some(registration);
-            }
-            Field::Reregistration => self.request.makes_writable = reregister(bytes)?,
-            Field::NewEventFile(_) | Field::Hidden(_) => {}
+            Field::NewEventFile(_)
+            | Field::Hidden(_)
+            | Field::Capabilities { .. }
+            | Field::MappingKey(_) => Ok(()),
         }
-        Ok(())
     }
 
     fn output(&mut self, given: &Attribute, layout: Layout) -> (u16, u64) {
@@ -180,6 +219,75 @@ impl<M: PinMemory, P: Process> Translator<'_, M, P> {
         });
         (known_len(given, layout), ours)
     }
+
+    /// Does what depends on more than one attribute.
+    fn verb(&mut self) -> Result<(), Errno> {
+        let (request, structure) = (&mut self.request, &mut self.structure.bytes);
+        let (driver, budget) = (self.context.driver, &self.context.budget);
+        if let Some((input, output)) = driver.private_data(request.rule) {
+            for (id, layout) in [(DRIVER_IN, input), (DRIVER_OUT, output)] {
+                if layout.least > 0 && request.attribute(id).is_none() {
+                    return Err(Errno::EINVAL);
+                }
+            }
+            self.private.bytes.resize(input.known, 0);
+        }
+        if matches!(request.rule, Rule::Command(command) if command.has_response_pointer()) {
+            abi::set(structure, 0, 0_u64)?;
+        }
+
+        if let Some(queue) = Queue::of(request, structure)? {
+            let private = &mut self.private.bytes;
+            let storage = (driver.storage)(queue, private)?;
+            request.backing = storage.reserve(private, self.memory, budget)?;
+            request.change = queue.resized().map(Change::Resize);
+        }
+        match request.rule.verb() {
+            Verb::Create(Object::Mr) => {
+                register(request, structure, self.address, self.memory, budget)?
+            }
+            Verb::Reregister => request.change = reregister(structure)?,
+            Verb::Destroy(_) => {
+                request.change = Some(Change::Destroy(destroyed(request, structure)?))
+            }
+            Verb::ModifyQp => self
+                .context
+                .privileges
+                .check_change(&abi::get(structure, 0)?)?,
+            Verb::AttachMulticast => request.change = Some(Change::Attach(membership(structure)?)),
+            Verb::DetachMulticast => request.change = Some(Change::Detach(membership(structure)?)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Request {
+        for Input { id, bytes } in [self.structure, self.private] {
+            if let Some(&Attribute { id, len, .. }) = id.and_then(|id| self.request.attribute(id)) {
+                let data = self.request.add_input(bytes, len);
+                self.request.replace(id, data);
+            }
+        }
+        self.request
+    }
+}
+
+/// The handle that `request` would destroy.
+fn destroyed(request: &Request, structure: &[u8]) -> Result<u64, Errno> {
+    match request.rule {
+        Rule::Method(method) => request.number(method.subject().ok_or(Errno::EINVAL)?),
+        Rule::Command(command) => {
+            abi::get::<u32>(structure, command.handle_offset()).map(u64::from)
+        }
+    }
+}
+
+fn membership(structure: &[u8]) -> Result<Membership, Errno> {
+    // Linux ignores the reserved bytes, so they do not make it another group.
+    Ok(Membership {
+        reserved: 0,
+        ..abi::get(structure, 0)?
+    })
 }
 
 fn known_len(given: &Attribute, layout: Layout) -> u16 {

@@ -67,14 +67,14 @@ impl File {
         Ok(())
     }
 
-    /// The host's file for the guest's `mmap` of a device's queue, with these `flags`.
+    /// The host's file for the guest's `mmap` of a device's queue, with these `flags` at `offset`.
     ///
-    /// Map it shared, where the guest runs, at the guest's offset, and keep the result while any
+    /// Map it shared, where the guest runs, at that same offset, and keep the result while any
     /// page of it is mapped. `AddressSpace::map_device` does all of that.
-    pub fn mmap(&self, flags: i32) -> Result<Arc<dyn AsFd + Send + Sync>, Errno> {
+    pub fn mmap(&self, flags: i32, offset: u64) -> Result<Arc<dyn AsFd + Send + Sync>, Errno> {
         match &self.0 {
             Kind::Socket(_) => Err(Errno::ENODEV),
-            Kind::Proxied(file) => file.mmap(flags),
+            Kind::Proxied(file) => file.mmap(flags, offset),
         }
     }
 

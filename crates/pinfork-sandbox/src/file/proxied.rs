@@ -1,7 +1,7 @@
 //! The proxy's files: a device, the files of events that it makes, and `rdma_cm`.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -60,9 +60,11 @@ impl ProxiedFile {
             let file = guest.sandbox().rdma_cm().open(guest.credentials(task))?;
             return Ok(Self::new(Target::Connections { file, node }, flags));
         }
-        let proxy = guest.sandbox().proxy();
+        let (proxy, inventory) = (guest.sandbox().proxy(), guest.sandbox().inventory());
+        let mut devices = inventory.devices().iter();
+        let listed = devices.find(|device| device.uverbs() == Some(&node));
         let device = Target::Device {
-            file: proxy.open(&node, &Caller::new(guest, task))?,
+            file: proxy.open(listed.ok_or(Errno::ENOENT)?, &Caller::new(guest, task))?,
             node,
             always_ready: OnceLock::new(),
         };
@@ -99,11 +101,15 @@ impl ProxiedFile {
         }
     }
 
-    pub(super) fn mmap(&self, flags: i32) -> Result<Arc<dyn AsFd + Send + Sync>, Errno> {
+    pub(super) fn mmap(
+        &self,
+        flags: i32,
+        offset: u64,
+    ) -> Result<Arc<dyn AsFd + Send + Sync>, Errno> {
         match &self.target {
             // A queue is shared, and the guest could make any mapping of it writable.
             Target::Device { .. } if self.access_mode != libc::O_RDWR => Err(Errno::EACCES),
-            Target::Device { file, .. } => file.mmap(flags),
+            Target::Device { file, .. } => file.mmap(flags, offset),
             Target::Events(_) | Target::Connections { .. } => Err(Errno::ENODEV),
         }
     }
@@ -264,6 +270,10 @@ impl<T: Task> Process for Caller<'_, T> {
             },
             Kind::Socket(_) => None,
         }
+    }
+
+    fn dma_buf(&self, descriptor: i32) -> Option<OwnedFd> {
+        self.task.dma_buf(descriptor)
     }
 
     fn close(&mut self, descriptor: i32) {

@@ -17,11 +17,14 @@ use pinfork_mm::Access;
 use pinfork_mm::manager::{Manager, Mapping, Options, Placement, Protection};
 use pinfork_provider::Errno;
 use pinfork_uverbs::{PinMemory, Proxy};
+use zerocopy::IntoBytes;
 
+use mock::RXE;
 use mock::card::Card;
-use mock::client::{Client, command, reg_mr};
+use mock::client::{Client, command, region};
 use mock::guest::{BASE, Memory};
-use mock::{RXE, u32_at};
+use mock::names::{access, cmd, invoke_write};
+use mock::structures::parse;
 
 fn time_registration(
     client: &mut Client<'_, impl PinMemory>,
@@ -29,12 +32,13 @@ fn time_registration(
     start: u64,
     len: u64,
 ) -> Result<Duration, Errno> {
-    let attributes = client.invocation(&command(9, &reg_mr(start, len, 1), 12));
-    client.lay_out((0, 0), &attributes);
+    let region = region(start, len, access::LOCAL_WRITE);
+    let attributes = client.invocation(&command(cmd::REG_MR, region.as_bytes()));
+    client.lay_out(invoke_write::METHOD, &attributes);
     let started = Instant::now();
     client.ioctl()?;
     let elapsed = started.elapsed() - card.state().last.took;
-    client.deregister(u32_at(&client.load(client.output, 4)?, 0))?;
+    client.deregister(parse(&client.load(client.output, 4)?))?;
     Ok(elapsed)
 }
 

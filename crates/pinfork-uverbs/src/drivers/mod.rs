@@ -1,13 +1,18 @@
 //! What each driver adds to the allowlist.
 
 mod efa;
+mod mlx5;
 mod rxe;
 
 use pinfork_provider::{CharDevice, Errno};
 
+use crate::abi::methods::MethodId;
 use crate::abi::{DRIVER_IN, DRIVER_OUT, EXTENDED};
 use crate::allowlist::{COMMANDS, METHODS};
-use crate::schema::{Command, Kind, Layout, Method, NOTHING, Rule, Verb};
+use crate::queue::{Queue, Storage};
+use crate::schema::{Command, Kind, Layout, Method, NOTHING, Object, Rule, Verb};
+
+static DRIVERS: [&Driver; 3] = [&mlx5::MLX5, &efa::EFA, &rxe::RXE];
 
 /// The names in Linux's `enum rdma_driver_id`, from 1.
 const NAMES: [&str; 21] = [
@@ -41,8 +46,13 @@ pub(crate) struct Driver {
     abi: u64,
     /// Its private input and output for each verb that has any.
     data: &'static [(Verb, Layout, Layout)],
+    /// Its own attributes of the common methods.
+    attributes: &'static [(MethodId, u16, Kind)],
     methods: &'static [Method],
     commands: &'static [Command],
+    /// What memory it takes for a queue, given the whole of its private input. It clears any
+    /// address there that is not to be pinned.
+    pub(crate) storage: fn(Queue, &mut [u8]) -> Result<Storage, Errno>,
 }
 
 /// Why the proxy does not serve a device. A guest's `open` of it gets `EOPNOTSUPP`.
@@ -52,27 +62,26 @@ pub struct Unsupported(Reason);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 enum Reason {
-    #[error("the proxy does not know the private data of the {0} driver; it serves rxe and efa")]
+    #[error(
+        "the proxy does not know the private data of the {0} driver; it serves mlx5, efa and rxe"
+    )]
     Driver(&'static str),
-    #[error("the proxy does not know the driver with id {0}; it serves rxe and efa")]
+    #[error("the proxy does not know the driver with id {0}; it serves mlx5, efa and rxe")]
     DriverId(u32),
     #[error("the node's driver is not known; list the host's devices over netlink, which names it")]
     NoDriver,
-    #[error("efa is off, because it was never run on a card; turn it on with Proxy::with_efa")]
-    EfaOff,
     #[error("the driver's ABI has version {found}, and the proxy knows only {known}")]
     Abi { found: u64, known: u64 },
 }
 
 impl Driver {
-    pub(crate) fn of(node: &CharDevice, efa_is_on: bool) -> Result<&'static Self, Unsupported> {
+    pub(crate) fn of(node: &CharDevice) -> Result<&'static Self, Unsupported> {
         let id = node.driver_id().filter(|&id| id != 0);
         let id = id.ok_or(Unsupported(Reason::NoDriver))?;
-        let known = [&rxe::RXE, &efa::EFA].into_iter().find(|d| d.id == id);
+        let known = DRIVERS.into_iter().find(|driver| driver.id == id);
         let reason = match (known, NAMES.get(id as usize - 1)) {
             (None, Some(name)) => Reason::Driver(name),
             (None, None) => Reason::DriverId(id),
-            (Some(_), _) if id == efa::EFA.id && !efa_is_on => Reason::EfaOff,
             (Some(driver), _) if driver.abi != node.abi() => Reason::Abi {
                 found: node.abi(),
                 known: driver.abi,
@@ -83,7 +92,7 @@ impl Driver {
     }
 
     /// On `EPROTONOSUPPORT`, libibverbs tries the command that does the same.
-    pub(crate) fn method(&self, id: (u16, u16)) -> Result<&'static Method, Errno> {
+    pub(crate) fn method(&self, id: MethodId) -> Result<&'static Method, Errno> {
         (METHODS.iter().chain(self.methods))
             .find(|method| method.id == id)
             .ok_or(Errno::EPROTONOSUPPORT)
@@ -99,11 +108,24 @@ impl Driver {
             .ok_or(Errno::EOPNOTSUPP)
     }
 
-    /// The command with which the proxy itself does `verb`.
-    pub(crate) fn command_for(&self, verb: Verb) -> Result<&'static Command, Errno> {
-        (COMMANDS.iter().chain(self.commands))
-            .find(|command| command.verb == verb)
-            .ok_or(Errno::EOPNOTSUPP)
+    /// How the proxy itself destroys an object: by a command where there is one, since older kernels
+    /// lack the methods.
+    pub(crate) fn destroyer(&self, object: Object) -> Option<Rule> {
+        let verb = Verb::Destroy(object);
+        let commands = COMMANDS.iter().map(Rule::Command);
+        let methods = self.methods.iter().map(Rule::Method);
+        commands.chain(methods).find(|rule| rule.verb() == verb)
+    }
+
+    /// Its private input and output in a call that `rule` allows, if that takes any.
+    pub(crate) fn private_data(&self, rule: Rule) -> Option<(Layout, Layout)> {
+        let data = self.data.iter().find(|(verb, ..)| *verb == rule.verb());
+        match (data, rule) {
+            (Some(&(_, input, output)), _) => Some((input, output)),
+            // Linux takes private data with every command, but only with some methods.
+            (None, Rule::Command(_)) => Some((NOTHING, NOTHING)),
+            (None, Rule::Method(_)) => None,
+        }
     }
 
     /// What the attribute `id` holds in a call that `rule` allows.
@@ -111,17 +133,13 @@ impl Driver {
         if let Some(kind) = rule.attribute(id) {
             return Some(kind);
         }
-        let data = self.data.iter().find(|(verb, ..)| *verb == rule.verb());
-        let (input, output) = match (data, rule) {
-            (Some(&(_, input, output)), _) => (input, output),
-            // Linux takes private data with every command, but only with some methods.
-            (None, Rule::Command(_)) => (NOTHING, NOTHING),
-            (None, Rule::Method(_)) => return None,
-        };
-        match id {
-            DRIVER_IN => Some(Kind::Input(input)),
-            DRIVER_OUT => Some(Kind::Output(output)),
-            _ => None,
+        match (id, rule) {
+            (DRIVER_IN, _) => Some(Kind::Input(self.private_data(rule)?.0)),
+            (DRIVER_OUT, _) => Some(Kind::Output(self.private_data(rule)?.1)),
+            (_, Rule::Method(method)) => (self.attributes.iter())
+                .find(|(of, known, _)| (*of, *known) == (method.id, id))
+                .map(|(.., kind)| *kind),
+            (_, Rule::Command(_)) => None,
         }
     }
 }

@@ -20,9 +20,9 @@ use crate::request::Request;
 ///
 /// [`ioctl`](Self::ioctl) acts as Linux does. In particular:
 ///
-/// - it touches only the request and what that points at, and only a registration's memory stays
-///   in use after it returns;
-/// - a registration that failed or was destroyed no longer uses its memory;
+/// - it touches only the request and what that points at, and only the memory of a region or of
+///   a queue stays in use after it returns;
+/// - one that failed, was destroyed or was moved by a resize no longer uses that memory;
 /// - a descriptor that it returns is new, and the caller's to close.
 ///
 /// Nothing but the proxy sends requests to the same open file.
@@ -32,7 +32,7 @@ pub unsafe trait Host: AsFd + Send + Sync + 'static {
     /// # Safety
     ///
     /// Each pointer in the request is valid for what Linux does with it, and each descriptor is
-    /// open. Memory that it registers stays valid until the registration is destroyed.
+    /// open. The memory of a region or a queue stays valid for as long as the driver uses it.
     unsafe fn ioctl(&self, request: &mut [u8]) -> Result<(), Errno>;
 }
 

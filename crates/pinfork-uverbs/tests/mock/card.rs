@@ -1,6 +1,6 @@
-//! The mock driver's state, and the check that each region has its pin.
+//! The mock driver's state, and the check that all memory that it uses has its pin.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
@@ -19,14 +19,32 @@ pub(crate) struct Extent {
     pub(crate) writable: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Object {
     /// From `enum uverbs_default_objects`.
     pub(crate) kind: u16,
-    /// A region's memory and its iova.
-    pub(crate) region: Option<(Extent, u64)>,
+    /// A region's memory, or the entries of one of mlx5's queues.
+    pub(crate) memory: Option<Extent>,
+    pub(crate) doorbell: Option<Extent>,
+    pub(crate) iova: u64,
     /// The region that a window is bound to, which cannot be destroyed meanwhile.
     pub(crate) bound_to: Option<u32>,
+    /// The multicast groups of a queue pair, which cannot be destroyed while it is in any.
+    pub(crate) groups: BTreeSet<([u8; 16], u16)>,
+    pub(crate) entries: u64,
+    pub(crate) segments: u32,
+    /// What the driver allocated for a queue, and the offset at which that is mapped.
+    pub(crate) kernel_bytes: u64,
+    pub(crate) key: u64,
+}
+
+impl Object {
+    pub(super) fn new(kind: u16) -> Self {
+        Self {
+            kind,
+            ..Self::default()
+        }
+    }
 }
 
 /// How the driver answers the next requests.
@@ -60,18 +78,27 @@ pub(crate) struct State {
     pub(crate) mood: Mood,
     /// Whether its mood made a destroy fail, after which a pin may stay for ever.
     pub(crate) failed_a_destroy: bool,
+    /// It then lacks the methods that open a context. Otherwise it is Linux 7.2.
+    pub(crate) is_linux_5_3: bool,
+    pub(crate) has_controlled_qkey: bool,
     pub(crate) requests: usize,
     pub(crate) last: Seen,
     files: u32,
+    keys: u64,
     /// The inode that the proxy got, and the driver's end.
     pub(super) event_files: Vec<(u64, UnixStream)>,
 }
 
 impl State {
-    /// Panics unless each region has a pin of its own, with the access that it needs.
+    /// Panics unless each region, queue and doorbell has a pin of its own, with the access that it needs.
     pub(super) fn check_pins(&self) {
         let Some(pins) = &self.pins else { return };
-        let regions = || self.objects.values().filter_map(|o| Some(o.region?.0));
+        let regions = || {
+            self.objects
+                .values()
+                .flat_map(|object| [object.memory, object.doorbell])
+                .flatten()
+        };
         for region in regions() {
             let alike = |other: &Extent| {
                 (other.address, other.len) == (region.address, region.len)
@@ -84,6 +111,12 @@ impl State {
         }
     }
 
+    /// An offset at which nothing has been mapped.
+    pub(super) fn next_key(&mut self) -> u64 {
+        self.keys += 1;
+        self.keys << 12
+    }
+
     pub(super) fn work(&self) -> Result<(), Errno> {
         match self.mood {
             Mood::Failing(errno) => Err(errno),
@@ -92,13 +125,8 @@ impl State {
     }
 
     /// Like Linux, it gives the lowest free handle.
-    pub(super) fn create(&mut self, file: u32, kind: u16, region: Option<(Extent, u64)>) -> u32 {
+    pub(super) fn create(&mut self, file: u32, object: Object) -> u32 {
         let handle = (0..).find(|&handle| !self.objects.contains_key(&(file, handle)));
-        let object = Object {
-            kind,
-            region,
-            bound_to: None,
-        };
         self.objects.insert((file, handle.unwrap()), object);
         self.check_pins();
         handle.unwrap()
@@ -113,7 +141,9 @@ impl State {
     pub(super) fn destroy(&mut self, file: u32, kind: u16, handle: u64) -> Result<(), Errno> {
         self.failed_a_destroy |= !matches!(self.mood, Mood::Well);
         self.work()?;
-        self.find(file, kind, handle)?;
+        if !self.find(file, kind, handle)?.groups.is_empty() {
+            return Err(Errno::EBUSY);
+        }
         let handle = handle.try_into().unwrap();
         let mut others = self.objects.range((file, 0)..(file + 1, 0));
         if others.any(|(_, other)| other.bound_to == Some(handle)) {
@@ -174,7 +204,8 @@ impl Card {
     /// Stores `bytes` at `iova` in a region of its first file, as a peer's write does.
     pub(crate) fn dma(&self, handle: u32, iova: u64, bytes: &[u8]) {
         let state = self.state();
-        let (extent, first) = state.objects[&(0, handle)].region.unwrap();
+        let region = &state.objects[&(0, handle)];
+        let (extent, first) = (region.memory.unwrap(), region.iova);
         let end = iova - first + bytes.len() as u64;
         assert!(state.pins.is_none() && extent.writable && end <= extent.len);
         sys::copy_to_user(extent.address + (iova - first), bytes);

@@ -2,41 +2,33 @@
 
 use pinfork_provider::Errno;
 use pinfork_uverbs::{DeviceFile, PinMemory, Proxy};
+use zerocopy::{Immutable, IntoBytes};
 
 use super::card::Card;
 use super::guest::Descriptors;
-use super::{u32_at, u64_at};
-
-pub(crate) const VERBS_IOCTL: u32 = 0xc018_1b01;
-pub(crate) const EXTENDED: u32 = 1 << 31;
-pub(crate) const FILLING: u8 = super::linux::FILLING;
-
-/// `ib_uverbs_attr`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Attribute {
-    pub(crate) id: u16,
-    pub(crate) len: u16,
-    pub(crate) flags: u16,
-    pub(crate) data: u64,
-}
+use super::names::invoke_write::{CORE_IN, CORE_OUT, WRITE_CMD};
+use super::names::*;
+use super::structures::{Attribute, Header, RegMr, parse, zeros};
 
 /// A mandatory attribute.
 pub(crate) fn attribute(id: u16, len: usize, data: u64) -> Attribute {
     Attribute {
         id,
         len: len.try_into().unwrap(),
-        flags: 1,
+        flags: MANDATORY,
+        reserved: 0,
         data,
     }
 }
 
-/// A structure of 8-byte fields. [`pair`] makes one of two 4-byte fields.
-pub(crate) fn words(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_ne_bytes()).collect()
+/// An attribute whose value lies in it.
+pub(crate) fn number(id: u16, value: impl IntoBytes + Immutable) -> Attribute {
+    attribute(id, value.as_bytes().len(), parse(value.as_bytes()))
 }
 
-pub(crate) fn pair(first: u32, second: u32) -> u64 {
-    u64_at(&[first.to_ne_bytes(), second.to_ne_bytes()].concat(), 0)
+/// An attribute with an object's handle, or with a descriptor.
+pub(crate) fn handle(id: u16, value: impl Into<i64>) -> Attribute {
+    attribute(id, 0, value.into().cast_unsigned())
 }
 
 /// How a command reaches the device.
@@ -56,11 +48,12 @@ pub(crate) struct Command<'a> {
     pub(crate) driver_output: usize,
 }
 
-pub(crate) fn command(number: u32, input: &[u8], output: usize) -> Command<'_> {
+/// With room for the whole response.
+pub(crate) fn command(number: u32, input: &[u8]) -> Command<'_> {
     Command {
         number,
         input,
-        output,
+        output: cmd::sizes(number).map_or(0, |(_, response)| response),
         ..Command::default()
     }
 }
@@ -112,22 +105,23 @@ impl<'a, M: PinMemory> Client<'a, M> {
     /// An input attribute, inline or at `offset` in the page of inputs.
     pub(crate) fn input(&self, id: u16, offset: u64, bytes: &[u8]) -> Attribute {
         if bytes.len() <= 8 {
-            return attribute(id, bytes.len(), u64_at(&[bytes, &[0; 8]].concat(), 0));
+            return attribute(id, bytes.len(), parse(bytes));
         }
         self.memory.write(self.input + offset, bytes).unwrap();
         attribute(id, bytes.len(), self.input + offset)
     }
 
     /// Stores an ioctl's argument at [`request`](Self::request).
-    pub(crate) fn lay_out(&self, (object, method): (u16, u16), attributes: &[Attribute]) {
-        let count = u16::try_from(attributes.len()).unwrap();
-        let shorts = |shorts: [u16; 4]| shorts.map(u16::to_ne_bytes).concat();
-        let mut bytes = shorts([24 + 16 * count, object, method, count]);
-        bytes.extend(words(&[0, pair(self.driver, 0)]));
-        for attribute in attributes {
-            bytes.extend(shorts([attribute.id, attribute.len, attribute.flags, 0]));
-            bytes.extend(attribute.data.to_ne_bytes());
-        }
+    pub(crate) fn lay_out(&self, (object, method): MethodId, attributes: &[Attribute]) {
+        let header = Header {
+            length: (HEADER + size_of_val(attributes)).try_into().unwrap(),
+            object,
+            method,
+            count: attributes.len().try_into().unwrap(),
+            driver: self.driver,
+            ..zeros()
+        };
+        let bytes = [header.as_bytes(), attributes.as_bytes()].concat();
         self.memory.write(self.request, &bytes).unwrap();
     }
 
@@ -138,30 +132,24 @@ impl<'a, M: PinMemory> Client<'a, M> {
     /// Returns the attributes as the call left them.
     pub(crate) fn method(
         &mut self,
-        id: (u16, u16),
+        id: MethodId,
         attributes: &[Attribute],
     ) -> Result<Vec<Attribute>, Errno> {
         self.lay_out(id, attributes);
         self.ioctl()?;
-        let bytes = self.load(self.request + 24, 16 * attributes.len())?;
-        let after = attributes.iter().zip(bytes.chunks(16));
-        let after = after.map(|(before, after)| Attribute {
-            flags: u16::from_ne_bytes([after[4], after[5]]),
-            data: u64_at(after, 8),
-            ..*before
-        });
-        Ok(after.collect())
+        let bytes = self.load(self.request + HEADER as u64, size_of_val(attributes))?;
+        Ok(bytes.chunks(ATTRIBUTE).map(parse).collect())
     }
 
     /// The attributes of the INVOKE_WRITE that carries `command`.
     pub(crate) fn invocation(&self, command: &Command<'_>) -> Vec<Attribute> {
         let driver_output = self.output.wrapping_add(command.output as u64);
         let mut attributes = vec![
-            attribute(2, 8, command.number.into()),
-            self.input(0, 0, command.input),
-            attribute(1, command.output, self.output),
-            self.input(0x1000, 2048, command.driver_input),
-            attribute(0x1001, command.driver_output, driver_output),
+            number(WRITE_CMD, u64::from(command.number)),
+            self.input(CORE_IN, 0, command.input),
+            attribute(CORE_OUT, command.output, self.output),
+            self.input(UHW_IN, 2048, command.driver_input),
+            attribute(UHW_OUT, command.driver_output, driver_output),
         ];
         attributes.retain(|attribute| attribute.len > 0);
         attributes
@@ -170,7 +158,7 @@ impl<'a, M: PinMemory> Client<'a, M> {
     /// Returns the response, with the driver's after it.
     pub(crate) fn command(&mut self, command: &Command<'_>) -> Result<Vec<u8>, Errno> {
         match self.by {
-            By::Ioctl => drop(self.method((0, 0), &self.invocation(command))?),
+            By::Ioctl => drop(self.method(invoke_write::METHOD, &self.invocation(command))?),
             By::Write => self.write(command)?,
         }
         self.load(self.output, command.output + command.driver_output)
@@ -184,7 +172,7 @@ impl<'a, M: PinMemory> Client<'a, M> {
         let room = command.output + command.driver_output;
         let response = if room > 0 { self.output } else { 0 }.to_ne_bytes();
         let mut bytes = command.number.to_ne_bytes().to_vec();
-        if command.number & EXTENDED == 0 {
+        if command.number & cmd::EXTENDED == 0 {
             if let Some(pointer) = body.first_chunk_mut().filter(|_| command.output > 0) {
                 *pointer = response;
             }
@@ -204,30 +192,74 @@ impl<'a, M: PinMemory> Client<'a, M> {
     }
 
     /// Runs a command whose response starts with a handle or a descriptor, and returns that.
-    pub(crate) fn create(
-        &mut self,
-        number: u32,
-        input: &[u8],
-        output: usize,
-    ) -> Result<u32, Errno> {
-        Ok(u32_at(&self.command(&command(number, input, output))?, 0))
+    pub(crate) fn create(&mut self, number: u32, input: &[u8]) -> Result<u32, Errno> {
+        Ok(parse(&self.command(&command(number, input))?))
+    }
+
+    /// The same, with a request of zeros.
+    pub(crate) fn create_plain(&mut self, number: u32) -> Result<u32, Errno> {
+        let (size, _) = cmd::sizes(number).unwrap();
+        self.create(number, &vec![0; size])
     }
 
     pub(crate) fn register(&mut self, start: u64, len: u64, access: u32) -> Result<u32, Errno> {
-        self.create(9, &reg_mr(start, len, access), 12)
+        self.create(cmd::REG_MR, region(start, len, access).as_bytes())
+    }
+
+    pub(crate) fn register_by_method(&mut self, region: RegMr) -> Result<u32, Errno> {
+        let attributes = [
+            handle(reg_mr::HANDLE, 0),
+            number(reg_mr::ADDR, region.start),
+            number(reg_mr::LENGTH, region.length),
+            number(reg_mr::IOVA, region.iova),
+            number(reg_mr::ACCESS_FLAGS, region.access),
+        ];
+        Ok(parse(
+            self.method(reg_mr::METHOD, &attributes)?[0].data.as_bytes(),
+        ))
+    }
+
+    /// `method` is REG_DMABUF_MR or REG_MR.
+    pub(crate) fn register_dma_buf(
+        &mut self,
+        method: MethodId,
+        descriptor: i32,
+        len: u64,
+    ) -> Result<u32, Errno> {
+        let attributes = match method {
+            reg_mr::METHOD => [
+                handle(reg_mr::HANDLE, 0),
+                handle(reg_mr::FD, descriptor),
+                number(reg_mr::FD_OFFSET, 0_u64),
+                number(reg_mr::LENGTH, len),
+            ],
+            _ => [
+                handle(reg_dmabuf_mr::HANDLE, 0),
+                number(reg_dmabuf_mr::FD, descriptor),
+                number(reg_dmabuf_mr::OFFSET, 0_u64),
+                number(reg_dmabuf_mr::LENGTH, len),
+            ],
+        };
+        Ok(parse(self.method(method, &attributes)?[0].data.as_bytes()))
     }
 
     /// With the method, or with the command if it goes by `write`.
-    pub(crate) fn deregister(&mut self, handle: u32) -> Result<(), Errno> {
+    pub(crate) fn deregister(&mut self, mr: u32) -> Result<(), Errno> {
         match self.by {
-            By::Ioctl => drop(self.method((7, 1), &[attribute(0, 0, handle.into())])?),
-            By::Write => drop(self.command(&command(13, &handle.to_ne_bytes(), 0))?),
+            By::Ioctl => drop(self.method(destroy_mr::METHOD, &[handle(destroy_mr::HANDLE, mr)])?),
+            By::Write => drop(self.command(&command(cmd::DEREG_MR, mr.as_bytes()))?),
         }
         Ok(())
     }
 }
 
-/// `ib_uverbs_reg_mr`, with the start as the iova.
-pub(crate) fn reg_mr(start: u64, len: u64, access: u32) -> Vec<u8> {
-    words(&[0, start, len, start, pair(0, access)])
+/// A region whose iova is its start.
+pub(crate) fn region(start: u64, length: u64, access: u32) -> RegMr {
+    RegMr {
+        start,
+        length,
+        iova: start,
+        access,
+        ..zeros()
+    }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
+use std::sync::{LazyLock, Mutex};
 
 use pinfork_mm::Access;
 use pinfork_provider::{Errno, GuestMemory};
@@ -20,6 +22,16 @@ pub(crate) const READ_ONLY: u64 = BASE + SIZE - 4096;
 pub(crate) const HOST_BASE: u64 = 0x7000_0000;
 /// Its first free descriptor. No process has so many.
 pub(crate) const FIRST_DESCRIPTOR: i32 = 0x7000_0000;
+
+/// The one descriptor behind which it has a dma-buf.
+pub(crate) const DMA_BUF_DESCRIPTOR: i32 = FIRST_DESCRIPTOR - 1;
+
+/// What stands in for that dma-buf in this process, and its inode.
+pub(super) static DMA_BUF: LazyLock<(OwnedFd, u64)> = LazyLock::new(|| {
+    let file = OwnedFd::from(UnixDatagram::unbound().unwrap());
+    let inode = sys::inode(file.as_raw_fd()).unwrap();
+    (file, inode)
+});
 
 pub(crate) struct Memory {
     bytes: Mutex<Vec<u8>>,
@@ -125,6 +137,10 @@ impl Process for Descriptors {
 
     fn event_file(&self, descriptor: i32) -> Option<EventFile> {
         self.open.get(&descriptor).cloned()
+    }
+
+    fn dma_buf(&self, descriptor: i32) -> Option<OwnedFd> {
+        (descriptor == DMA_BUF_DESCRIPTOR).then(|| DMA_BUF.0.try_clone().unwrap())
     }
 
     fn close(&mut self, descriptor: i32) {

@@ -7,18 +7,16 @@
 
 pub(crate) mod card;
 pub(crate) mod client;
+mod drivers;
 pub(crate) mod guest;
-mod linux;
+pub(crate) mod linux;
+pub(crate) mod names;
+pub(crate) mod queues;
 pub(crate) mod script;
+pub(crate) mod structures;
 mod sys;
 
+/// Of `enum rdma_driver_id`.
+pub(crate) const MLX5: u32 = 1;
 pub(crate) const RXE: u32 = 14;
 pub(crate) const EFA: u32 = 17;
-
-pub(crate) fn u32_at(bytes: &[u8], offset: usize) -> u32 {
-    u32::from_ne_bytes(*bytes[offset..].first_chunk().unwrap())
-}
-
-pub(crate) fn u64_at(bytes: &[u8], offset: usize) -> u64 {
-    u64::from_ne_bytes(*bytes[offset..].first_chunk().unwrap())
-}

@@ -1,137 +1,169 @@
-//! Which drivers are served, and their private data.
+//! Which drivers are served, and the private data of rxe and efa.
 
-use pinfork_provider::{CharDevice, Errno};
+use pinfork_provider::{CharDevice, Device, Errno};
 use pinfork_uverbs::Proxy;
+use zerocopy::IntoBytes;
 
-use crate::mock::client::{By, Command, EXTENDED, FILLING, attribute, command, pair, words};
+use crate::mock::client::{Command, attribute, command, handle};
 use crate::mock::guest::{Descriptors, READ_ONLY};
-use crate::mock::{EFA, RXE};
-use crate::{BUFFER, LOCAL_WRITE, Sandbox, both_ways};
+use crate::mock::linux::FILLING;
+use crate::mock::names::*;
+use crate::mock::queues::{WAYS, Way, rc_pair};
+use crate::mock::structures::{EfaCq, EfaQp, ModifySrq, PostSend, parse, zeros};
+use crate::mock::{EFA, MLX5, RXE};
+use crate::{BUFFER, both_ways, both_ways_on};
+
+fn open(node: CharDevice) -> Option<Errno> {
+    let device = Device::new(0, "card0").with_uverbs(Some(node));
+    Proxy::new().open(&device, &Descriptors::default()).err()
+}
 
 #[test]
-fn other_drivers_are_refused_by_name() {
+fn mlx5_efa_and_rxe_are_served_by_default_and_other_drivers_are_refused_by_name() {
+    let (mlx4, ionic) = (2, 21);
     let node = |abi| CharDevice::new("uverbs0", 231, 192, abi);
     let proxy = Proxy::new();
     for (node, words) in [
-        (node(1).with_driver_id(1), "the mlx5 driver"),
-        (node(1).with_driver_id(21), "the ionic driver"),
+        (node(1).with_driver_id(mlx4), "the mlx4 driver"),
+        (node(1).with_driver_id(ionic), "the ionic driver"),
         (node(1).with_driver_id(999), "id 999"),
         (node(1).with_driver_id(0), "netlink"),
         (node(1), "netlink"),
-        (node(1).with_driver_id(EFA), "never run on a card"),
         (node(3).with_driver_id(RXE), "version 3"),
     ] {
         let why = proxy.supports(&node).unwrap_err().to_string();
         assert!(why.contains(words), "{why}");
-        let opened = proxy.open(&node, &Descriptors::default());
-        assert_eq!(opened.err(), Some(Errno::EOPNOTSUPP));
+        assert_eq!(open(node), Some(Errno::EOPNOTSUPP));
     }
-    assert_eq!(proxy.supports(&node(2).with_driver_id(RXE)), Ok(()));
+    for (driver, abi) in [(MLX5, 1), (EFA, 1), (RXE, 2)] {
+        assert_eq!(proxy.supports(&node(abi).with_driver_id(driver)), Ok(()));
+    }
 }
 
 #[test]
 fn only_a_uverbs_node_is_opened() {
     for name in ["../null", "uverbs0/../../null", "uverbs", "umad0"] {
         let node = CharDevice::new(name, 1, 3, 2).with_driver_id(RXE);
-        let opened = Proxy::new().open(&node, &Descriptors::default());
-        assert_eq!(opened.err(), Some(Errno::ENOENT));
+        assert_eq!(open(node), Some(Errno::ENOENT));
     }
 }
 
 #[test]
 fn rxe_stores_a_resized_shared_queue_through_the_guests_pointer() {
     both_ways(|sandbox, mut client| {
-        let mut modify = |mask, pointer| {
+        let srq = client.create_srq(Way::Method, 1, 1, &[]).unwrap();
+        let mut modify = |attr_mask, pointer: u64| {
+            let change = ModifySrq {
+                srq,
+                attr_mask,
+                ..zeros()
+            };
             let modified = client.command(&Command {
-                driver_input: &words(&[pointer]),
-                ..command(33, &words(&[pair(0, mask), 0]), 0)
+                driver_input: pointer.as_bytes(),
+                ..command(cmd::MODIFY_SRQ, change.as_bytes())
             });
             modified.map(drop)
         };
-        assert_eq!(modify(1, BUFFER), Ok(()));
-        assert_eq!(modify(1, READ_ONLY), Err(Errno::EFAULT));
+        assert_eq!(modify(SRQ_MAX_WR, READ_ONLY), Err(Errno::EFAULT));
+        assert_eq!(modify(SRQ_MAX_WR, BUFFER), Ok(()));
         // Setting only the limit does not follow the pointer.
-        assert_eq!(modify(2, 0), Ok(()));
-        let expected = [&[FILLING; 16][..], &[0]].concat();
+        assert_eq!(modify(SRQ_LIMIT, 0), Ok(()));
+        let expected = [sandbox.object(srq).key.as_bytes(), &[FILLING; 8], &[0]].concat();
         assert_eq!(client.load(BUFFER, 17), Ok(expected));
-        assert_eq!(sandbox.requests(), 3);
     });
 }
 
 #[test]
 fn rxe_takes_its_doorbell_and_no_work_request() {
     both_ways(|sandbox, mut client| {
-        let mut post = |requests, entries| {
-            let input = words(&[0, pair(7, requests), pair(entries, 128)]);
-            client.create(28, &input, 4).map(drop)
+        let mut post = |wr_count, sge_count| {
+            let post = PostSend {
+                qp: 7,
+                wr_count,
+                sge_count,
+                ..zeros()
+            };
+            client.create(cmd::POST_SEND, post.as_bytes()).map(drop)
         };
         assert_eq!(post(1, 0), Err(Errno::EOPNOTSUPP));
         assert_eq!(post(0, 1), Err(Errno::EOPNOTSUPP));
         assert_eq!(post(0, 0), Ok(()));
-        let seen = sandbox.card.state().last.core_in.clone();
-        assert_eq!(seen, words(&[0, pair(7, 0), pair(0, 128)]));
+        assert_eq!(parse::<PostSend>(&sandbox.card.state().last.core_in).qp, 7);
     });
 }
 
 #[test]
-fn doorbell_cannot_choose_how_much_the_kernel_allocates() {
+fn rxes_doorbell_cannot_choose_how_much_the_kernel_allocates() {
     both_ways(|sandbox, mut client| {
-        for size in [0, 8 << 20, u32::MAX] {
-            client
-                .create(28, &words(&[0, 7, pair(0, size)]), 4)
-                .unwrap();
-            let seen = sandbox.card.state().last.core_in.clone();
-            assert_eq!(seen, words(&[0, 7, pair(0, 128)]));
+        for wqe_size in [0, 8 << 20, u32::MAX] {
+            let post = PostSend {
+                wqe_size,
+                ..zeros()
+            };
+            client.create(cmd::POST_SEND, post.as_bytes()).unwrap();
+            assert_eq!(
+                parse::<PostSend>(&sandbox.card.state().last.core_in).wqe_size,
+                128
+            );
         }
     });
 }
 
-/// The private data of rdma-core's efa provider, from opening a device to an SRD queue pair.
 #[test]
 fn efa_gets_its_private_data_whole_and_refuses_reserved_bytes() {
-    let sandbox = Sandbox::new(Proxy::new().with_efa());
-    let mut client = sandbox.open(EFA);
-    let context = words(&[pair(3, 0)]);
-    let cq = words(&[pair(0, 32), pair(2 | 1 << 16, 0)]);
-    let qp = words(&[pair(0, 4096), pair(8192, 0), pair(1 | 8 << 16, 0)]);
-    for (id, input, output) in [((0, 3), context, 24), ((3, 0), cq, 40), ((4, 0), qp, 64)] {
-        let mut send = |input: &[u8]| {
-            let data = [
-                client.input(0x1000, 0, input),
-                attribute(0x1001, output, BUFFER),
-            ];
-            let handle = [attribute(0, 0, 0)];
-            let handle = if id == (0, 3) { &[][..] } else { &handle };
-            client.method(id, &[handle, &data].concat())?;
-            client.load(BUFFER, output)
-        };
-        assert_eq!(send(&input), Ok(vec![FILLING; output]));
-        assert_eq!(sandbox.card.state().last.driver_in, input);
-        let reserved = [&input[..input.len() - 1], &[1]].concat();
-        assert_eq!(send(&reserved), Err(Errno::EOPNOTSUPP));
-    }
+    let cq = EfaCq {
+        entry_size: 32,
+        sub_cqs: 2,
+        flags: 1,
+        ..zeros()
+    };
+    let qp = EfaQp {
+        rq_ring_size: 4096,
+        sq_ring_size: 8192,
+        flags: 1,
+        sl: 8,
+        ..zeros()
+    };
+    let reserved = [0, 0, 0, 0, 1];
+    for way in WAYS {
+        both_ways_on(EFA, |sandbox, mut client| {
+            client.create_cq(way, 1, cq.as_bytes()).unwrap();
+            assert_eq!(sandbox.card.state().last.driver_in, cq.as_bytes());
+            client.create_qp(way, rc_pair(), qp.as_bytes()).unwrap();
+            assert_eq!(sandbox.card.state().last.driver_in, qp.as_bytes());
 
-    for by in [By::Ioctl, By::Write] {
-        client.by = by;
-        for (number, input, output, driver_output) in
-            [(EXTENDED | 1, 8, 304, 24), (3, 8, 4, 8), (5, 56, 4, 8)]
-        {
-            let response = client.command(&Command {
-                driver_output,
-                ..command(number, &vec![0; input], output)
-            });
-            assert_eq!(response.unwrap()[output..], vec![FILLING; driver_output]);
-        }
-        assert_eq!(client.create(28, &[0; 24], 4), Err(Errno::EOPNOTSUPP));
+            let bad_cq = client.create_cq(way, 1, EfaCq { reserved, ..cq }.as_bytes());
+            let bad_qp = client.create_qp(way, rc_pair(), EfaQp { reserved, ..qp }.as_bytes());
+            let doorbell = client.create_plain(cmd::POST_SEND);
+            assert_eq!([bad_cq, bad_qp, doorbell], [Err(Errno::EOPNOTSUPP); 3]);
+        });
     }
+}
 
-    let mr = client.register(BUFFER, 4096, LOCAL_WRITE).unwrap();
-    let query = [
-        attribute(0x1000, 0, mr.into()),
-        attribute(0x1001, 2, BUFFER + 100),
-    ];
-    client.method((7, 0x1000), &query).unwrap();
-    assert_eq!(client.load(BUFFER + 100, 3), Ok(vec![FILLING, FILLING, 0]));
-    drop(client);
-    assert_eq!(sandbox.held(), (0, 0));
+#[test]
+fn efa_answers_its_query_of_a_region() {
+    both_ways_on(EFA, |_, mut client| {
+        let mr = client.register(BUFFER, 4096, 0).unwrap();
+        let query = [
+            handle(efa_query_mr::HANDLE, mr),
+            attribute(efa_query_mr::VALIDITY, 2, BUFFER),
+        ];
+        client.method(efa_query_mr::METHOD, &query).unwrap();
+        assert_eq!(client.load(BUFFER, 3), Ok(vec![FILLING, FILLING, 0]));
+    });
+}
+
+#[test]
+fn efa_is_offered_only_the_capabilities_that_are_served() {
+    // Not bit 7, CQ_WITH_EXT_MEM, nor bit 8, COMP_CNTR, nor any that is yet to come.
+    let served = 0b10_0111_1111;
+    both_ways_on(EFA, |_, mut client| {
+        let response = client.command(&Command {
+            driver_output: 24,
+            ..command(cmd::EX_QUERY_DEVICE, &[0; 8])
+        });
+        let private: [u32; 6] = parse(&response.unwrap()[304..]);
+        assert_eq!(private[..5], [u32::MAX; 5]);
+        assert_eq!(private[5], served);
+    });
 }

@@ -1,28 +1,30 @@
 //! The proxy on a mock driver, which panics if a guest's pointer or descriptor reaches it, or if
-//! a pin goes before its registration. The sentry's tests run it on soft-RoCE.
+//! a pin goes before its region or queue. The sentry's tests run it on Linux's drivers.
 
 #[path = "../mock/mod.rs"]
 mod mock;
 
 mod allowlist;
+mod dma_buf;
 mod drivers;
 mod events;
 mod limits;
 mod manager;
+mod mlx5;
 mod pins;
+mod privileges;
 mod random;
 mod sys;
 
 use pinfork_uverbs::{Limit, Proxy};
 
 use mock::RXE;
-use mock::card::Card;
+use mock::card::{Card, Object};
 use mock::client::{By, Client};
 use mock::guest::{BASE, Memory};
 
 /// Guest memory that no request uses.
 const BUFFER: u64 = BASE + 8 * 4096;
-const LOCAL_WRITE: u32 = 1;
 
 struct Sandbox {
     proxy: Proxy,
@@ -55,6 +57,12 @@ impl Sandbox {
         self.card.state().requests
     }
 
+    /// What the driver has under this handle of the first file.
+    fn object(&self, handle: u32) -> Object {
+        self.card.state().objects[&(0, handle)].clone()
+    }
+
+    /// Of files, objects and pinned bytes.
     fn used(&self) -> [u64; 3] {
         [Limit::Files, Limit::Objects, Limit::PinnedBytes].map(|limit| self.proxy.used(limit))
     }
@@ -62,9 +70,13 @@ impl Sandbox {
 
 /// Runs `test` on soft-RoCE with commands that go by `ioctl`, and then by `write`.
 fn both_ways(test: impl Fn(&Sandbox, Client<'_, Memory>)) {
+    both_ways_on(RXE, test);
+}
+
+fn both_ways_on(driver: u32, test: impl Fn(&Sandbox, Client<'_, Memory>)) {
     for by in [By::Ioctl, By::Write] {
         let sandbox = Sandbox::new(Proxy::new());
-        let mut client = sandbox.open(RXE);
+        let mut client = sandbox.open(driver);
         client.by = by;
         test(&sandbox, client);
     }

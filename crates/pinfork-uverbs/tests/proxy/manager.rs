@@ -4,10 +4,10 @@ use pinfork_mm::manager::{AddressSpace, Manager, Mapping, Options, Placement, Pr
 use pinfork_provider::GuestMemory;
 use pinfork_uverbs::Proxy;
 
-use crate::LOCAL_WRITE;
 use crate::mock::RXE;
 use crate::mock::card::Card;
 use crate::mock::client::Client;
+use crate::mock::names::access::LOCAL_WRITE;
 
 fn map(space: &AddressSpace, len: u64) -> u64 {
     let protection = Protection::READ_WRITE;
@@ -48,7 +48,7 @@ fn queue_keeps_the_pins_until_the_last_process_that_maps_it_exits() {
     let parent = manager.address_space(()).unwrap();
     let mut client = Client::open(&Proxy::new(), &card, RXE, &parent, map(&parent, 3 * 4096));
     client.register(map(&parent, 4096), 4096, 0).unwrap();
-    let queue = client.file.mmap(libc::MAP_SHARED).unwrap();
+    let queue = client.file.mmap(libc::MAP_SHARED, 0).unwrap();
     (parent.map_device(Placement::Anywhere, 4096, Protection::READ_WRITE, queue, 0)).unwrap();
 
     let child = parent.fork(()).unwrap();

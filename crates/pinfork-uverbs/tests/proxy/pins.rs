@@ -5,27 +5,35 @@ use std::thread;
 use pinfork_mm::Access;
 use pinfork_provider::{Errno, GuestMemory};
 use pinfork_uverbs::{Limit, PinMemory, Pinned, Proxy};
+use zerocopy::IntoBytes;
 
 use crate::mock::RXE;
 use crate::mock::card::{Extent, Mood};
-use crate::mock::client::{Client, attribute, command, pair, reg_mr, words};
+use crate::mock::client::{Client, attribute, command, region};
 use crate::mock::guest::{BASE, HOST_BASE, Memory, READ_ONLY};
-use crate::{BUFFER, LOCAL_WRITE, Sandbox, both_ways};
+use crate::mock::names::access::*;
+use crate::mock::names::{cmd, destroy_mr, rereg};
+use crate::mock::queues::{Way, rc_pair};
+use crate::mock::structures::{RegMr, ReregMr, zeros};
+use crate::{BUFFER, Sandbox, both_ways};
 
 #[test]
 fn driver_gets_the_host_address_and_the_guests_iova() {
     both_ways(|sandbox, mut client| {
-        let mr = client.register(BUFFER + 5, 5000, LOCAL_WRITE).unwrap();
+        let asked = region(BUFFER + 5, 5000, LOCAL_WRITE);
+        let by_command = client.create(cmd::REG_MR, asked.as_bytes()).unwrap();
+        let by_method = client.register_by_method(asked).unwrap();
         let expected = Extent {
             address: BUFFER + 5 - BASE + HOST_BASE,
             len: 5000,
             writable: true,
         };
-        let region = sandbox.card.state().objects[&(0, mr)].region;
-        assert_eq!(region, Some((expected, BUFFER + 5)));
-        assert_eq!((sandbox.held(), sandbox.used()), ((1, 1), [1, 1, 8192]));
-
-        client.deregister(mr).unwrap();
+        assert_eq!((sandbox.held(), sandbox.used()), ((2, 2), [1, 2, 4 * 4096]));
+        for mr in [by_command, by_method] {
+            let region = sandbox.object(mr);
+            assert_eq!((region.memory, region.iova), (Some(expected), BUFFER + 5));
+            client.deregister(mr).unwrap();
+        }
         assert_eq!((sandbox.held(), sandbox.used()), ((0, 0), [1, 0, 0]));
     });
 }
@@ -34,17 +42,28 @@ fn driver_gets_the_host_address_and_the_guests_iova() {
 fn bad_registration_gets_linuxs_errno_and_never_reaches_the_driver() {
     both_ways(|sandbox, mut client| {
         for (request, errno) in [
-            (reg_mr(BUFFER, 0, 0), Errno::EINVAL),
-            (reg_mr(BUFFER, u64::MAX, 0), Errno::EINVAL),
-            (reg_mr(u64::MAX - 10, 5, 0), Errno::EINVAL),
-            (reg_mr(BUFFER, 1, 1 << 15), Errno::EINVAL),
-            (words(&[0, BUFFER, 1, BUFFER + 1, 0]), Errno::EINVAL),
-            (reg_mr(BUFFER, 1, 1 << 6), Errno::EOPNOTSUPP),
-            (reg_mr(0, u64::MAX, 1 << 6), Errno::EOPNOTSUPP),
-            (reg_mr(HOST_BASE, 1, 0), Errno::EFAULT),
-            (reg_mr(READ_ONLY, 4097, 0), Errno::EFAULT),
+            (region(BUFFER, 0, 0), Errno::EINVAL),
+            (region(BUFFER, u64::MAX, 0), Errno::EINVAL),
+            (region(u64::MAX - 10, 5, 0), Errno::EINVAL),
+            (region(BUFFER, 1, UNKNOWN), Errno::EINVAL),
+            (
+                RegMr {
+                    iova: BUFFER + 1,
+                    ..region(BUFFER, 1, 0)
+                },
+                Errno::EINVAL,
+            ),
+            (region(BUFFER, 1, ON_DEMAND), Errno::EOPNOTSUPP),
+            (region(0, u64::MAX, ON_DEMAND), Errno::EOPNOTSUPP),
+            (region(HOST_BASE, 1, 0), Errno::EFAULT),
+            (region(READ_ONLY, 4097, 0), Errno::EFAULT),
         ] {
-            assert_eq!(client.create(9, &request, 12), Err(errno), "{request:x?}");
+            let by_command = client.create(cmd::REG_MR, request.as_bytes());
+            assert_eq!(
+                [by_command, client.register_by_method(request)],
+                [Err(errno); 2],
+                "{request:x?}"
+            );
         }
         assert_eq!((sandbox.requests(), sandbox.used()), (0, [1, 0, 0]));
     });
@@ -61,21 +80,32 @@ fn no_bytes_at_an_unaligned_address_pin_that_page() {
 #[test]
 fn device_never_writes_what_the_guest_cannot() {
     both_ways(|_, mut client| {
-        let reregister = |mr, access| words(&[0, pair(mr, 4), BUFFER, 1, BUFFER, pair(0, access)]);
-        let read_only = client.register(READ_ONLY, 4096, 1 << 2).unwrap();
+        let read_only = client.register(READ_ONLY, 4096, REMOTE_READ).unwrap();
         let writable = client.register(BUFFER, 4096, LOCAL_WRITE).unwrap();
-        for access in [LOCAL_WRITE, 1 << 1, 1 << 3, 1 << 4] {
+        let reregister = |client: &mut Client<'_, Memory>, mr, flags, access| {
+            let (start, length, iova) = (BUFFER, 1, BUFFER);
+            let change = ReregMr {
+                mr,
+                flags,
+                start,
+                length,
+                iova,
+                access,
+                ..zeros()
+            };
+            client.create(cmd::REREG_MR, change.as_bytes()).map(drop)
+        };
+        for access in [LOCAL_WRITE, REMOTE_WRITE, REMOTE_ATOMIC, MW_BIND] {
             assert_eq!(client.register(READ_ONLY, 1, access), Err(Errno::EFAULT));
-            let refused = client.create(11, &reregister(read_only, access), 8);
+            let refused = reregister(&mut client, read_only, rereg::ACCESS, access);
             assert_eq!(refused, Err(Errno::EACCES));
-            client.create(11, &reregister(writable, 0), 8).unwrap();
-            client.create(11, &reregister(writable, access), 8).unwrap();
+            reregister(&mut client, writable, rereg::ACCESS, 0).unwrap();
+            reregister(&mut client, writable, rereg::ACCESS, access).unwrap();
         }
-        client.create(11, &reregister(read_only, 0), 8).unwrap();
-        let on_demand = client.create(11, &reregister(writable, 1 << 6), 8);
-        assert_eq!(on_demand, Err(Errno::EOPNOTSUPP));
-        let moved = words(&[0, pair(writable, 1), BUFFER, 1, BUFFER, 0]);
-        assert_eq!(client.create(11, &moved, 8), Err(Errno::EOPNOTSUPP));
+        reregister(&mut client, read_only, rereg::ACCESS, 0).unwrap();
+        let on_demand = reregister(&mut client, writable, rereg::ACCESS, ON_DEMAND);
+        let moved = reregister(&mut client, writable, rereg::TRANSLATION, 0);
+        assert_eq!([on_demand, moved], [Err(Errno::EOPNOTSUPP); 2]);
     });
 }
 
@@ -136,9 +166,10 @@ fn failed_destroy_keeps_the_pin() {
         }
         sandbox.card.state().mood = Mood::Well;
         // The same number as another kind of object, and with bits that a cast would drop.
-        let as_domain = client.command(&command(4, &mr.to_ne_bytes(), 0));
+        let as_domain = client.command(&command(cmd::DEALLOC_PD, mr.as_bytes()));
         assert_eq!(as_domain, Err(Errno::EINVAL));
-        let wide = client.method((7, 1), &[attribute(0, 0, 1 << 32 | u64::from(mr))]);
+        let wide = attribute(destroy_mr::HANDLE, 0, 1 << 32 | u64::from(mr));
+        let wide = client.method(destroy_mr::METHOD, &[wide]);
         assert_eq!(wide.err(), Some(Errno::ENOENT));
         assert_eq!(sandbox.held(), (1, 1));
     });
@@ -156,7 +187,7 @@ fn pin_of_a_destroy_that_worked_and_failed_goes_when_the_handle_is_seen_to_be_fr
         assert_eq!(sandbox.held(), (0, 2));
 
         sandbox.card.state().mood = Mood::Well;
-        assert_eq!(client.create(3, &[0; 8], 4), Ok(regions[0]));
+        assert_eq!(client.create_plain(cmd::ALLOC_PD), Ok(regions[0]));
         assert_eq!(sandbox.held(), (1, 1));
         drop(client);
         assert_eq!((sandbox.held(), sandbox.used()), ((0, 0), [0; 3]));
@@ -167,12 +198,12 @@ fn pin_of_a_destroy_that_worked_and_failed_goes_when_the_handle_is_seen_to_be_fr
 fn last_close_destroys_each_kind_of_object_and_a_window_before_its_region() {
     both_ways(|sandbox, mut client| {
         let mr = client.register(BUFFER, 1, 0).unwrap();
-        let mw = client.create(14, &[0; 16], 8).unwrap();
-        let no_channel = words(&[0, 0, 0, pair(u32::MAX, 0)]);
-        client.create(18, &no_channel, 8).unwrap();
-        for (number, input, output) in [(3, 8, 4), (5, 56, 4), (24, 56, 32), (32, 32, 16)] {
-            client.create(number, &vec![0; input], output).unwrap();
-        }
+        let mw = client.create_plain(cmd::ALLOC_MW).unwrap();
+        client.create_plain(cmd::ALLOC_PD).unwrap();
+        client.create_plain(cmd::CREATE_AH).unwrap();
+        client.create_cq(Way::Command, 1, &[]).unwrap();
+        client.create_qp(Way::Command, rc_pair(), &[]).unwrap();
+        client.create_srq(Way::Command, 1, 1, &[]).unwrap();
         let mut state = sandbox.card.state();
         state.objects.get_mut(&(0, mw)).unwrap().bound_to = Some(mr);
         drop(state);
@@ -182,6 +213,21 @@ fn last_close_destroys_each_kind_of_object_and_a_window_before_its_region() {
         drop(client);
         assert_eq!(sandbox.held(), (7, 1));
         drop(child);
+        assert_eq!((sandbox.held(), sandbox.used()), ((0, 0), [0; 3]));
+    });
+}
+
+#[test]
+fn last_close_takes_a_queue_pair_out_of_its_multicast_groups_first() {
+    both_ways(|sandbox, mut client| {
+        let qp = client.create_qp(Way::Method, rc_pair(), &[]).unwrap();
+        for mlid in [1, 2, 2, 3] {
+            client.multicast(cmd::ATTACH_MCAST, qp, mlid).unwrap();
+        }
+        client.multicast(cmd::DETACH_MCAST, qp, 3).unwrap();
+        assert_eq!(client.destroy_queue(cmd::DESTROY_QP, qp), Err(Errno::EBUSY));
+        assert_eq!(sandbox.used(), [1, 3, 0]);
+        drop(client);
         assert_eq!((sandbox.held(), sandbox.used()), ((0, 0), [0; 3]));
     });
 }
@@ -212,14 +258,14 @@ fn forked_copy_of_the_embedder_destroys_nothing() {
 fn mapping_keeps_the_pins_after_close_and_an_event_file_does_not() {
     both_ways(|sandbox, mut client| {
         client.register(BUFFER, 1, 0).unwrap();
-        client.create(17, &[0; 8], 4).unwrap();
+        client.create_plain(cmd::CREATE_COMP_CHANNEL).unwrap();
         assert_eq!(
-            client.file.mmap(libc::MAP_PRIVATE).err(),
+            client.file.mmap(libc::MAP_PRIVATE, 0).err(),
             Some(Errno::EINVAL)
         );
         let queue = client
             .file
-            .mmap(libc::MAP_SHARED | libc::MAP_FIXED)
+            .mmap(libc::MAP_SHARED | libc::MAP_FIXED, 0)
             .unwrap();
         let descriptors = client.process.clone();
         drop(client);
@@ -233,7 +279,7 @@ fn mapping_keeps_the_pins_after_close_and_an_event_file_does_not() {
 fn a_mapping_counts_as_an_object_for_as_long_as_it_lives() {
     let sandbox = Sandbox::new(Proxy::new().with_limit(Limit::Objects, 3));
     let client = sandbox.open(RXE);
-    let map = || client.file.mmap(libc::MAP_SHARED);
+    let map = || client.file.mmap(libc::MAP_SHARED, 0);
     let mut queues: Vec<_> = (0..4).map_while(|_| map().ok()).collect();
     assert_eq!(map().err(), Some(Errno::ENOMEM));
     queues.pop().unwrap();

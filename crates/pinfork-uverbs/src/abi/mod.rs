@@ -1,5 +1,9 @@
 //! The framing of `rdma_user_ioctl_cmds.h` and `ib_user_verbs.h`.
 
+pub(crate) mod commands;
+pub(crate) mod methods;
+pub(crate) mod structures;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use pinfork_provider::{Errno, GuestMemory};
@@ -10,12 +14,6 @@ pub(crate) const VERBS_IOCTL: u32 = 0xc018_1b01;
 /// The unit in which pinned bytes are counted, and the most that an ioctl's attributes may take.
 pub(crate) const PAGE_SIZE: u64 = 4096;
 
-/// The object and the method that carry a command in an ioctl.
-pub(crate) const INVOKE_WRITE: (u16, u16) = (0, 0);
-/// The attributes of [`INVOKE_WRITE`].
-pub(crate) const CORE_IN: u16 = 0;
-pub(crate) const CORE_OUT: u16 = 1;
-pub(crate) const WRITE_CMD: u16 = 2;
 /// `UVERBS_ATTR_UHW_IN` and `UVERBS_ATTR_UHW_OUT`: the driver's private data.
 pub(crate) const DRIVER_IN: u16 = 0x1000;
 pub(crate) const DRIVER_OUT: u16 = 0x1001;
@@ -110,4 +108,19 @@ pub(crate) fn set<T: IntoBytes + Immutable>(
 ) -> Result<(), Errno> {
     let field = structure.get_mut(offset..).ok_or(Errno::ENOSPC)?;
     value.write_to_prefix(field).or(Err(Errno::ENOSPC))
+}
+
+/// The bytes that a field takes in its structure, as a range.
+macro_rules! span {
+    ($structure:ty, $field:ident) => {
+        const {
+            let start = ::std::mem::offset_of!($structure, $field);
+            start..start + $crate::abi::size_of_field(|whole: &$structure| &whole.$field)
+        }
+    };
+}
+pub(crate) use span;
+
+pub(crate) const fn size_of_field<S, F>(_: fn(&S) -> &F) -> usize {
+    size_of::<F>()
 }
