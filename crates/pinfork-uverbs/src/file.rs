@@ -13,12 +13,12 @@ use crate::abi::methods::invoke_write::CORE_OUT;
 use crate::abi::methods::{MethodId, alloc_async_event, get_context};
 use crate::abi::structures::GetContextResponse;
 use crate::abi::{Attribute, DRIVER_IN, DRIVER_OUT, VALID_OUTPUT, VERBS_IOCTL};
-use crate::call::Call;
 use crate::context::{Context, Made};
+use crate::guest_request::GuestRequest;
 use crate::mappings::Mapping;
 use crate::schema::Rule;
 use crate::translate::translate;
-use crate::{PinMemory, Process};
+use crate::{Caller, PinMemory};
 
 /// An open device, whose methods are the guest's system calls. A clone is a `dup`, or the copy
 /// that a forked child gets. Any thread may call it, and no call waits for an event.
@@ -44,30 +44,30 @@ impl DeviceFile {
     pub fn ioctl(
         &self,
         memory: &impl PinMemory,
-        process: &mut impl Process,
+        caller: &mut impl Caller,
         request: u32,
         argument: u64,
     ) -> Result<(), Errno> {
         if request != VERBS_IOCTL {
             return Err(Errno::ENOTTY);
         }
-        let call = Call::from_ioctl(self.context.driver, memory, argument)?;
-        self.serve(call, memory, process)
+        let asked = GuestRequest::from_ioctl(self.context.driver, memory, argument)?;
+        self.serve(asked, memory, caller)
     }
 
     /// The guest's `write` of one command, which returns `len`.
     pub fn write(
         &self,
         memory: &impl PinMemory,
-        process: &mut impl Process,
+        caller: &mut impl Caller,
         address: u64,
         len: u64,
     ) -> Result<u64, Errno> {
-        if process.id() != self.opener {
+        if caller.id() != self.opener {
             return Err(Errno::EACCES);
         }
-        let call = Call::from_write(self.context.driver, memory, address, len)?;
-        self.serve(call, memory, process).map(|()| len)
+        let asked = GuestRequest::from_write(self.context.driver, memory, address, len)?;
+        self.serve(asked, memory, caller).map(|()| len)
     }
 
     /// What the guest's `read` gets. Events come through an [`EventFile`](crate::EventFile).
@@ -99,39 +99,39 @@ impl DeviceFile {
 
     fn serve(
         &self,
-        call: Call,
+        asked: GuestRequest,
         memory: &impl PinMemory,
-        process: &mut impl Process,
+        caller: &mut impl Caller,
     ) -> Result<(), Errno> {
-        match call.rule {
+        match asked.rule {
             Rule::Command(command) if command.number == GET_CONTEXT => {
-                self.get_context_by_methods(call, memory, process)
+                self.get_context_by_methods(asked, memory, caller)
             }
-            _ => self.run(call, memory, process).map(drop),
+            _ => self.run(asked, memory, caller).map(drop),
         }
     }
 
     /// Returns the descriptor that it gave the guest, if any.
     fn run(
         &self,
-        call: Call,
+        asked: GuestRequest,
         memory: &impl PinMemory,
-        process: &mut impl Process,
+        caller: &mut impl Caller,
     ) -> Result<Option<i32>, Errno> {
         let context = &*self.context;
-        let mut request = translate(&call, context, memory, process)?;
+        let mut request = translate(&asked, context, memory, caller)?;
         // As on Linux, what a guest cannot be told of is undone.
         match context.run(&mut request)? {
-            Made::Nothing => request.deliver(call, memory)?,
-            Made::Object(object, handle) => request.deliver(call, memory).inspect_err(|_| {
+            Made::Nothing => request.deliver(asked, memory)?,
+            Made::Object(object, handle) => request.deliver(asked, memory).inspect_err(|_| {
                 // If this fails too, the object is still tracked, and goes with the file.
                 let _ = context.destroy(object, handle);
             })?,
             Made::EventFile(file) => {
-                let descriptor = process.install(file)?;
+                let descriptor = caller.install(file)?;
                 (request.set_descriptor(descriptor))
-                    .and_then(|()| request.deliver(call, memory))
-                    .inspect_err(|_| process.close(descriptor))?;
+                    .and_then(|()| request.deliver(asked, memory))
+                    .inspect_err(|_| caller.close(descriptor))?;
                 return Ok(Some(descriptor));
             }
         }
@@ -142,11 +142,11 @@ impl DeviceFile {
     /// takes the command's number for the method's FD_ARR, which has the same id.
     fn get_context_by_methods(
         &self,
-        mut call: Call,
+        mut asked: GuestRequest,
         memory: &impl PinMemory,
-        process: &mut impl Process,
+        caller: &mut impl Caller,
     ) -> Result<(), Errno> {
-        let response = call.attribute(CORE_OUT).ok_or(Errno::ENOSPC)?.data;
+        let response = asked.attribute(CORE_OUT).ok_or(Errno::ENOSPC)?.data;
         let field = |offset: usize| response.checked_add(offset as u64).ok_or(Errno::EFAULT);
         let vectors = field(offset_of!(GetContextResponse, num_comp_vectors))?;
         let async_fd = field(offset_of!(GetContextResponse, async_fd))?;
@@ -156,37 +156,37 @@ impl DeviceFile {
             4,
             vectors,
         )];
-        attributes.extend(call.attribute(DRIVER_IN));
-        attributes.extend(call.attribute(DRIVER_OUT));
+        attributes.extend(asked.attribute(DRIVER_IN));
+        attributes.extend(asked.attribute(DRIVER_OUT));
         match self.run(
             self.method(get_context::METHOD, attributes)?,
             memory,
-            process,
+            caller,
         ) {
             // Linux has these methods from 5.6.
-            Err(Errno::EPROTONOSUPPORT) => return self.run(call, memory, process).map(drop),
+            Err(Errno::EPROTONOSUPPORT) => return self.run(asked, memory, caller).map(drop),
             result => result?,
         };
 
         let attributes = vec![Attribute::mandatory(alloc_async_event::FD_HANDLE, 0, 0)];
         let events = self.method(alloc_async_event::METHOD, attributes)?;
-        let descriptor = self.run(events, memory, process)?.ok_or(Errno::EIO)?;
+        let descriptor = self.run(events, memory, caller)?.ok_or(Errno::EIO)?;
 
-        for attribute in &mut call.attributes {
+        for attribute in &mut asked.attributes {
             if matches!(attribute.id, CORE_OUT | DRIVER_OUT) {
                 attribute.flags |= VALID_OUTPUT;
             }
         }
         let mut told = memory.write(async_fd, descriptor.as_bytes());
-        if let (Ok(()), Some(address)) = (told, call.address) {
-            told = memory.write(address, call.attributes.as_bytes());
+        if let (Ok(()), Some(address)) = (told, asked.address) {
+            told = memory.write(address, asked.attributes.as_bytes());
         }
-        told.inspect_err(|_| process.close(descriptor))
+        told.inspect_err(|_| caller.close(descriptor))
     }
 
     /// A call that the proxy makes on the guest's behalf.
-    fn method(&self, id: MethodId, attributes: Vec<Attribute>) -> Result<Call, Errno> {
-        Ok(Call {
+    fn method(&self, id: MethodId, attributes: Vec<Attribute>) -> Result<GuestRequest, Errno> {
+        Ok(GuestRequest {
             rule: Rule::Method(self.context.driver.method(id)?),
             attributes,
             address: None,

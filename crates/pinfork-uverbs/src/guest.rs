@@ -22,7 +22,7 @@ pub trait PinMemory: GuestMemory {
 }
 
 /// The calling process's identity and descriptors.
-pub trait Process {
+pub trait Caller {
     /// A number that its threads share, and that differs after a fork or a change of credentials.
     /// Linux takes a `write` only from whoever opened the device.
     #[doc(alias = "ib_safe_file_access")]

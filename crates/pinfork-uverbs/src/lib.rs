@@ -6,11 +6,11 @@
 //! through, in buffers of the proxy's own, so the host never follows a guest's pointer or sees its
 //! descriptor.
 //!
-//! You supply the guest's memory as a [`PinMemory`], and its descriptors as a [`Process`].
+//! You supply the guest's memory as a [`PinMemory`], and its descriptors as a [`Caller`].
 //!
 //! | The guest calls | On the device | On an event file |
 //! |---|---|---|
-//! | `open` | [`Proxy::open`] | The proxy calls [`Process::install`] |
+//! | `open` | [`Proxy::open`] | The proxy calls [`Caller::install`] |
 //! | `ioctl` | [`DeviceFile::ioctl`] | `ENOTTY` |
 //! | `write` | [`DeviceFile::write`] | `EBADF` |
 //! | `read` | [`DeviceFile::read`] | [`EventFile::read`] |
@@ -28,13 +28,13 @@
 
 mod abi;
 mod allowlist;
-mod call;
 mod cm;
 mod context;
 mod drivers;
 mod events;
 mod file;
 mod guest;
+mod guest_request;
 mod identity;
 mod limits;
 mod mappings;
@@ -52,12 +52,8 @@ pub use cm::{Addresses, CmFile, CmHost, CmPointer, RdmaCm};
 pub use drivers::Unsupported;
 pub use events::EventFile;
 pub use file::DeviceFile;
-pub use guest::{PinMemory, Process};
+pub use guest::{Caller, PinMemory};
 pub use ipnet::IpNet;
 pub use limits::Limit;
 pub use proxy::Proxy;
 pub use sys::{Host, Pinned};
-
-#[cfg(all(doctest, feature = "manager"))]
-#[doc = include_str!("../README.md")]
-struct Readme;

@@ -8,7 +8,7 @@ use crate::identity;
 use crate::limits::Budget;
 use crate::privilege::Privileges;
 use crate::sys::Node;
-use crate::{DeviceFile, Host, Limit, Process, Unsupported};
+use crate::{Caller, DeviceFile, Host, Limit, Unsupported};
 
 /// Opens devices for one guest, and holds all of its files to one set of [limits](Limit).
 ///
@@ -56,12 +56,12 @@ impl Proxy {
     /// It opens the host's file of that name in `/dev/infiniband`, and then asks the host over
     /// netlink whether the node still belongs to the device with that index. If not, it gives
     /// `ENODEV`: a node passes to the next device that is added, which may be a hidden one.
-    pub fn open(&self, device: &Device, process: &impl Process) -> Result<DeviceFile, Errno> {
+    pub fn open(&self, device: &Device, caller: &impl Caller) -> Result<DeviceFile, Errno> {
         let node = device.uverbs().ok_or(Errno::ENOENT)?;
         self.driver(node)?;
         let host = Node::open(node)?;
         identity::confirm(device.index(), node)?;
-        self.open_on(host, node, process)
+        self.open_on(host, node, caller)
     }
 
     /// As [`open`](Self::open), on a file of `node`'s driver that you have just opened. You answer
@@ -70,11 +70,11 @@ impl Proxy {
         &self,
         host: impl Host,
         node: &CharDevice,
-        process: &impl Process,
+        caller: &impl Caller,
     ) -> Result<DeviceFile, Errno> {
         let driver = self.driver(node)?;
         let context = Context::new(Box::new(host), driver, &self.budget, self.privileges)?;
-        Ok(DeviceFile::new(context, process.id()))
+        Ok(DeviceFile::new(context, caller.id()))
     }
 
     pub(crate) fn budget(&self) -> &Budget {

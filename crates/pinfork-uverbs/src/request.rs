@@ -8,8 +8,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::abi::methods::invoke_write::{self, CORE_IN, CORE_OUT, WRITE_CMD};
 use crate::abi::structures::Membership;
 use crate::abi::{self, Attribute, Header, INLINE, VALID_OUTPUT};
-use crate::call::Call;
 use crate::drivers::Driver;
+use crate::guest_request::GuestRequest;
 use crate::pin::Backing;
 use crate::schema::{Command, Field, Object, Rule, Verb};
 
@@ -62,7 +62,7 @@ pub(crate) enum Change {
     Detach(Membership),
 }
 
-/// An ioctl for the host, built anew from a [`Call`], and all that it points at.
+/// An ioctl for the host, built anew from a [`GuestRequest`], and all that it points at.
 pub(crate) struct Request {
     driver_id: u32,
     pub(crate) rule: Rule,
@@ -256,10 +256,10 @@ impl Request {
         (self.attribute(id)).is_some_and(|attribute| attribute.flags & VALID_OUTPUT != 0)
     }
 
-    /// Copies the results of a request that succeeded to where `call` wants them.
+    /// Copies the results of a request that succeeded to where `asked` wants them.
     pub(crate) fn deliver(
         mut self,
-        mut call: Call,
+        mut asked: GuestRequest,
         memory: &impl GuestMemory,
     ) -> Result<(), Errno> {
         for mut output in std::mem::take(&mut self.outputs) {
@@ -273,12 +273,12 @@ impl Request {
             }
         }
 
-        let Some(address) = call.address else {
+        let Some(address) = asked.address else {
             return Ok(());
         };
         let new = [self.new_handle(), self.new_event_file];
         let mut changed = false;
-        for attribute in &mut call.attributes {
+        for attribute in &mut asked.attributes {
             let slot = Slot::Attribute(attribute.id);
             if new.contains(&Some(slot)) {
                 attribute.data = self.get(slot)?.into();
@@ -289,7 +289,7 @@ impl Request {
             }
         }
         if changed {
-            memory.write(address, call.attributes.as_bytes())?;
+            memory.write(address, asked.attributes.as_bytes())?;
         }
         Ok(())
     }

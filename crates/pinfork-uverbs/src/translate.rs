@@ -12,37 +12,37 @@ use zerocopy::IntoBytes;
 
 use crate::abi::structures::Membership;
 use crate::abi::{self, Attribute, DRIVER_IN, DRIVER_OUT, INLINE, MANDATORY};
-use crate::call::Call;
 use crate::context::Context;
+use crate::guest_request::GuestRequest;
 use crate::queue::Queue;
 use crate::registration::{register, reregister};
 use crate::request::{Change, Output, Request, Slot};
 use crate::schema::{Field, Kind, Layout, Object, Rule, Verb, up_to};
-use crate::{Limit, PinMemory, Process};
+use crate::{Caller, Limit, PinMemory};
 
 /// What the driver gets for a descriptor that the guest does not have.
 const CLOSED: i32 = -1;
 
 pub(crate) fn translate(
-    call: &Call,
+    asked: &GuestRequest,
     context: &Context,
     memory: &impl PinMemory,
-    process: &impl Process,
+    caller: &impl Caller,
 ) -> Result<Request, Errno> {
-    let size = call.attributes.iter().map(|given| u64::from(given.len));
+    let size = asked.attributes.iter().map(|given| u64::from(given.len));
     context.budget.allow(Limit::RequestBytes, size.sum())?;
 
     let mut translator = Translator {
-        request: Request::new(context.driver, call.rule),
+        request: Request::new(context.driver, asked.rule),
         structure: Input::default(),
         private: Input::default(),
         address: None,
         context,
         memory,
-        process,
+        caller,
     };
-    for given in &call.attributes {
-        match context.driver.attribute(call.rule, given.id) {
+    for given in &asked.attributes {
+        match context.driver.attribute(asked.rule, given.id) {
             Some(kind) => translator.attribute(given, kind)?,
             None if given.flags & MANDATORY != 0 => return Err(Errno::EPROTONOSUPPORT),
             None => {}
@@ -70,10 +70,10 @@ struct Translator<'a, M, P> {
     address: Option<u64>,
     context: &'a Context,
     memory: &'a M,
-    process: &'a P,
+    caller: &'a P,
 }
 
-impl<M: PinMemory, P: Process> Translator<'_, M, P> {
+impl<M: PinMemory, P: Caller> Translator<'_, M, P> {
     /// With the checks of Linux's `uverbs_process_attr`.
     fn attribute(&mut self, given: &Attribute, kind: Kind) -> Result<(), Errno> {
         let lengths = match kind {
@@ -139,13 +139,13 @@ impl<M: PinMemory, P: Process> Translator<'_, M, P> {
 
     /// This process's descriptor for one of the guest's. Linux checks its kind and its device.
     fn event_file(&mut self, descriptor: i32) -> Result<i32, Errno> {
-        let file = self.process.event_file(descriptor).ok_or(Errno::EBADF)?;
+        let file = self.caller.event_file(descriptor).ok_or(Errno::EBADF)?;
         Ok(self.request.add_file(file))
     }
 
     /// The driver judges even a closed descriptor, since its errno says whether it takes dma-bufs.
     fn dma_buf(&mut self, descriptor: i32) -> i32 {
-        let file = self.process.dma_buf(descriptor);
+        let file = self.caller.dma_buf(descriptor);
         file.map_or(CLOSED, |file| self.request.add_file(file))
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use pinfork_provider::syscall::{Call, Name};
 use pinfork_provider::{CharDevice, Errno, GuestMemory};
-use pinfork_uverbs::{CmFile, DeviceFile, EventFile, Process};
+use pinfork_uverbs::{Caller, CmFile, DeviceFile, EventFile};
 
 use super::readiness::Readiness;
 use super::{Kind, Progress};
@@ -64,7 +64,7 @@ impl ProxiedFile {
         let mut devices = inventory.devices().iter();
         let listed = devices.find(|device| device.uverbs() == Some(&node));
         let device = Target::Device {
-            file: proxy.open(listed.ok_or(Errno::ENOENT)?, &Caller::new(guest, task))?,
+            file: proxy.open(listed.ok_or(Errno::ENOENT)?, &Calling::new(guest, task))?,
             node,
             always_ready: OnceLock::new(),
         };
@@ -121,7 +121,7 @@ impl ProxiedFile {
         task: &mut impl Task,
     ) -> Progress {
         let [_, second, third, ..] = call.arguments();
-        let caller = &mut Caller::new(guest, task);
+        let caller = &mut Calling::new(guest, task);
         let result = match call.name() {
             Name::Read => self.read(guest, second, third),
             Name::Write => self.write(guest, caller, second, third),
@@ -155,7 +155,7 @@ impl ProxiedFile {
     fn write<K: Kernel>(
         &self,
         guest: &Guest<K>,
-        caller: &mut Caller<impl Task>,
+        caller: &mut Calling<impl Task>,
         address: u64,
         len: u64,
     ) -> Result<u64, Errno> {
@@ -173,7 +173,7 @@ impl ProxiedFile {
     fn ioctl<K: Kernel>(
         &self,
         guest: &Guest<K>,
-        caller: &mut impl Process,
+        caller: &mut impl Caller,
         request: u32,
         argument: u64,
     ) -> Result<u64, Errno> {
@@ -240,19 +240,19 @@ fn low_half(register: u64) -> u32 {
 }
 
 /// A task, as the proxy sees it.
-struct Caller<'a, T> {
+struct Calling<'a, T> {
     credentials: u64,
     task: &'a mut T,
 }
 
-impl<'a, T: Task> Caller<'a, T> {
+impl<'a, T: Task> Calling<'a, T> {
     fn new<K: Kernel>(guest: &Guest<K>, task: &'a mut T) -> Self {
         let credentials = guest.credentials(task);
         Self { credentials, task }
     }
 }
 
-impl<T: Task> Process for Caller<'_, T> {
+impl<T: Task> Caller for Calling<'_, T> {
     fn id(&self) -> u64 {
         self.credentials
     }

@@ -6,8 +6,6 @@
 //! A real driver goes on to pin the memory at its host address. Where the manager had to map frames
 //! side by side, that first pin also fills page tables. So the baseline is a second one.
 
-#[path = "../../tests/mock/mod.rs"]
-mod mock;
 mod sys;
 
 use std::error::Error;
@@ -16,6 +14,7 @@ use std::time::{Duration, Instant};
 use pinfork_mm::Access;
 use pinfork_mm::manager::{Manager, Mapping, Options, Placement, Protection};
 use pinfork_provider::Errno;
+use pinfork_testkit_uverbs as mock;
 use pinfork_uverbs::{PinMemory, Proxy};
 use zerocopy::IntoBytes;
 

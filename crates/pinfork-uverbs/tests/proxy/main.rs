@@ -1,9 +1,6 @@
 //! The proxy on a mock driver, which panics if a guest's pointer or descriptor reaches it, or if
 //! a pin goes before its region or queue. The sentry's tests run it on Linux's drivers.
 
-#[path = "../mock/mod.rs"]
-mod mock;
-
 mod allowlist;
 mod dma_buf;
 mod drivers;
@@ -16,6 +13,7 @@ mod privileges;
 mod random;
 mod sys;
 
+use pinfork_testkit_uverbs as mock;
 use pinfork_uverbs::{Limit, Proxy};
 
 use mock::RXE;

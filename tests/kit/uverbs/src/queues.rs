@@ -6,27 +6,27 @@ use pinfork_provider::Errno;
 use pinfork_uverbs::PinMemory;
 use zerocopy::IntoBytes;
 
-use super::client::{Client, Command, attribute, command, handle, number};
-use super::names::*;
-use super::structures::*;
+use crate::client::{Client, Command, attribute, command, handle, number};
+use crate::names::*;
+use crate::structures::*;
 
 /// Linux has three ways to create each kind of queue.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Way {
+pub enum Way {
     Method,
     Command,
     /// An extended command, or CREATE_XSRQ.
     NewerCommand,
 }
 
-pub(crate) const WAYS: [Way; 3] = [Way::Method, Way::Command, Way::NewerCommand];
+pub const WAYS: [Way; 3] = [Way::Method, Way::Command, Way::NewerCommand];
 
 /// More than any driver has to say of a queue.
 const PRIVATE_OUTPUT: usize = 64;
-pub(crate) const NO_CHANNEL: i32 = -1;
+pub const NO_CHANNEL: i32 = -1;
 
 impl<M: PinMemory> Client<'_, M> {
-    pub(crate) fn create_cq(&mut self, way: Way, cqe: u32, private: &[u8]) -> Result<u32, Errno> {
+    pub fn create_cq(&mut self, way: Way, cqe: u32, private: &[u8]) -> Result<u32, Errno> {
         let channel = NO_CHANNEL;
         match way {
             Way::Method => {
@@ -52,12 +52,7 @@ impl<M: PinMemory> Client<'_, M> {
         }
     }
 
-    pub(crate) fn create_qp(
-        &mut self,
-        way: Way,
-        qp: ExCreateQp,
-        private: &[u8],
-    ) -> Result<u32, Errno> {
+    pub fn create_qp(&mut self, way: Way, qp: ExCreateQp, private: &[u8]) -> Result<u32, Errno> {
         match way {
             Way::Method => {
                 let mut attributes = vec![
@@ -81,7 +76,7 @@ impl<M: PinMemory> Client<'_, M> {
         }
     }
 
-    pub(crate) fn create_srq(
+    pub fn create_srq(
         &mut self,
         way: Way,
         max_wr: u32,
@@ -117,21 +112,21 @@ impl<M: PinMemory> Client<'_, M> {
         }
     }
 
-    pub(crate) fn resize_cq(&mut self, cq: u32, cqe: u32, private: &[u8]) -> Result<(), Errno> {
+    pub fn resize_cq(&mut self, cq: u32, cqe: u32, private: &[u8]) -> Result<(), Errno> {
         let resize = ResizeCq { cq, cqe, ..zeros() };
         self.queue_by_command(cmd::RESIZE_CQ, resize.as_bytes(), private)
             .map(drop)
     }
 
     /// With one of the commands that destroy a queue.
-    pub(crate) fn destroy_queue(&mut self, number: u32, queue: u32) -> Result<(), Errno> {
+    pub fn destroy_queue(&mut self, number: u32, queue: u32) -> Result<(), Errno> {
         let response_and_handle = [0, 0, queue, 0];
         self.command(&command(number, response_and_handle.as_bytes()))
             .map(drop)
     }
 
     /// ATTACH_MCAST or DETACH_MCAST.
-    pub(crate) fn multicast(&mut self, number: u32, qp: u32, mlid: u16) -> Result<(), Errno> {
+    pub fn multicast(&mut self, number: u32, qp: u32, mlid: u16) -> Result<(), Errno> {
         let group = Membership {
             qp,
             mlid,
@@ -141,7 +136,7 @@ impl<M: PinMemory> Client<'_, M> {
     }
 
     /// The first attribute is the new handle.
-    pub(crate) fn queue_by_method(
+    pub fn queue_by_method(
         &mut self,
         method: MethodId,
         mut attributes: Vec<Attribute>,
@@ -152,7 +147,7 @@ impl<M: PinMemory> Client<'_, M> {
         Ok(parse(self.method(method, &attributes)?[0].data.as_bytes()))
     }
 
-    pub(crate) fn queue_by_command(
+    pub fn queue_by_command(
         &mut self,
         number: u32,
         input: &[u8],
@@ -168,7 +163,7 @@ impl<M: PinMemory> Client<'_, M> {
 }
 
 /// A reliable connection with the smallest queues.
-pub(crate) fn rc_pair() -> ExCreateQp {
+pub fn rc_pair() -> ExCreateQp {
     ExCreateQp {
         kind: qp_type::RC,
         ..zeros()

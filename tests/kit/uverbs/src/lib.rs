@@ -3,20 +3,24 @@
 //! The driver is written from Linux's handlers, and knows nothing of the proxy's tables. It panics
 //! on whatever would let a guest harm the host, so each use of it checks the proxy.
 
-#![allow(dead_code, reason = "each user takes a part")]
+#![allow(
+    missing_docs,
+    missing_debug_implementations,
+    reason = "most items are Linux's names"
+)]
 
-pub(crate) mod card;
-pub(crate) mod client;
+pub mod card;
+pub mod client;
 mod drivers;
-pub(crate) mod guest;
-pub(crate) mod linux;
-pub(crate) mod names;
-pub(crate) mod queues;
-pub(crate) mod script;
-pub(crate) mod structures;
+pub mod guest;
+pub mod linux;
+pub mod names;
+pub mod queues;
+pub mod script;
+pub mod structures;
 mod sys;
 
 /// Of `enum rdma_driver_id`.
-pub(crate) const MLX5: u32 = 1;
-pub(crate) const RXE: u32 = 14;
-pub(crate) const EFA: u32 = 17;
+pub const MLX5: u32 = 1;
+pub const RXE: u32 = 14;
+pub const EFA: u32 = 17;

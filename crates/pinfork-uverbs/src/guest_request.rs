@@ -13,14 +13,14 @@ use crate::drivers::Driver;
 use crate::schema::{Command, Rule};
 
 /// What a guest asks. The attributes still have its pointers and descriptors.
-pub(crate) struct Call {
+pub(crate) struct GuestRequest {
     pub(crate) rule: Rule,
     pub(crate) attributes: Vec<Attribute>,
     /// Where the guest has the attributes, if the call is an ioctl.
     pub(crate) address: Option<u64>,
 }
 
-impl Call {
+impl GuestRequest {
     /// With the checks of Linux's `ib_uverbs_ioctl`.
     pub(crate) fn from_ioctl(
         driver: &Driver,

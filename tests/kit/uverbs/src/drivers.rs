@@ -3,27 +3,27 @@
 use pinfork_provider::Errno;
 use zerocopy::IntoBytes;
 
-use super::card::{CardFile, Extent, Object, State};
-use super::guest::DMA_BUF;
-use super::linux::{Bundle, FILLING};
-use super::names::*;
-use super::structures::*;
-use super::sys::{self, copy_to_user};
-use super::{EFA, MLX5, RXE};
+use crate::card::{CardFile, Extent, Object, State};
+use crate::guest::DMA_BUF;
+use crate::linux::{Bundle, FILLING};
+use crate::names::*;
+use crate::structures::*;
+use crate::sys::{self, copy_to_user};
+use crate::{EFA, MLX5, RXE};
 
 /// One more than `RXE_MAX_SRQ_SGE`.
 const RXE_TOO_MANY_SEGMENTS: u32 = 28;
 
 /// A new queue: a CQ's entries, a queue pair, or an SRQ's entries and their segments.
 #[derive(Clone, Copy)]
-pub(super) enum Asked {
+pub(crate) enum Asked {
     Cq(u32),
     Qp(ExCreateQp),
     Srq(u32, u32),
 }
 
 /// A newer kernel could take any byte that this one reserves for a pointer or a descriptor.
-pub(super) fn check_private_data(driver: u32, command: u32, data: &[u8]) {
+pub(crate) fn check_private_data(driver: u32, command: u32, data: &[u8]) {
     // The most bytes, and the ranges of those that must be zero.
     let (size, reserved): (usize, &[(usize, usize)]) = match (driver, command & !cmd::EXTENDED) {
         (RXE, cmd::MODIFY_SRQ) => (8, &[]),
@@ -48,13 +48,13 @@ pub(super) fn check_private_data(driver: u32, command: u32, data: &[u8]) {
 }
 
 /// Sets each bit of the private answer to QUERY_DEVICE.
-pub(super) fn offer_everything(bundle: &Bundle) {
+pub(crate) fn offer_everything(bundle: &Bundle) {
     if let Some(&(address, room)) = bundle.outputs.get(&UHW_OUT) {
         copy_to_user(address, &vec![u8::MAX; room]);
     }
 }
 
-pub(super) fn dma_buf_region(driver: u32, descriptor: i32) -> Result<Object, Errno> {
+pub(crate) fn dma_buf_region(driver: u32, descriptor: i32) -> Result<Object, Errno> {
     assert!(
         descriptor == -1 || sys::inode(descriptor) == Some(DMA_BUF.1),
         "the driver got the descriptor {descriptor}"
@@ -66,7 +66,7 @@ pub(super) fn dma_buf_region(driver: u32, descriptor: i32) -> Result<Object, Err
     }
 }
 
-pub(super) fn queue(
+pub(crate) fn queue(
     state: &mut State,
     driver: u32,
     asked: Asked,
@@ -204,7 +204,7 @@ fn pin_for_mlx5(asked: Asked, private: &[u8], mut queue: Object) -> Result<Objec
     Ok(queue)
 }
 
-pub(super) fn resize_cq(
+pub(crate) fn resize_cq(
     state: &mut State,
     file: &CardFile,
     asked: ResizeCq,
@@ -225,7 +225,7 @@ pub(super) fn resize_cq(
     Ok(())
 }
 
-pub(super) fn modify_srq(
+pub(crate) fn modify_srq(
     state: &mut State,
     file: &CardFile,
     asked: ModifySrq,

@@ -9,7 +9,7 @@ use pinfork_mm::Access;
 use pinfork_provider::Errno;
 use pinfork_uverbs::{Host, Pinned};
 
-use super::card::CardFile;
+use crate::card::CardFile;
 
 // SAFETY: it follows only the pointers that Linux would, makes each descriptor anew, and touches
 // registered memory only while the region is in its table.
@@ -28,12 +28,12 @@ fn host_pointer(address: u64) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address.try_into().unwrap())
 }
 
-pub(super) fn copy_from_user(address: u64, len: usize) -> Vec<u8> {
+pub(crate) fn copy_from_user(address: u64, len: usize) -> Vec<u8> {
     // SAFETY: the caller of `Host::ioctl` vouches for it, which is what is being tested.
     unsafe { std::slice::from_raw_parts(host_pointer(address), len) }.to_vec()
 }
 
-pub(super) fn copy_to_user(address: u64, bytes: &[u8]) {
+pub(crate) fn copy_to_user(address: u64, bytes: &[u8]) {
     if !bytes.is_empty() {
         // SAFETY: as above.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), host_pointer(address), bytes.len()) }
@@ -41,7 +41,7 @@ pub(super) fn copy_to_user(address: u64, bytes: &[u8]) {
 }
 
 /// What tells one open socket from another, or `None` if the descriptor is closed.
-pub(super) fn inode(descriptor: i32) -> Option<u64> {
+pub(crate) fn inode(descriptor: i32) -> Option<u64> {
     let mut found = MaybeUninit::uninit();
     // SAFETY: `found` has room for the answer.
     let open = unsafe { libc::fstat(descriptor, found.as_mut_ptr()) } == 0;
@@ -50,7 +50,7 @@ pub(super) fn inode(descriptor: i32) -> Option<u64> {
 }
 
 /// A pin at a made-up host address.
-pub(super) fn pinned(address: u64, len: u64, access: Access, guard: impl Send + 'static) -> Pinned {
+pub(crate) fn pinned(address: u64, len: u64, access: Access, guard: impl Send + 'static) -> Pinned {
     let first = NonNull::new(host_pointer(address)).unwrap();
     let bytes = NonNull::slice_from_raw_parts(first, len.try_into().unwrap());
     // SAFETY: these only go to the mock driver, which nobody has do DMA into them.

@@ -6,13 +6,13 @@ use pinfork_provider::{Errno, GuestMemory};
 use pinfork_uverbs::{Limit, Proxy};
 use zerocopy::IntoBytes;
 
-use super::card::{Card, Mood};
-use super::client::{By, Client, Command, attribute, command, handle, region};
-use super::guest::{BASE, DMA_BUF_DESCRIPTOR, FIRST_DESCRIPTOR, Memory, READ_ONLY};
-use super::names::*;
-use super::queues::WAYS;
-use super::structures::*;
-use super::{EFA, MLX5, RXE};
+use crate::card::{Card, Mood};
+use crate::client::{By, Client, Command, attribute, command, handle, region};
+use crate::guest::{BASE, DMA_BUF_DESCRIPTOR, FIRST_DESCRIPTOR, Memory, READ_ONLY};
+use crate::names::*;
+use crate::queues::WAYS;
+use crate::structures::*;
+use crate::{EFA, MLX5, RXE};
 
 const DRIVERS: [u32; 3] = [RXE, EFA, MLX5];
 
@@ -325,7 +325,7 @@ impl Script<'_> {
 /// Panics if the mock driver gets a guest's pointer or descriptor, if a pin goes before its
 /// region or queue, if a privilege or a limit is passed, or if anything is left at the end. Returns how many
 /// requests reached the driver.
-pub(crate) fn play(bytes: &[u8]) -> usize {
+pub fn play(bytes: &[u8]) -> usize {
     let limited = |proxy: Proxy, (limit, value)| proxy.with_limit(limit, value);
     let proxy = LIMITS.into_iter().fold(Proxy::new(), limited);
     let card = Card::default();

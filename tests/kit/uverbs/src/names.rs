@@ -5,7 +5,7 @@
 macro_rules! numbered {
     ($type:ty = $first:expr;) => {};
     ($type:ty = $first:expr; $name:ident $($rest:ident)*) => {
-        pub(crate) const $name: $type = $first;
+        pub const $name: $type = $first;
         numbered!($type = $name + 1; $($rest)*);
     };
 }
@@ -13,38 +13,38 @@ macro_rules! numbered {
 /// Makes a module with a method's id and its attributes, which are numbered from `$first` on.
 macro_rules! method {
     ($name:ident = ($object:ident, $method:ident) from $first:expr; $($attribute:ident)*) => {
-        pub(crate) mod $name {
+        pub mod $name {
             use super::*;
 
-            pub(crate) const METHOD: MethodId = (object::$object, method::$method);
+            pub const METHOD: MethodId = (object::$object, method::$method);
             numbered!(u16 = $first; $($attribute)*);
         }
     };
 }
 
 /// An object, and one of its methods.
-pub(crate) type MethodId = (u16, u16);
+pub type MethodId = (u16, u16);
 
-pub(crate) const VERBS_IOCTL: u32 = 0xc018_1b01;
+pub const VERBS_IOCTL: u32 = 0xc018_1b01;
 /// Where the ids that belong to a driver start.
-pub(crate) const DRIVER: u16 = 1 << 12;
+pub const DRIVER: u16 = 1 << 12;
 numbered!(u16 = DRIVER; UHW_IN UHW_OUT AFTER_UHW);
 
-pub(crate) const MANDATORY: u16 = 1 << 0;
-pub(crate) const VALID_OUTPUT: u16 = 1 << 1;
+pub const MANDATORY: u16 = 1 << 0;
+pub const VALID_OUTPUT: u16 = 1 << 1;
 
 /// The sizes of `ib_uverbs_ioctl_hdr` and `ib_uverbs_attr`.
-pub(crate) const HEADER: usize = 24;
-pub(crate) const ATTRIBUTE: usize = 16;
+pub const HEADER: usize = 24;
+pub const ATTRIBUTE: usize = 16;
 
-pub(crate) mod object {
+pub mod object {
     numbered!(u16 = 0; DEVICE PD COMP_CHANNEL CQ QP SRQ AH MR MW FLOW XRCD RWQ_IND_TBL WQ
         FLOW_ACTION DM COUNTERS ASYNC_EVENT);
     numbered!(u16 = super::DRIVER; DEVX DEVX_OBJ DEVX_UMEM FLOW_MATCHER DEVX_ASYNC_CMD_FD
         DEVX_ASYNC_EVENT_FD VAR PP UAR);
 }
 
-mod method {
+pub mod method {
     numbered!(u16 = 0; INVOKE_WRITE INFO_HANDLES QUERY_PORT GET_CONTEXT QUERY_CONTEXT
         QUERY_GID_TABLE QUERY_GID_ENTRY QUERY_PORT_SPEED);
     numbered!(u16 = 0; QUEUE_CREATE QUEUE_DESTROY);
@@ -85,24 +85,24 @@ method!(destroy_uar = (UAR, UAR_OBJ_DESTROY) from DRIVER; HANDLE);
 numbered!(u16 = AFTER_UHW; MLX5_CQ_UAR_INDEX MLX5_CQ_DBR_BUF_UMEM);
 
 /// The commands of `ib_user_verbs.h`.
-pub(crate) mod cmd {
+pub mod cmd {
     numbered!(u32 = 0; GET_CONTEXT QUERY_DEVICE QUERY_PORT ALLOC_PD DEALLOC_PD CREATE_AH MODIFY_AH
         QUERY_AH DESTROY_AH REG_MR REG_SMR REREG_MR QUERY_MR DEREG_MR ALLOC_MW BIND_MW DEALLOC_MW
         CREATE_COMP_CHANNEL CREATE_CQ RESIZE_CQ DESTROY_CQ POLL_CQ PEEK_CQ REQ_NOTIFY_CQ CREATE_QP
         QUERY_QP MODIFY_QP DESTROY_QP POST_SEND POST_RECV ATTACH_MCAST DETACH_MCAST CREATE_SRQ
         MODIFY_SRQ QUERY_SRQ DESTROY_SRQ POST_SRQ_RECV OPEN_XRCD CLOSE_XRCD CREATE_XSRQ OPEN_QP);
 
-    pub(crate) const EXTENDED: u32 = 1 << 31;
+    pub const EXTENDED: u32 = 1 << 31;
     const THRESHOLD: u32 = 50;
-    pub(crate) const EX_QUERY_DEVICE: u32 = EXTENDED | QUERY_DEVICE;
-    pub(crate) const EX_CREATE_CQ: u32 = EXTENDED | CREATE_CQ;
-    pub(crate) const EX_CREATE_QP: u32 = EXTENDED | CREATE_QP;
-    pub(crate) const EX_MODIFY_QP: u32 = EXTENDED | MODIFY_QP;
+    pub const EX_QUERY_DEVICE: u32 = EXTENDED | QUERY_DEVICE;
+    pub const EX_CREATE_CQ: u32 = EXTENDED | CREATE_CQ;
+    pub const EX_CREATE_QP: u32 = EXTENDED | CREATE_QP;
+    pub const EX_MODIFY_QP: u32 = EXTENDED | MODIFY_QP;
     numbered!(u32 = EXTENDED | THRESHOLD; EX_CREATE_FLOW EX_DESTROY_FLOW EX_CREATE_WQ EX_MODIFY_WQ
         EX_DESTROY_WQ EX_CREATE_RWQ_IND_TBL EX_DESTROY_RWQ_IND_TBL EX_MODIFY_CQ);
 
     /// The sizes of the request and of the response, of each command that is known to be safe.
-    pub(crate) fn sizes(command: u32) -> Option<(usize, usize)> {
+    pub fn sizes(command: u32) -> Option<(usize, usize)> {
         Some(match command {
             GET_CONTEXT => (8, 8),
             QUERY_DEVICE => (8, 176),
@@ -134,34 +134,34 @@ pub(crate) mod cmd {
     }
 }
 
-pub(crate) mod access {
-    pub(crate) const LOCAL_WRITE: u32 = 1 << 0;
-    pub(crate) const REMOTE_WRITE: u32 = 1 << 1;
-    pub(crate) const REMOTE_READ: u32 = 1 << 2;
-    pub(crate) const REMOTE_ATOMIC: u32 = 1 << 3;
-    pub(crate) const MW_BIND: u32 = 1 << 4;
-    pub(crate) const ON_DEMAND: u32 = 1 << 6;
-    pub(crate) const UNKNOWN: u32 = 1 << 15;
+pub mod access {
+    pub const LOCAL_WRITE: u32 = 1 << 0;
+    pub const REMOTE_WRITE: u32 = 1 << 1;
+    pub const REMOTE_READ: u32 = 1 << 2;
+    pub const REMOTE_ATOMIC: u32 = 1 << 3;
+    pub const MW_BIND: u32 = 1 << 4;
+    pub const ON_DEMAND: u32 = 1 << 6;
+    pub const UNKNOWN: u32 = 1 << 15;
 }
 
-pub(crate) mod rereg {
-    pub(crate) const TRANSLATION: u32 = 1 << 0;
-    pub(crate) const PD: u32 = 1 << 1;
-    pub(crate) const ACCESS: u32 = 1 << 2;
+pub mod rereg {
+    pub const TRANSLATION: u32 = 1 << 0;
+    pub const PD: u32 = 1 << 1;
+    pub const ACCESS: u32 = 1 << 2;
 }
 
-pub(crate) mod qp_type {
+pub mod qp_type {
     numbered!(u8 = 0; SMI GSI RC UC UD);
     numbered!(u8 = 8; RAW_PACKET XRC_INI XRC_TGT);
-    pub(crate) const DRIVER: u8 = 0xff;
+    pub const DRIVER: u8 = 0xff;
 }
 
 numbered!(u32 = 0; BASIC_SRQ XRC_SRQ TAG_MATCHING_SRQ);
-pub(crate) const SRQ_MAX_WR: u32 = 1 << 0;
-pub(crate) const SRQ_LIMIT: u32 = 1 << 1;
-pub(crate) const QP_QKEY: u32 = 1 << 6;
-pub(crate) const CONTROLLED_QKEY: u32 = 1 << 31;
-pub(crate) const CREATE_SOURCE_QPN: u32 = 1 << 10;
-pub(crate) const MLX5_DEVX: u32 = 1 << 0;
-pub(crate) const MLX5_DCT: u32 = 1 << 4;
-pub(crate) const MLX5_DCI: u32 = 1 << 5;
+pub const SRQ_MAX_WR: u32 = 1 << 0;
+pub const SRQ_LIMIT: u32 = 1 << 1;
+pub const QP_QKEY: u32 = 1 << 6;
+pub const CONTROLLED_QKEY: u32 = 1 << 31;
+pub const CREATE_SOURCE_QPN: u32 = 1 << 10;
+pub const MLX5_DEVX: u32 = 1 << 0;
+pub const MLX5_DCT: u32 = 1 << 4;
+pub const MLX5_DCI: u32 = 1 << 5;

@@ -9,37 +9,37 @@ use std::time::{Duration, Instant};
 
 use pinfork_provider::{CharDevice, Errno};
 
-use super::{RXE, linux, sys};
+use crate::{RXE, linux, sys};
 
 /// Memory of the host that is pinned or registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Extent {
-    pub(crate) address: u64,
-    pub(crate) len: u64,
-    pub(crate) writable: bool,
+pub struct Extent {
+    pub address: u64,
+    pub len: u64,
+    pub writable: bool,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Object {
+pub struct Object {
     /// From `enum uverbs_default_objects`.
-    pub(crate) kind: u16,
+    pub kind: u16,
     /// A region's memory, or the entries of one of mlx5's queues.
-    pub(crate) memory: Option<Extent>,
-    pub(crate) doorbell: Option<Extent>,
-    pub(crate) iova: u64,
+    pub memory: Option<Extent>,
+    pub doorbell: Option<Extent>,
+    pub iova: u64,
     /// The region that a window is bound to, which cannot be destroyed meanwhile.
-    pub(crate) bound_to: Option<u32>,
+    pub bound_to: Option<u32>,
     /// The multicast groups of a queue pair, which cannot be destroyed while it is in any.
-    pub(crate) groups: BTreeSet<([u8; 16], u16)>,
-    pub(crate) entries: u64,
-    pub(crate) segments: u32,
+    pub groups: BTreeSet<([u8; 16], u16)>,
+    pub entries: u64,
+    pub segments: u32,
     /// What the driver allocated for a queue, and the offset at which that is mapped.
-    pub(crate) kernel_bytes: u64,
-    pub(crate) key: u64,
+    pub kernel_bytes: u64,
+    pub key: u64,
 }
 
 impl Object {
-    pub(super) fn new(kind: u16) -> Self {
+    pub(crate) fn new(kind: u16) -> Self {
         Self {
             kind,
             ..Self::default()
@@ -49,7 +49,7 @@ impl Object {
 
 /// How the driver answers the next requests.
 #[derive(Clone, Copy, Default)]
-pub(crate) enum Mood {
+pub enum Mood {
     #[default]
     Well,
     /// It fails, and does nothing.
@@ -60,38 +60,38 @@ pub(crate) enum Mood {
 
 /// One request as the driver got it: a command's own input, and the driver's.
 #[derive(Clone, Default)]
-pub(crate) struct Seen {
-    pub(crate) ids: Vec<u16>,
-    pub(crate) core_in: Vec<u8>,
-    pub(crate) driver_in: Vec<u8>,
+pub struct Seen {
+    pub ids: Vec<u16>,
+    pub core_in: Vec<u8>,
+    pub driver_in: Vec<u8>,
     /// Indices into the card's event files.
-    pub(crate) event_files: Vec<usize>,
-    pub(crate) took: Duration,
+    pub event_files: Vec<usize>,
+    pub took: Duration,
 }
 
 #[derive(Default)]
-pub(crate) struct State {
+pub struct State {
     /// By file and handle. Closing a file destroys none, as when a copy of it is open elsewhere.
-    pub(crate) objects: BTreeMap<(u32, u32), Object>,
+    pub objects: BTreeMap<(u32, u32), Object>,
     /// The guest's pins, if it reports them.
-    pub(crate) pins: Option<Vec<Extent>>,
-    pub(crate) mood: Mood,
+    pub pins: Option<Vec<Extent>>,
+    pub mood: Mood,
     /// Whether its mood made a destroy fail, after which a pin may stay for ever.
-    pub(crate) failed_a_destroy: bool,
+    pub failed_a_destroy: bool,
     /// It then lacks the methods that open a context. Otherwise it is Linux 7.2.
-    pub(crate) is_linux_5_3: bool,
-    pub(crate) has_controlled_qkey: bool,
-    pub(crate) requests: usize,
-    pub(crate) last: Seen,
+    pub is_linux_5_3: bool,
+    pub has_controlled_qkey: bool,
+    pub requests: usize,
+    pub last: Seen,
     files: u32,
     keys: u64,
     /// The inode that the proxy got, and the driver's end.
-    pub(super) event_files: Vec<(u64, UnixStream)>,
+    pub(crate) event_files: Vec<(u64, UnixStream)>,
 }
 
 impl State {
     /// Panics unless each region, queue and doorbell has a pin of its own, with the access that it needs.
-    pub(super) fn check_pins(&self) {
+    pub(crate) fn check_pins(&self) {
         let Some(pins) = &self.pins else { return };
         let regions = || {
             self.objects
@@ -112,12 +112,12 @@ impl State {
     }
 
     /// An offset at which nothing has been mapped.
-    pub(super) fn next_key(&mut self) -> u64 {
+    pub(crate) fn next_key(&mut self) -> u64 {
         self.keys += 1;
         self.keys << 12
     }
 
-    pub(super) fn work(&self) -> Result<(), Errno> {
+    pub(crate) fn work(&self) -> Result<(), Errno> {
         match self.mood {
             Mood::Failing(errno) => Err(errno),
             _ => Ok(()),
@@ -125,20 +125,20 @@ impl State {
     }
 
     /// Like Linux, it gives the lowest free handle.
-    pub(super) fn create(&mut self, file: u32, object: Object) -> u32 {
+    pub(crate) fn create(&mut self, file: u32, object: Object) -> u32 {
         let handle = (0..).find(|&handle| !self.objects.contains_key(&(file, handle)));
         self.objects.insert((file, handle.unwrap()), object);
         self.check_pins();
         handle.unwrap()
     }
 
-    pub(super) fn find(&mut self, file: u32, kind: u16, handle: u64) -> Result<&mut Object, Errno> {
+    pub(crate) fn find(&mut self, file: u32, kind: u16, handle: u64) -> Result<&mut Object, Errno> {
         let key = (file, handle.try_into().or(Err(Errno::ENOENT))?);
         let object = self.objects.get_mut(&key).ok_or(Errno::ENOENT)?;
         (object.kind == kind).then_some(object).ok_or(Errno::EINVAL)
     }
 
-    pub(super) fn destroy(&mut self, file: u32, kind: u16, handle: u64) -> Result<(), Errno> {
+    pub(crate) fn destroy(&mut self, file: u32, kind: u16, handle: u64) -> Result<(), Errno> {
         self.failed_a_destroy |= !matches!(self.mood, Mood::Well);
         self.work()?;
         if !self.find(file, kind, handle)?.groups.is_empty() {
@@ -156,7 +156,7 @@ impl State {
         }
     }
 
-    pub(super) fn new_event_file(&mut self) -> i32 {
+    pub(crate) fn new_event_file(&mut self) -> i32 {
         let (theirs, ours) = UnixStream::pair().unwrap();
         let descriptor = theirs.into_raw_fd();
         let inode = sys::inode(descriptor).unwrap();
@@ -165,7 +165,7 @@ impl State {
     }
 
     /// Panics unless `descriptor` is an open event file of this card.
-    pub(super) fn use_event_file(&mut self, descriptor: i64) {
+    pub(crate) fn use_event_file(&mut self, descriptor: i64) {
         let inode = descriptor.try_into().ok().and_then(sys::inode);
         let index = (self.event_files.iter()).position(|(ours, _)| Some(*ours) == inode);
         let index = index.unwrap_or_else(|| panic!("the driver got the descriptor {descriptor}"));
@@ -175,14 +175,14 @@ impl State {
 
 /// A device, which outlives its files.
 #[derive(Clone, Default)]
-pub(crate) struct Card(Arc<Mutex<State>>);
+pub struct Card(Arc<Mutex<State>>);
 
 impl Card {
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+    pub fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn open(&self, driver: u32) -> (CardFile, CharDevice) {
+    pub fn open(&self, driver: u32) -> (CardFile, CharDevice) {
         let mut state = self.state();
         state.files += 1;
         let file = CardFile {
@@ -197,12 +197,12 @@ impl Card {
     }
 
     /// Queues an event on the `index`th event file that it made.
-    pub(crate) fn raise(&self, index: usize, event: &[u8]) {
+    pub fn raise(&self, index: usize, event: &[u8]) {
         self.state().event_files[index].1.write_all(event).unwrap();
     }
 
     /// Stores `bytes` at `iova` in a region of its first file, as a peer's write does.
-    pub(crate) fn dma(&self, handle: u32, iova: u64, bytes: &[u8]) {
+    pub fn dma(&self, handle: u32, iova: u64, bytes: &[u8]) {
         let state = self.state();
         let region = &state.objects[&(0, handle)];
         let (extent, first) = (region.memory.unwrap(), region.iova);
@@ -212,16 +212,16 @@ impl Card {
     }
 }
 
-pub(crate) struct CardFile {
+pub struct CardFile {
     card: Card,
-    pub(super) driver: u32,
-    pub(super) number: u32,
+    pub(crate) driver: u32,
+    pub(crate) number: u32,
     /// Nothing is mapped from it.
     stand_in: std::io::Stdin,
 }
 
 impl CardFile {
-    pub(super) fn serve(&self, request: &mut [u8]) -> Result<(), Errno> {
+    pub(crate) fn serve(&self, request: &mut [u8]) -> Result<(), Errno> {
         let started = Instant::now();
         let state = &mut *self.card.state();
         state.requests += 1;

@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// The structure at the start of `bytes`, whose missing end counts as zeros.
-pub(crate) fn parse<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
+pub fn parse<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
     let mut value = T::new_zeroed();
     let len = bytes.len().min(size_of::<T>());
     value.as_mut_bytes()[..len].copy_from_slice(&bytes[..len]);
@@ -11,7 +11,7 @@ pub(crate) fn parse<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
 }
 
 /// For the fields that a test does not care about.
-pub(crate) fn zeros<T: FromZeros>() -> T {
+pub fn zeros<T: FromZeros>() -> T {
     T::new_zeroed()
 }
 
@@ -20,8 +20,8 @@ macro_rules! structures {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, FromBytes, Immutable, IntoBytes)]
         #[repr(C)]
-        pub(crate) struct $name {
-            $(pub(crate) $field: $type),*
+        pub struct $name {
+            $(pub $field: $type),*
         }
     )*};
 }

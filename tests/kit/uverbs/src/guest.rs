@@ -8,39 +8,39 @@ use std::sync::{LazyLock, Mutex};
 
 use pinfork_mm::Access;
 use pinfork_provider::{Errno, GuestMemory};
-use pinfork_uverbs::{EventFile, PinMemory, Pinned, Process};
+use pinfork_uverbs::{Caller, EventFile, PinMemory, Pinned};
 
-use super::card::{Card, Extent};
-use super::sys;
+use crate::card::{Card, Extent};
+use crate::sys;
 
 /// The guest's first byte. No process has such an address.
-pub(crate) const BASE: u64 = 0x6e57_0000_0000_0000;
-pub(crate) const SIZE: u64 = 16 * 4096;
+pub const BASE: u64 = 0x6e57_0000_0000_0000;
+pub const SIZE: u64 = 16 * 4096;
 /// Its last page, which it can only read.
-pub(crate) const READ_ONLY: u64 = BASE + SIZE - 4096;
+pub const READ_ONLY: u64 = BASE + SIZE - 4096;
 /// Where [`BASE`] is said to be in this process.
-pub(crate) const HOST_BASE: u64 = 0x7000_0000;
+pub const HOST_BASE: u64 = 0x7000_0000;
 /// Its first free descriptor. No process has so many.
-pub(crate) const FIRST_DESCRIPTOR: i32 = 0x7000_0000;
+pub const FIRST_DESCRIPTOR: i32 = 0x7000_0000;
 
 /// The one descriptor behind which it has a dma-buf.
-pub(crate) const DMA_BUF_DESCRIPTOR: i32 = FIRST_DESCRIPTOR - 1;
+pub const DMA_BUF_DESCRIPTOR: i32 = FIRST_DESCRIPTOR - 1;
 
 /// What stands in for that dma-buf in this process, and its inode.
-pub(super) static DMA_BUF: LazyLock<(OwnedFd, u64)> = LazyLock::new(|| {
+pub(crate) static DMA_BUF: LazyLock<(OwnedFd, u64)> = LazyLock::new(|| {
     let file = OwnedFd::from(UnixDatagram::unbound().unwrap());
     let inode = sys::inode(file.as_raw_fd()).unwrap();
     (file, inode)
 });
 
-pub(crate) struct Memory {
+pub struct Memory {
     bytes: Mutex<Vec<u8>>,
     card: Option<Card>,
 }
 
 impl Memory {
     /// Memory that reports its pins to `card`.
-    pub(crate) fn new(card: &Card) -> Self {
+    pub fn new(card: &Card) -> Self {
         card.state().pins.get_or_insert_default();
         Self {
             card: Some(card.clone()),
@@ -49,7 +49,7 @@ impl Memory {
     }
 
     /// Memory whose pins cost nothing, and may go past its end.
-    pub(crate) fn unwatched() -> Self {
+    pub fn unwatched() -> Self {
         Self {
             bytes: Mutex::new(vec![0; SIZE.try_into().unwrap()]),
             card: None,
@@ -117,13 +117,13 @@ impl Drop for Pin {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Descriptors {
-    pub(crate) id: u64,
-    pub(crate) open: BTreeMap<i32, EventFile>,
-    pub(crate) full: bool,
+pub struct Descriptors {
+    pub id: u64,
+    pub open: BTreeMap<i32, EventFile>,
+    pub full: bool,
 }
 
-impl Process for Descriptors {
+impl Caller for Descriptors {
     fn id(&self) -> u64 {
         self.id
     }

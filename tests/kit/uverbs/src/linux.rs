@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use pinfork_provider::Errno;
 use zerocopy::IntoBytes;
 
-use super::card::{CardFile, Extent, Object, Seen, State};
-use super::drivers::{self, Asked};
-use super::names::*;
-use super::structures::*;
-use super::sys::{copy_from_user, copy_to_user};
-use super::{EFA, MLX5, RXE};
+use crate::card::{CardFile, Extent, Object, Seen, State};
+use crate::drivers::{self, Asked};
+use crate::names::*;
+use crate::structures::*;
+use crate::sys::{copy_from_user, copy_to_user};
+use crate::{EFA, MLX5, RXE};
 
 /// What the driver stores in each byte of an output that it has nothing else to say in.
-pub(crate) const FILLING: u8 = 0x5a;
+pub const FILLING: u8 = 0x5a;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -113,18 +113,18 @@ fn role(driver: u32, method: MethodId, id: u16) -> Role {
 
 /// A request's inputs, and the addresses of its outputs, by attribute.
 #[derive(Default)]
-pub(super) struct Bundle {
+pub(crate) struct Bundle {
     inputs: BTreeMap<u16, Vec<u8>>,
-    pub(super) outputs: BTreeMap<u16, (u64, usize)>,
+    pub(crate) outputs: BTreeMap<u16, (u64, usize)>,
 }
 
 impl Bundle {
-    pub(super) fn input(&self, id: u16) -> &[u8] {
+    pub(crate) fn input(&self, id: u16) -> &[u8] {
         self.inputs.get(&id).map_or(&[], Vec::as_slice)
     }
 }
 
-pub(super) fn ioctl(state: &mut State, file: &CardFile, request: &mut [u8]) -> Result<(), Errno> {
+pub(crate) fn ioctl(state: &mut State, file: &CardFile, request: &mut [u8]) -> Result<(), Errno> {
     let header: Header = parse(request);
     assert_eq!(usize::from(header.length), request.len());
     assert_eq!(

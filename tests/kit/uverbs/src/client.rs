@@ -4,14 +4,14 @@ use pinfork_provider::Errno;
 use pinfork_uverbs::{DeviceFile, PinMemory, Proxy};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::card::Card;
-use super::guest::Descriptors;
-use super::names::invoke_write::{CORE_IN, CORE_OUT, WRITE_CMD};
-use super::names::*;
-use super::structures::{Attribute, Header, RegMr, parse, zeros};
+use crate::card::Card;
+use crate::guest::Descriptors;
+use crate::names::invoke_write::{CORE_IN, CORE_OUT, WRITE_CMD};
+use crate::names::*;
+use crate::structures::{Attribute, Header, RegMr, parse, zeros};
 
 /// A mandatory attribute.
-pub(crate) fn attribute(id: u16, len: usize, data: u64) -> Attribute {
+pub fn attribute(id: u16, len: usize, data: u64) -> Attribute {
     Attribute {
         id,
         len: len.try_into().unwrap(),
@@ -22,34 +22,34 @@ pub(crate) fn attribute(id: u16, len: usize, data: u64) -> Attribute {
 }
 
 /// An attribute whose value lies in it.
-pub(crate) fn number(id: u16, value: impl IntoBytes + Immutable) -> Attribute {
+pub fn number(id: u16, value: impl IntoBytes + Immutable) -> Attribute {
     attribute(id, value.as_bytes().len(), parse(value.as_bytes()))
 }
 
 /// An attribute with an object's handle, or with a descriptor.
-pub(crate) fn handle(id: u16, value: impl Into<i64>) -> Attribute {
+pub fn handle(id: u16, value: impl Into<i64>) -> Attribute {
     attribute(id, 0, value.into().cast_unsigned())
 }
 
 /// How a command reaches the device.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum By {
+pub enum By {
     Ioctl,
     Write,
 }
 
 /// A command's number, its request and the driver's, and the room for both responses.
 #[derive(Default)]
-pub(crate) struct Command<'a> {
-    pub(crate) number: u32,
-    pub(crate) input: &'a [u8],
-    pub(crate) driver_input: &'a [u8],
-    pub(crate) output: usize,
-    pub(crate) driver_output: usize,
+pub struct Command<'a> {
+    pub number: u32,
+    pub input: &'a [u8],
+    pub driver_input: &'a [u8],
+    pub output: usize,
+    pub driver_output: usize,
 }
 
 /// With room for the whole response.
-pub(crate) fn command(number: u32, input: &[u8]) -> Command<'_> {
+pub fn command(number: u32, input: &[u8]) -> Command<'_> {
     Command {
         number,
         input,
@@ -59,19 +59,19 @@ pub(crate) fn command(number: u32, input: &[u8]) -> Command<'_> {
 }
 
 /// One thread of a guest. It uses three pages: for attributes, for inputs and for outputs.
-pub(crate) struct Client<'a, M> {
-    pub(crate) memory: &'a M,
-    pub(crate) process: Descriptors,
-    pub(crate) file: DeviceFile,
-    pub(crate) driver: u32,
-    pub(crate) by: By,
-    pub(crate) request: u64,
-    pub(crate) input: u64,
-    pub(crate) output: u64,
+pub struct Client<'a, M> {
+    pub memory: &'a M,
+    pub process: Descriptors,
+    pub file: DeviceFile,
+    pub driver: u32,
+    pub by: By,
+    pub request: u64,
+    pub input: u64,
+    pub output: u64,
 }
 
 impl<'a, M: PinMemory> Client<'a, M> {
-    pub(crate) fn open(proxy: &Proxy, card: &Card, driver: u32, memory: &'a M, pages: u64) -> Self {
+    pub fn open(proxy: &Proxy, card: &Card, driver: u32, memory: &'a M, pages: u64) -> Self {
         let (process, (host, node)) = (Descriptors::default(), card.open(driver));
         Self {
             memory,
@@ -86,7 +86,7 @@ impl<'a, M: PinMemory> Client<'a, M> {
     }
 
     /// Another thread, with pages of its own.
-    pub(crate) fn thread(&self, pages: u64) -> Self {
+    pub fn thread(&self, pages: u64) -> Self {
         Self {
             process: self.process.clone(),
             file: self.file.clone(),
@@ -97,13 +97,13 @@ impl<'a, M: PinMemory> Client<'a, M> {
         }
     }
 
-    pub(crate) fn load(&self, address: u64, len: usize) -> Result<Vec<u8>, Errno> {
+    pub fn load(&self, address: u64, len: usize) -> Result<Vec<u8>, Errno> {
         let mut bytes = vec![0; len];
         self.memory.read(address, &mut bytes).map(|()| bytes)
     }
 
     /// An input attribute, inline or at `offset` in the page of inputs.
-    pub(crate) fn input(&self, id: u16, offset: u64, bytes: &[u8]) -> Attribute {
+    pub fn input(&self, id: u16, offset: u64, bytes: &[u8]) -> Attribute {
         if bytes.len() <= 8 {
             return attribute(id, bytes.len(), parse(bytes));
         }
@@ -112,7 +112,7 @@ impl<'a, M: PinMemory> Client<'a, M> {
     }
 
     /// Stores an ioctl's argument at [`request`](Self::request).
-    pub(crate) fn lay_out(&self, (object, method): MethodId, attributes: &[Attribute]) {
+    pub fn lay_out(&self, (object, method): MethodId, attributes: &[Attribute]) {
         let header = Header {
             length: (HEADER + size_of_val(attributes)).try_into().unwrap(),
             object,
@@ -125,12 +125,12 @@ impl<'a, M: PinMemory> Client<'a, M> {
         self.memory.write(self.request, &bytes).unwrap();
     }
 
-    pub(crate) fn ioctl(&mut self) -> Result<(), Errno> {
+    pub fn ioctl(&mut self) -> Result<(), Errno> {
         (self.file).ioctl(self.memory, &mut self.process, VERBS_IOCTL, self.request)
     }
 
     /// Returns the attributes as the call left them.
-    pub(crate) fn method(
+    pub fn method(
         &mut self,
         id: MethodId,
         attributes: &[Attribute],
@@ -142,7 +142,7 @@ impl<'a, M: PinMemory> Client<'a, M> {
     }
 
     /// The attributes of the INVOKE_WRITE that carries `command`.
-    pub(crate) fn invocation(&self, command: &Command<'_>) -> Vec<Attribute> {
+    pub fn invocation(&self, command: &Command<'_>) -> Vec<Attribute> {
         let driver_output = self.output.wrapping_add(command.output as u64);
         let mut attributes = vec![
             number(WRITE_CMD, u64::from(command.number)),
@@ -156,7 +156,7 @@ impl<'a, M: PinMemory> Client<'a, M> {
     }
 
     /// Returns the response, with the driver's after it.
-    pub(crate) fn command(&mut self, command: &Command<'_>) -> Result<Vec<u8>, Errno> {
+    pub fn command(&mut self, command: &Command<'_>) -> Result<Vec<u8>, Errno> {
         match self.by {
             By::Ioctl => drop(self.method(invoke_write::METHOD, &self.invocation(command))?),
             By::Write => self.write(command)?,
@@ -192,21 +192,21 @@ impl<'a, M: PinMemory> Client<'a, M> {
     }
 
     /// Runs a command whose response starts with a handle or a descriptor, and returns that.
-    pub(crate) fn create(&mut self, number: u32, input: &[u8]) -> Result<u32, Errno> {
+    pub fn create(&mut self, number: u32, input: &[u8]) -> Result<u32, Errno> {
         Ok(parse(&self.command(&command(number, input))?))
     }
 
     /// The same, with a request of zeros.
-    pub(crate) fn create_plain(&mut self, number: u32) -> Result<u32, Errno> {
+    pub fn create_plain(&mut self, number: u32) -> Result<u32, Errno> {
         let (size, _) = cmd::sizes(number).unwrap();
         self.create(number, &vec![0; size])
     }
 
-    pub(crate) fn register(&mut self, start: u64, len: u64, access: u32) -> Result<u32, Errno> {
+    pub fn register(&mut self, start: u64, len: u64, access: u32) -> Result<u32, Errno> {
         self.create(cmd::REG_MR, region(start, len, access).as_bytes())
     }
 
-    pub(crate) fn register_by_method(&mut self, region: RegMr) -> Result<u32, Errno> {
+    pub fn register_by_method(&mut self, region: RegMr) -> Result<u32, Errno> {
         let attributes = [
             handle(reg_mr::HANDLE, 0),
             number(reg_mr::ADDR, region.start),
@@ -220,7 +220,7 @@ impl<'a, M: PinMemory> Client<'a, M> {
     }
 
     /// `method` is REG_DMABUF_MR or REG_MR.
-    pub(crate) fn register_dma_buf(
+    pub fn register_dma_buf(
         &mut self,
         method: MethodId,
         descriptor: i32,
@@ -244,7 +244,7 @@ impl<'a, M: PinMemory> Client<'a, M> {
     }
 
     /// With the method, or with the command if it goes by `write`.
-    pub(crate) fn deregister(&mut self, mr: u32) -> Result<(), Errno> {
+    pub fn deregister(&mut self, mr: u32) -> Result<(), Errno> {
         match self.by {
             By::Ioctl => drop(self.method(destroy_mr::METHOD, &[handle(destroy_mr::HANDLE, mr)])?),
             By::Write => drop(self.command(&command(cmd::DEREG_MR, mr.as_bytes()))?),
@@ -254,7 +254,7 @@ impl<'a, M: PinMemory> Client<'a, M> {
 }
 
 /// A region whose iova is its start.
-pub(crate) fn region(start: u64, length: u64, access: u32) -> RegMr {
+pub fn region(start: u64, length: u64, access: u32) -> RegMr {
     RegMr {
         start,
         length,
