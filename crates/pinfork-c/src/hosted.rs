@@ -99,8 +99,8 @@ pub(crate) fn readiness(file: &File) -> Result<i32> {
     Ok(file.readiness().map_err(Errno::from)?.as_raw_fd())
 }
 
-pub(crate) fn mmap(file: &File, flags: i32, _offset: u64) -> Result<(i32, Mapping)> {
-    let host_file = file.mmap(flags)?;
+pub(crate) fn mmap(file: &File, flags: i32, offset: u64) -> Result<(i32, Mapping)> {
+    let host_file = file.mmap(flags, offset)?;
     let descriptor = host_file.as_fd().as_raw_fd();
     Ok((descriptor, Mapping { _file: host_file }))
 }
