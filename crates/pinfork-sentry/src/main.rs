@@ -1,51 +1,36 @@
 //! A reference sandbox kernel: the worked example of embedding pinfork.
 //!
-//! It runs an x86-64 Linux program, whose memory and fork are the manager's, whose `NETLINK_RDMA`
-//! sockets are the provider's, and whose RDMA devices are the proxy's. **It is not a general
-//! sandbox.** It has no threads, `exec` or signal handlers, and has not been hardened.
+//! It runs x86-64 Linux programs, whose memory and fork are the manager's, and whose RDMA is the
+//! sandbox's. **It has not been hardened.**
 //!
-//! Read [`start`] first. The embedding is in `evidence`, `stub` (the platform), `memory`, `netlink`
-//! and `uverbs`. The rest is what any kernel has, and `share` lends stock programs the host.
+//! Read [`embedding`], which is all that has to do with pinfork. [`kernel`] is what any kernel has,
+//! and [`stub`] runs guest code under ptrace.
 
-mod calls;
-mod dma;
-mod evidence;
-mod file;
+mod embedding;
 mod kernel;
-mod loader;
-mod memfd;
-mod memory;
-mod netlink;
-mod paths;
-mod processes;
-mod share;
-mod streams;
 mod stub;
-mod sys;
-mod task;
-mod tracee;
-mod transfer;
-mod waiting;
 
-use std::ffi::OsString;
-use std::io;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::process::{self, ExitCode};
+use std::sync::Arc;
+use std::{env, panic};
 
-use anyhow::{Context, Result, bail};
-use clap::Parser;
-use pinfork_mm::manager::{Limit, Manager, Options};
-use pinfork_sandbox::{Devices, Inventory, Managed, Sandbox};
-use rustix::process::{Resource, getrlimit, setrlimit};
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Parser, ValueEnum};
+use pinfork_sandbox::{Devices, Experiment, Inventory};
+use rustix::fs::{Access, Mode};
+use rustix::process::{Resource, getrlimit, setrlimit, umask};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 
-use kernel::Kernel;
-use loader::{MAX_PROGRAM_LEN, read_file};
-use share::Share;
-use streams::Standard;
-
-/// For all guest processes together.
-const MAX_MEMORY: u64 = 4 << 30;
-const MAX_PINS: u64 = 16_384;
+use embedding::{Choices, Embedding, PlantedBug};
+use kernel::errno::Errno;
+use kernel::file::{HostFile, OpenFile};
+use kernel::process::{Launch, LoadError};
+use kernel::{HostSignals, Kernel, Settings};
 
 const SENTRY_FAILED: u8 = 125;
 const CANNOT_RUN: u8 = 126;
@@ -53,7 +38,7 @@ const NOT_FOUND: u8 = 127;
 
 /// Runs an x86-64 Linux program on pinfork's memory manager, NETLINK_RDMA provider and device proxy.
 ///
-/// This is an example of embedding, not a general sandbox: most system calls get ENOSYS.
+/// This is an example of embedding, and no hardened sandbox.
 #[derive(Debug, Parser)]
 #[command(
     version,
@@ -70,10 +55,19 @@ struct Arguments {
     /// Hide every device but these
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<String>,
-    /// Give the guest what stock programs need: dynamic linking, the host's files to read, the
-    /// environment, clocks and TCP
+    /// Give the guest what stock programs need: the host's files to read, its network and the
+    /// environment
     #[arg(long)]
     share_host: bool,
+    /// Let the guest change this folder of the host; may be repeated
+    #[arg(long, value_name = "DIR")]
+    write: Vec<PathBuf>,
+    /// Run this experiment at the start. Otherwise the brief one runs when a guest first asks
+    #[arg(long, value_name = "WHICH")]
+    experiment: Option<Which>,
+    /// Break the platform, to test the experiment
+    #[arg(long, hide = true)]
+    plant_bug: Option<PlantedBug>,
     /// Report the verdict, each call that is not served, and the memory in use after each exit
     #[arg(short, long)]
     verbose: bool,
@@ -82,93 +76,182 @@ struct Arguments {
     command: Vec<OsString>,
 }
 
-/// Makes the manager, and a provider that says 1 only on complete evidence about that manager.
-fn start(arguments: &Arguments) -> Result<Kernel> {
-    let mut devices = match arguments.devices.to_str() {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Which {
+    Brief,
+    Whole,
+}
+
+/// The sentry makes each call on a guest's behalf, so a guest would have any capability that it kept.
+fn give_up_capabilities() -> Result<()> {
+    // The host charges all guests' pins and descriptors to the sentry.
+    for resource in [Resource::Memlock, Resource::Nofile] {
+        let mut limit = getrlimit(resource);
+        limit.current = limit.maximum;
+        setrlimit(resource, limit)?;
+    }
+    // Without this, root's stubs would get them all back from `exec`.
+    set_no_new_privs(true)?;
+    let none = CapabilitySet::empty();
+    Ok(set_capabilities(
+        None,
+        CapabilitySets {
+            effective: none,
+            permitted: none,
+            inheritable: none,
+        },
+    )?)
+}
+
+fn start(arguments: &Arguments) -> Result<Arc<Kernel>> {
+    give_up_capabilities().context("cannot give up the sentry's capabilities")?;
+    let settings = Settings {
+        shares_host: arguments.share_host,
+        writable: arguments
+            .write
+            .iter()
+            .map(|folder| writable_folder(folder))
+            .collect::<Result<_>>()?,
+        verbose: arguments.verbose,
+    };
+    let embedding = Embedding::new(Choices {
+        devices: choose_devices(&arguments.devices, &arguments.only)?,
+        has_host_devices: arguments.devices == Path::new("host"),
+        shares_network: arguments.share_host,
+        plain_copy_on_write: arguments.plain_cow,
+        experiment: match arguments.experiment {
+            Some(Which::Whole) => Experiment::default(),
+            _ => Experiment::default().brief(),
+        },
+        planted_bug: arguments.plant_bug,
+    })?;
+    if arguments.verbose || arguments.plain_cow || arguments.experiment.is_some() {
+        // A 0 is logged with its reason, whenever it is found.
+        let answer = embedding.copy_on_fork();
+        if answer.is_on() {
+            eprintln!("pinfork-sentry: answering {answer}");
+        }
+    }
+    Ok(Kernel::new(embedding, settings)?)
+}
+
+fn writable_folder(folder: &Path) -> Result<PathBuf> {
+    let found = folder
+        .canonicalize()
+        .with_context(|| format!("--write: cannot find {folder:?}; make it first"))?;
+    ensure!(
+        found.is_dir(),
+        "--write: {folder:?} is no folder; give the one that has it"
+    );
+    let is_made_up = ["/proc", "/sys", "/dev"]
+        .iter()
+        .any(|top| found.starts_with(top));
+    ensure!(
+        !is_made_up || found.starts_with("/dev/shm"),
+        "--write: a guest never sees the host's {folder:?}; choose a folder outside /proc, /sys and /dev"
+    );
+    Ok(found)
+}
+
+/// The devices that `names` has, all of which must exist. With no names, it is all of them.
+fn choose_devices(source: &Path, names: &[String]) -> Result<Devices> {
+    let mut devices = match source.to_str() {
         Some("host") => Devices::host().context("cannot list the host's RDMA devices")?,
         Some("none") => Devices::fixed(Inventory::no_devices()),
-        _ => Devices::fixed(load_inventory(&arguments.devices)?),
+        _ => Devices::fixed(
+            load_inventory(source)
+                .with_context(|| format!("cannot load the devices in {source:?}"))?,
+        ),
     };
-    read_only_these(&mut devices, &arguments.only)?;
-
-    let mut options = Options::default()
-        .addresses(stub::GUEST_ADDRESSES)
-        .limit(Limit::Memory, MAX_MEMORY)
-        .limit(Limit::Pins, MAX_PINS);
-    if arguments.plain_cow {
-        options = options.plain_copy_on_write();
-    }
-    let kernel = Managed::new(Manager::new(options)?, evidence::Stubs);
-    let lazy = pinfork_sandbox::Options::default().lazy();
-    let mut kernel = Kernel::new(Sandbox::with_options(kernel, devices, lazy)?);
-    kernel.verbose = arguments.verbose;
-    if arguments.devices == Path::new("host") {
-        let mut memlock = getrlimit(Resource::Memlock);
-        memlock.current = memlock.maximum;
-        let _ = setrlimit(Resource::Memlock, memlock);
-        kernel.memlock_limit = Some(memlock.current.unwrap_or(libc::RLIM_INFINITY));
-    }
-    if arguments.verbose || arguments.plain_cow {
-        eprintln!(
-            "pinfork-sentry: answering {}",
-            kernel.sandbox.copy_on_fork()
-        );
-    }
-    Ok(kernel)
-}
-
-fn load_inventory(path: &Path) -> Result<Inventory> {
-    read_file(path, Inventory::MAX_JSON_LEN)
-        .and_then(|json| Ok(Inventory::from_json(&json)?))
-        .with_context(|| format!("cannot load the devices in {path:?}"))
-}
-
-/// Reads the devices that `names` has, all of which must exist. With no names, it reads them all.
-fn read_only_these(devices: &mut Devices, names: &[String]) -> Result<Inventory> {
     let names: Vec<_> = names.iter().map(|name| name.trim()).collect();
     if !names.is_empty() {
         devices.only(names.iter().copied());
+        let inventory = devices.read().context("cannot list the RDMA devices")?;
+        let exists = |name| {
+            inventory
+                .devices()
+                .iter()
+                .any(|device| device.name() == name)
+        };
+        if let Some(name) = names.into_iter().find(|&name| !exists(name)) {
+            bail!(
+                "--only: --devices has no device {name:?}; `rdma dev` lists those of --devices host"
+            );
+        }
     }
-    let inventory = devices.read().context("cannot list the RDMA devices")?;
-    let exists = |name| {
-        inventory
-            .devices()
-            .iter()
-            .map(|device| device.name())
-            .any(|found| found == name)
-    };
-    if let Some(name) = names.into_iter().find(|&name| !exists(name)) {
-        bail!("--only: --devices has no device {name:?}; `rdma dev` lists those of --devices host");
-    }
-    Ok(inventory)
+    Ok(devices)
+}
+
+fn load_inventory(path: &Path) -> Result<Inventory> {
+    // One byte too many, so that a longer file is refused and not cut short.
+    let (mut json, limit) = (Vec::new(), Inventory::MAX_JSON_LEN as u64 + 1);
+    File::open(path)?.take(limit).read_to_end(&mut json)?;
+    Ok(Inventory::from_json(&json)?)
+}
+
+/// Looks for a name without a slash on `PATH`, and then in the working folder.
+fn find_program(name: &OsStr) -> PathBuf {
+    let folders = env::var_os("PATH").filter(|_| !name.as_bytes().contains(&b'/'));
+    let mut candidates = folders
+        .iter()
+        .flat_map(env::split_paths)
+        .map(|folder| folder.join(name));
+    let is_program =
+        |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
+    candidates.find(is_program).unwrap_or_else(|| name.into())
+}
+
+/// The sentry's own, but for a `TMPDIR` in which the guest could make nothing.
+fn environment(kernel: &Kernel) -> Vec<OsString> {
+    let variables = env::vars_os()
+        .filter(|(name, value)| name != "TMPDIR" || kernel.is_writable_folder(Path::new(value)));
+    variables
+        .map(|(name, value)| [name, value].join(OsStr::new("=")))
+        .collect()
+}
+
+fn launch(kernel: &Arc<Kernel>, path: &Path, arguments: &Arguments) -> Result<()> {
+    // Merely opening a device can have an effect.
+    ensure!(path.metadata()?.is_file(), "it is no regular file");
+    let program = Arc::new(HostFile::named(File::open(path)?.into(), false));
+    // The sentry applies each guest's own umask.
+    let own_umask = umask(Mode::empty()).bits();
+    kernel.launch(Launch {
+        program: OpenFile::at(Some(path.canonicalize()?), program, libc::O_RDONLY),
+        path: path.into(),
+        arguments: arguments.command.clone(),
+        environment: if arguments.share_host {
+            environment(kernel)
+        } else {
+            Vec::new()
+        },
+        files: HostFile::standard_streams()?,
+        umask: Some(own_umask),
+    })
 }
 
 /// Returns the guest's status, or ours with its cause.
 fn run(arguments: &Arguments) -> Result<u8, (u8, anyhow::Error)> {
     let ours = |error| (SENTRY_FAILED, error);
-    let mut kernel = start(arguments).map_err(ours)?;
-    let mut path = PathBuf::from(&arguments.command[0]);
-    if arguments.share_host {
-        path = share::find_program(path.as_os_str());
-        kernel.share = Some(Share::new(path.clone()));
-    }
-    let streams = Standard::descriptors().map_err(anyhow::Error::from);
-    let mut first = streams
-        .and_then(|streams| kernel.first_task(streams))
-        .map_err(ours)?;
-    let loaded = read_file(&path, MAX_PROGRAM_LEN)
-        .and_then(|program| kernel.load(&mut first, &program, &arguments.command));
-    loaded.map_err(|error| {
-        let missing = error
+    let kernel = start(arguments).map_err(ours)?;
+    let name = &arguments.command[0];
+    let path = if arguments.share_host {
+        find_program(name)
+    } else {
+        name.into()
+    };
+    let signals = HostSignals::take().map_err(|error| ours(error.into()))?;
+    launch(&kernel, &path, arguments).map_err(|error| {
+        let is_missing = error
             .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
-        (
-            if missing { NOT_FOUND } else { CANNOT_RUN },
-            error.context(format!("cannot run {path:?}")),
-        )
+            .is_some_and(|error| error.kind() == io::ErrorKind::NotFound)
+            || error
+                .downcast_ref::<LoadError>()
+                .is_some_and(|error| error.errno == Errno::ENOENT);
+        let status = if is_missing { NOT_FOUND } else { CANNOT_RUN };
+        (status, error.context(format!("cannot run {path:?}")))
     })?;
-    kernel.tasks.push_back(first);
-    kernel.run().map_err(ours)
+    kernel.supervise(&signals).map_err(ours)
 }
 
 fn main() -> ExitCode {
@@ -179,6 +262,16 @@ fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { SENTRY_FAILED } else { 0 });
         }
     };
+    let log = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(tracing::Level::WARN);
+    log.without_time().init();
+    // The other guests would wait for ever for one whose thread is gone.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        report(info);
+        process::exit(SENTRY_FAILED.into());
+    }));
     ExitCode::from(run(&arguments).unwrap_or_else(|(status, error)| {
         eprintln!("pinfork-sentry: {error:#}");
         status

@@ -104,25 +104,29 @@ static void waits(void) {
 }
 
 static void refusals(const char *path) {
-    FAILS(mkdir(path, 0700), ENOSYS);
+    FAILS(mkdir(path, 0700), ENOENT);
     FAILS(open(path, O_CREAT | O_WRONLY, 0600), ENOENT);
-    FAILS(execl("/bin/true", "true", NULL), ENOSYS);
-    FAILS(socket(AF_UNIX, SOCK_STREAM, 0), EAFNOSUPPORT);
+    FAILS(execl("/bin/true", "true", NULL), ENOENT);
+    FAILS(socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE), EPROTONOSUPPORT);
     FAILS(socket(AF_INET, SOCK_STREAM, 0), EAFNOSUPPORT);
     FAILS(open("/etc/passwd", O_RDONLY), ENOENT);
-    FAILS(stat("/", &(struct stat){0}), ENOENT);
+    FAILS(stat("/usr", &(struct stat){0}), ENOENT);
+    FAILS(open("/proc/cpuinfo", O_RDONLY), ENOENT);
+    FAILS(open("/proc/self/root/etc/passwd", O_RDONLY), ENOENT);
+    FAILS(open("/proc/self/exe", O_WRONLY), EROFS);
     FAILS(open("/dev/infiniband/uverbs0", O_RDWR), ENOENT);
-    FAILS(clock_gettime(CLOCK_REALTIME, &(struct timespec){0}), ENOSYS);
-    FAILS(syscall(SYS_getuid), ENOSYS);
+    FAILS(syscall(SYS_io_uring_setup, 1, NULL), ENOSYS);
     assert(!environ[0]);
     FAILS(syscall(SYS_write, 1, -1L, 10), EFAULT);
     FAILS(syscall(SYS_munmap, 0, -1L), EINVAL);
-    FAILS(mmap((void *)0x100000000000, PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0), ENOMEM);
+    FAILS(mmap((void *)0x7e0000000000, PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0), ENOMEM);
     FAILS(dma_pin(dma_open(), NULL, PAGE), EFAULT);
     FAILS(dma_unpin(dma_open(), 1), EINVAL);
     while (dma_open() >= 0) {}
     assert(errno == EMFILE);
     pid_t child;
+    FAILS(setrlimit(RLIMIT_NPROC, &(struct rlimit){8192, 8192}), EPERM);
+    assert(!setrlimit(RLIMIT_NPROC, &(struct rlimit){50, 50}));
     while ((child = fork()) > 0) {}
     if (child == 0) _exit(0);
     assert(errno == EAGAIN);
@@ -136,7 +140,10 @@ static void wild(void) {
         SYS_getsockname, SYS_setsockopt, SYS_getsockopt, SYS_sendto, SYS_sendmsg, SYS_recvfrom, SYS_recvmsg,
         SYS_readv, SYS_msync, SYS_memfd_create, SYS_ftruncate, SYS_rt_sigaction, SYS_newfstatat, SYS_pipe2,
         SYS_dup3, SYS_fcntl, SYS_faccessat, SYS_readlinkat, SYS_getcwd, SYS_getdents64, SYS_lseek, SYS_pread64,
-        SYS_clock_gettime, SYS_prlimit64, SYS_sched_getaffinity, SYS_uname,
+        SYS_clock_gettime, SYS_prlimit64, SYS_sched_getaffinity, SYS_uname, SYS_execve, SYS_rt_sigreturn,
+        SYS_sigaltstack, SYS_rt_sigprocmask, SYS_epoll_ctl, SYS_socketpair, SYS_shmget, SYS_shmat, SYS_mincore,
+        SYS_mbind, SYS_get_mempolicy, SYS_mlock, SYS_fallocate, SYS_pwritev, SYS_setitimer, SYS_timer_create,
+        SYS_process_vm_readv, SYS_renameat2, SYS_utimensat, SYS_prctl, SYS_sched_setaffinity, SYS_close_range,
     };
     enum { WORDS = PAGE / sizeof(long), ROUNDS = 4 };
     long *words = (long *)map(PAGE, MAP_PRIVATE), at = (long)words;

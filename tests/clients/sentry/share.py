@@ -1,4 +1,4 @@
-"""What a guest gets under --share-host. The working folder has `file`, `link` to it, and `fifo`."""
+"""What a guest gets under --share-host. The working folder has `file`, `link` to it, `fifo` and `socket`."""
 
 import errno
 import mmap
@@ -26,7 +26,7 @@ class Share(unittest.TestCase):
         self.assertEqual(os.readlink("link"), "file")
         self.assertEqual((os.stat("link").st_size, os.lstat("link").st_size), (10, 4))
         kinds = {entry.name: (entry.is_file(), entry.is_symlink()) for entry in os.scandir(os.getcwd())}
-        self.assertEqual(kinds, {"file": (True, False), "link": (True, True), "fifo": (False, False)})
+        self.assertEqual(kinds, {"file": (True, False), "link": (True, True), "fifo": (False, False), "socket": (False, False)})
         self.fails(errno.EINVAL, os.readlink, "file")
 
     def test_nothing_can_be_changed(self) -> None:
@@ -34,7 +34,7 @@ class Share(unittest.TestCase):
             self.fails(errno.EROFS, os.open, name, flags)
         self.fails(errno.EROFS, os.unlink, "file")
         self.fails(errno.EROFS, os.mkdir, "new")
-        self.fails(errno.ENOSYS, os.chmod, "file", 0)
+        self.fails(errno.EROFS, os.chmod, "file", 0)
         self.assertFalse(os.access("file", os.W_OK))
         file = os.open("file", os.O_RDONLY)
         self.fails(errno.EBADF, os.write, file, b"x")
@@ -44,9 +44,12 @@ class Share(unittest.TestCase):
 
     def test_special_files_and_processes_are_out_of_reach(self) -> None:
         self.fails(errno.EACCES, os.open, "fifo", os.O_RDONLY)
-        self.fails(errno.EACCES, os.open, "/dev/full", os.O_RDONLY)
-        self.fails(errno.ENOENT, os.open, "/proc/self/status", os.O_RDONLY)
-        self.fails(errno.ELOOP, os.open, "/proc/self/fd/0", os.O_RDONLY)
+        self.fails(errno.ENOENT, os.open, "/dev/kmsg", os.O_RDONLY)
+        self.fails(errno.ENOENT, os.open, "/proc/1/status", os.O_RDONLY)
+        self.assertEqual([name for name in os.listdir("/proc") if name.isdigit()], [str(os.getpid())])
+        for name in "kcore", "kmsg", "kpageflags":
+            with self.assertRaises((PermissionError, FileNotFoundError)):
+                os.open(f"/proc/{name}", os.O_RDONLY)
         with open("/proc/cpuinfo") as cpus:
             self.assertIn("processor", cpus.read())
 
@@ -75,8 +78,10 @@ class Share(unittest.TestCase):
             unheard.bind(("127.0.0.1", 0))
             self.fails(errno.ECONNREFUSED, socket.create_connection, unheard.getsockname())
             self.fails(errno.ECONNREFUSED, socket.create_connection, unheard.getsockname(), 60)
-        self.fails(errno.EAFNOSUPPORT, socket.socket, socket.AF_UNIX)
-        self.fails(errno.EPROTONOSUPPORT, socket.socket, socket.AF_INET, socket.SOCK_DGRAM)
+        self.fails(errno.EAFNOSUPPORT, socket.socket, socket.AF_PACKET, socket.SOCK_RAW)
+        self.fails(errno.EPROTONOSUPPORT, socket.socket, socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP)
+        # The test is listening there, outside the sandbox.
+        self.fails(errno.ECONNREFUSED, socket.socket(socket.AF_UNIX).connect, "socket")
 
 
 unittest.main()

@@ -1,10 +1,13 @@
 //! Real programs in the sentry.
 
 mod calls;
+mod experiment;
 mod rdma;
 mod share;
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pinfork_testkit::{Ran, TempDir, compile, run, scratch};
@@ -40,10 +43,43 @@ impl Guest {
     }
 }
 
-/// What `dma.c` and `transfer.c` print.
+/// What each guest prints that transfers after a fork.
 const CORRECT: &str = "device sees \"from the parent\": correct\n\
                        parent sees \"from the device\": correct\n\
                        child sees \"before fork\": correct\n";
 const STALE: &str = "device sees \"before fork\": STALE\n\
                      parent sees \"from the parent\": STALE\n\
                      child sees \"from the device\": STALE\n";
+
+/// Whether the sentry has said that its guests hear 0, because the experiment refuted it.
+fn is_refuted(ran: &Ran) -> bool {
+    let mut lines = ran.stderr.lines();
+    lines.any(|line| line.contains("COPY_ON_FORK=0") && line.contains("refuted"))
+}
+
+/// Without its debugging information, a program loads several times faster in the VM.
+fn copy_stripped(program: &Path, folder: &Path) {
+    let copy = folder.join(program.file_name().unwrap());
+    run(Command::new("strip").arg(program).arg("-o").arg(copy)).success();
+}
+
+/// What `tests/clients/sentry/record.sh` has left in `folder`, by the name of each case.
+fn recorded_cases(folder: &Path) -> BTreeMap<String, Ran> {
+    let paths = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let statuses = paths.filter(|path| {
+        path.extension()
+            .is_some_and(|extension| extension == "status")
+    });
+    let cases = statuses.map(|path| {
+        let read = |extension| fs::read_to_string(path.with_extension(extension)).unwrap();
+        let ran = Ran {
+            status: read("status").trim().parse().unwrap(),
+            stdout: read("out"),
+            stderr: read("err"),
+        };
+        (path.file_stem().unwrap().to_str().unwrap().to_owned(), ran)
+    });
+    cases.collect()
+}
