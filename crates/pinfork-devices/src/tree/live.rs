@@ -9,10 +9,7 @@ use pinfork_provider::Errno;
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags};
 
 use super::SysfsKind;
-use super::rules::Rule;
-
-/// A text file of sysfs holds at most a page, and no page is larger.
-const MAX_FILE_LEN: u64 = 64 << 10;
+use super::rules::{Rule, shown_len};
 
 /// A folder of the host's, and the rule for what is shown of it.
 ///
@@ -55,7 +52,7 @@ impl HostFolder {
     pub(super) fn read(&self, path: &Path) -> Result<Vec<u8>, Errno> {
         let file = File::from(open_in(self.open()?, path, OFlags::empty())?);
         let mut contents = Vec::new();
-        file.take(MAX_FILE_LEN).read_to_end(&mut contents)?;
+        file.take(shown_len(path)).read_to_end(&mut contents)?;
         Ok(contents)
     }
 

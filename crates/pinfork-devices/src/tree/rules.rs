@@ -6,6 +6,21 @@ use std::path::Path;
 
 use super::SysfsKind;
 
+/// A text file of sysfs holds at most a page, and no page is larger.
+const MAX_FILE_LEN: u64 = 64 << 10;
+
+/// Linux gives the rest of a PCI function's `config` only to root.
+const PCI_HEADER_LEN: u64 = 64;
+
+/// How much is shown of the file at `path`, which starts in a rule's folder.
+pub(super) fn shown_len(path: &Path) -> u64 {
+    if path == Path::new("config") {
+        PCI_HEADER_LEN
+    } else {
+        MAX_FILE_LEN
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Rule {
     files: Files,
@@ -32,19 +47,22 @@ pub(super) const CHARACTER_DEVICE: Rule = files(&["abi_version", "dev", "ibdev",
 /// `class/infiniband_verbs`.
 pub(super) const VERBS_CLASS: Rule = files(&["abi_version"]);
 
-/// A card, or a bridge on the way to one. Root reads more of `config` than others do, and
-/// `resource` has the host's physical addresses, so neither is here.
+/// A card, or a bridge on the way to one. libpci, which perftest uses, ends its program if a
+/// function has no `irq` or no `resource`.
 pub(super) const PCI_FUNCTION: Rule = files(&[
     "class",
+    "config",
     "current_link_speed",
     "current_link_width",
     "device",
+    "irq",
     "local_cpulist",
     "local_cpus",
     "max_link_speed",
     "max_link_width",
     "modalias",
     "numa_node",
+    "resource",
     "revision",
     "subsystem_device",
     "subsystem_vendor",

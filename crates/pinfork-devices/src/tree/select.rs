@@ -26,8 +26,11 @@ pub(super) fn nodes(inventory: &Inventory, options: &SysfsOptions) -> BTreeMap<P
         root: fs::canonicalize(&options.root).unwrap_or_else(|_| options.root.clone()),
         nodes: BTreeMap::from([(PathBuf::new(), Node::Folder(None))]),
     };
-    if selection.find(RDMA_CLASS).is_some() {
-        selection.add_folder(Path::new(RDMA_CLASS));
+    // Programs take a list that is empty in their stride, but not one that is missing.
+    for list in [RDMA_CLASS, NET_CLASS, PCI_DEVICES] {
+        if selection.find(list).is_some() {
+            selection.add_folder(Path::new(list));
+        }
     }
     selection.add_host_folder(Path::new(VERBS_CLASS), &rules::VERBS_CLASS);
     for device in inventory.devices() {

@@ -43,7 +43,8 @@ impl Host {
         host.link(&format!("{visible}/physfn"), &hidden);
         host.link(&format!("{device}/ports/1/peer"), &hidden);
         host.write(&format!("{device}/iov/0000:02:00.0/name"), SECRET);
-        host.write(&format!("{visible}/config"), SECRET);
+        host.write(&format!("{visible}/config"), &("-".repeat(64) + SECRET));
+        host.write(&format!("{visible}/resource0"), SECRET);
         host.write(&format!("{device}/only_for_root"), SECRET);
         let only_for_root = host.path(&format!("{device}/only_for_root"));
         fs::set_permissions(only_for_root, Permissions::from_mode(0o400)).unwrap();
@@ -101,7 +102,14 @@ impl Host {
     /// Each of its files holds `label`.
     fn add_function(&self, parent: &str, address: &str, label: &str) -> String {
         let path = format!("{parent}/{address}");
-        for file in ["class", "device", "max_link_speed", "numa_node", "vendor"] {
+        for file in [
+            "class",
+            "device",
+            "irq",
+            "max_link_speed",
+            "resource",
+            "vendor",
+        ] {
             self.write(&format!("{path}/{file}"), label);
         }
         self.link(&format!("bus/pci/devices/{address}"), &path);

@@ -86,6 +86,24 @@ fn nccl_finds_its_way_from_a_card_and_from_a_gpu_to_the_root_port() {
 }
 
 #[test]
+fn libpci_finds_what_it_would_end_the_program_without() {
+    let host = Host::new();
+    let tree = host.tree();
+    let functions = names(&tree, "bus/pci/devices");
+    assert_eq!(functions.len(), 4);
+    for function in functions {
+        for file in ["class", "device", "irq", "resource", "vendor"] {
+            let path = format!("bus/pci/devices/{function}/{file}");
+            assert!(tree.read(&path).is_ok(), "{path}");
+        }
+    }
+    let header = tree.read(format!("{DEVICE}/device/config"));
+    assert_eq!(header.unwrap().len(), 64);
+    let without_cards = SysfsTree::new(&Inventory::no_devices(), &host.options());
+    assert!(names(&without_cards, "bus/pci/devices").is_empty());
+}
+
+#[test]
 fn a_hidden_device_is_in_no_name_link_or_file() {
     let host = Host::new();
     let options = host.options().with_interfaces().with_pci_device(GPU);
@@ -110,7 +128,7 @@ fn what_is_not_listed_cannot_be_reached_by_its_path() {
         "../../../0000:02:00.0/infiniband",
         "subsystem/hidden_0",
         "device/physfn",
-        "device/config",
+        "device/resource0",
         "device/driver/0000:02:00.0",
         "iov",
         "only_for_root",

@@ -1,5 +1,6 @@
 //! The front door, as an embedder uses it.
 
+mod described;
 mod false_ones;
 mod host;
 mod own_kernel;
