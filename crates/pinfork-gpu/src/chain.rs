@@ -12,9 +12,9 @@ use crate::{Buffer, Property, Result};
 ///
 /// | Source | Is used | Lacks |
 /// |---|---|---|
-/// | `gdr_pin_buffer_v2` | first | [`Property::ForcePcie`], unless the driver says that it has it |
+/// | `gdr_pin_buffer_v2` | first | [`Property::ForcePcie`], unless the driver vouches for it |
 /// | `gdr_pin_buffer` | if the newer call is absent, or gives `EINVAL` or `ENOTTY` to a plain request | that |
-/// | `host_memory` | after [`or_host_memory`](Self::or_host_memory), if GDRCopy does not open | that, and [`Property::DeviceMemory`] |
+/// | `host_memory` | after [`or_host_memory`](Self::or_host_memory), if GDRCopy does not open or cannot map this GPU | that, and [`Property::DeviceMemory`] |
 ///
 /// Any other error is the caller's answer. A `Gpu` and its buffers belong to the process that
 /// made them: a forked child gets [`Inherited`](crate::PinErrorKind::Inherited), and dropping them there releases
@@ -45,7 +45,8 @@ impl Gpu {
         })
     }
 
-    /// Opts in to page-locked host memory, mapped for the GPU, where GDRCopy does not open.
+    /// Opts in to page-locked host memory, mapped for the GPU, where GDRCopy does not open or
+    /// cannot map this GPU's memory.
     ///
     /// The first such buffer logs a warning, and [`is_degraded`](crate::Provenance::is_degraded)
     /// tells of each.
@@ -74,7 +75,7 @@ impl Gpu {
         let mut chain = Fallback::new(&self.required);
         let force_pcie = self.required.contains(&Property::ForcePcie);
         let mut memory = self.map_device_memory(&mut chain, len, force_pcie)?;
-        if memory.is_none() && self.allows_host_memory && self.gdr().is_err() {
+        if memory.is_none() && self.allows_host_memory {
             let lacks = [Property::DeviceMemory, Property::ForcePcie];
             memory = chain.attempt("host_memory", &lacks, || {
                 Memory::host_allocated(&self.context, len)
@@ -82,8 +83,9 @@ impl Gpu {
         }
         let memory = memory.ok_or_else(|| chain.exhausted())?;
         if chain.provenance().is_degraded() && !self.has_warned.swap(true, Ordering::Relaxed) {
+            let last_try = chain.provenance().passed_over().last();
             tracing::warn!(
-                cause = self.gdr().err().map(|error| error.to_string()),
+                cause = last_try.map(|source| source.reason().to_string()),
                 "GDRCopy is unavailable, so buffers are in host memory, which the GPU reaches \
                  more slowly than its own"
             );
@@ -100,7 +102,10 @@ impl Gpu {
     ) -> Result<Option<Memory>> {
         let map = |call| Memory::gdr_mapped(&self.gdr()?, len, call);
         // A library may drop the flag in silence on an old driver, so the driver is asked first.
-        let lacks = match self.gdr().is_ok_and(|gdr| !gdr.can_force_pcie()) {
+        let lacks = match self
+            .gdr()
+            .is_ok_and(|gdr| !gdr.vouches_for_force_pcie(force_pcie))
+        {
             true => &[Property::ForcePcie][..],
             false => &[],
         };

@@ -37,6 +37,7 @@ static void must(int condition, const char *what) {
 }
 
 void stand_in_check_owner(void) { must(getpid() == owner, "called from a forked child"); }
+int stand_in_has_context(void) { return depth > 0; }
 static void enter(void) { stand_in_check_owner(), must(depth > 0, "no current context"); }
 
 /* Counts contexts, memory, pins and mappings, and says at exit if any is left. */

@@ -2,6 +2,8 @@
  *
  * GDR_OPEN, GDR_PIN_V2, GDR_PIN and GDR_MAP give the errno with which that call fails.
  * GDR_FORCE_PCIE=1 has the driver support that flag; otherwise the library drops it in silence.
+ * GDR_DMA_BUF=1 is the backend of 2.6 that has no gdrdrv. It always claims that flag, its pins need the
+ * memory's context to be current, and they fail with CUDA's codes too.
  * GDR_INHERITED=1 lets a child keep the mapping. Each pin is reported on standard error.
  */
 #include <dlfcn.h>
@@ -14,17 +16,19 @@
 
 typedef struct connection *gdr_t;
 typedef struct { unsigned long address; } gdr_mh_t;
-typedef enum { GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE = 2 } gdr_attr_t;
+typedef enum { GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE = 2, GDR_ATTR_USING_DMA_BUF_MMAP } gdr_attr_t;
 enum { GDR_PIN_FLAG_DEFAULT, GDR_PIN_FLAG_FORCE_PCIE };
+enum { CUDA_ERROR_INVALID_CONTEXT = 201, CUDA_ERROR_NOT_SUPPORTED = 801 };
 
 static void (*stand_in_check_owner)(void), (*stand_in_hold)(int change);
-static int (*stand_in_file)(unsigned long long address, off_t *offset);
+static int (*stand_in_file)(unsigned long long address, off_t *offset), (*stand_in_has_context)(void);
 
 __attribute__((constructor)) static void find_cuda(void) {
     void *cuda = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
     stand_in_check_owner = dlsym(cuda, "stand_in_check_owner");
     stand_in_hold = dlsym(cuda, "stand_in_hold");
     stand_in_file = dlsym(cuda, "stand_in_file");
+    stand_in_has_context = dlsym(cuda, "stand_in_has_context");
 }
 
 static int setting(const char *name) { return stand_in_check_owner(), atoi(getenv(name) ?: "0"); }
@@ -33,6 +37,7 @@ static int let_go(void) { return stand_in_check_owner(), stand_in_hold(-1), 0; }
 static int pin(const char *call, unsigned long address, size_t size, unsigned flags, gdr_mh_t *handle) {
     fprintf(stderr, "%s flags=%u\n", call, flags);
     if (!size || (address | size) % 65536) return EINVAL;
+    if (setting("GDR_DMA_BUF") && !stand_in_has_context()) return CUDA_ERROR_INVALID_CONTEXT;
     if (setting(call)) return setting(call);
     return handle->address = address, stand_in_hold(1), 0;
 }
@@ -47,11 +52,12 @@ int gdr_pin_buffer(gdr_t gdr, unsigned long address, size_t size, uint64_t token
 
 #ifndef OLD
 int gdr_pin_buffer_v2(gdr_t gdr, unsigned long address, size_t size, uint32_t flags, gdr_mh_t *handle) {
+    if (setting("GDR_DMA_BUF") && flags && !setting("GDR_FORCE_PCIE")) return CUDA_ERROR_NOT_SUPPORTED;
     return pin("GDR_PIN_V2", address, size, setting("GDR_FORCE_PCIE") ? flags : 0, handle);
 }
 
 int gdr_get_attribute(gdr_t gdr, gdr_attr_t attribute, int *value) {
-    *value = attribute == GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE && setting("GDR_FORCE_PCIE");
+    *value = setting("GDR_DMA_BUF") || (attribute == GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE && setting("GDR_FORCE_PCIE"));
     return 0;
 }
 #endif

@@ -22,9 +22,11 @@ interface! {
     }
     constants {
         CUDA_SUCCESS: CUresult = 0;
+        CUDA_ERROR_INVALID_VALUE: CUresult = 1;
         CUDA_ERROR_STUB_LIBRARY: CUresult = 34;
         CUDA_ERROR_NO_DEVICE: CUresult = 100;
         CUDA_ERROR_INVALID_DEVICE: CUresult = 101;
+        CUDA_ERROR_NOT_SUPPORTED: CUresult = 801;
         CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
         CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
         CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: CUpointer_attribute = 6;
@@ -63,20 +65,27 @@ macro_rules! cuda {
 
 impl Functions {
     fn check(&self, call: &str, result: CUresult) -> Result<()> {
+        match result {
+            CUDA_SUCCESS => Ok(()),
+            _ => Err(failed(format!("{call}: {}", self.describe(result)))),
+        }
+    }
+
+    fn describe(&self, result: CUresult) -> String {
         let mut name = ptr::null();
-        let why = match result {
-            CUDA_SUCCESS => return Ok(()),
+        match result {
             CUDA_ERROR_STUB_LIBRARY => "this libcuda is the stub for linking, not a driver".into(),
             CUDA_ERROR_NO_DEVICE => "the driver sees none; check CUDA_VISIBLE_DEVICES".into(),
             CUDA_ERROR_INVALID_DEVICE => "none has that ordinal".into(),
             // SAFETY: `name` is valid for writing.
             _ if unsafe { (self.cuGetErrorName)(result, &mut name) } == CUDA_SUCCESS => {
                 // SAFETY: on success it points to a static string.
-                unsafe { CStr::from_ptr(name) }.to_string_lossy()
+                unsafe { CStr::from_ptr(name) }
+                    .to_string_lossy()
+                    .into_owned()
             }
-            _ => format!("error {result}").into(),
-        };
-        Err(failed(format!("{call}: {why}")))
+            _ => format!("CUDA's error {result}"),
+        }
     }
 }
 
@@ -133,6 +142,16 @@ impl Context {
             true => Ok(()),
             false => Err(PinError::new(PinErrorKind::Inherited, why)),
         }
+    }
+
+    /// The name or the meaning of a `CUresult` that another library has passed on.
+    pub(super) fn describe(&self, result: CUresult) -> String {
+        self.functions.describe(result)
+    }
+
+    /// Runs another library's `calls` with this context current.
+    pub(super) fn while_current<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.enter(|_| calls())
     }
 
     /// Runs `calls` with this context current. In a forked child it runs nothing.

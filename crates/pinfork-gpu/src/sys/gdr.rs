@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_ulong, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, ptr};
 
-use super::cuda::{Context, DeviceMemory};
+use super::cuda::{CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_SUPPORTED, Context, DeviceMemory};
 use super::library::interface;
 use crate::{PinError, PinErrorKind, Result};
 
@@ -24,6 +24,7 @@ interface! {
         GDR_PIN_FLAG_DEFAULT: u32 = 0;
         GDR_PIN_FLAG_FORCE_PCIE: u32 = 1;
         GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE: gdr_attr_t = 2;
+        GDR_ATTR_USING_DMA_BUF_MMAP: gdr_attr_t = 3;
     }
     functions {
         gdr_open() -> gdr_t;
@@ -57,13 +58,25 @@ fn check(call: &str, errno: c_int) -> Result<()> {
     }
 }
 
-/// An open connection to GDRCopy's driver.
+/// How the library reaches the GPU's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Backend {
+    /// Through its own kernel module. A pin fails with an errno.
+    Gdrdrv { can_force_pcie: bool },
+    /// Through a dma-buf that CUDA exports, from 2.6. A pin fails with an errno or a `CUresult`.
+    DmaBuf,
+}
+
+/// The kernel's own "not supported", which NVIDIA's driver lets out when it will not map a dma-buf.
+const ENOTSUPP: c_int = 524;
+
+/// An open GDRCopy.
 #[derive(Debug)]
 pub(crate) struct Gdr {
     pub(super) context: Arc<Context>,
     functions: Functions,
     handle: gdr_t,
-    can_force_pcie: bool,
+    backend: Backend,
 }
 
 // SAFETY: the handle belongs to no thread, and is used only under `LIBRARY`.
@@ -85,52 +98,119 @@ impl Gdr {
         // SAFETY: it takes nothing.
         let handle = unsafe { (functions.gdr_open)() };
         if handle.is_null() {
-            let why = "gdr_open failed: is the gdrdrv module loaded, and /dev/gdrdrv passed in?";
-            return Err(PinError::unavailable(why));
+            return Err(PinError::unavailable(
+                "gdr_open failed: load the gdrdrv module and pass /dev/gdrdrv in, or use GDRCopy \
+                 2.6 with a driver for CUDA 13.3",
+            ));
         }
-        let (attribute, mut supported) = (GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE, 0);
-        // SAFETY: the handle is open, and `supported` is valid for writing.
-        let asked = (functions.gdr_get_attribute)
-            .map(|ask| unsafe { ask(handle, attribute, &mut supported) });
+        // An older library lacks the call, or does not know the attribute.
+        let has = |attribute| {
+            let mut value = 0;
+            // SAFETY: the handle is open, and `value` is valid for writing.
+            let result = (functions.gdr_get_attribute)
+                .map(|get| unsafe { get(handle, attribute, &mut value) });
+            result == Some(0) && value != 0
+        };
+        let backend = if has(GDR_ATTR_USING_DMA_BUF_MMAP) {
+            Backend::DmaBuf
+        } else {
+            let can_force_pcie = has(GDR_ATTR_SUPPORT_PIN_FLAG_FORCE_PCIE);
+            Backend::Gdrdrv { can_force_pcie }
+        };
         Ok(Arc::new(Self {
             context: context.clone(),
             functions,
             handle,
-            can_force_pcie: asked == Some(0) && supported != 0,
+            backend,
         }))
     }
 
-    pub(crate) fn can_force_pcie(&self) -> bool {
-        self.can_force_pcie
+    /// Whether a pin by the newer call, if it succeeds, shows that mappings can be forced to PCIe.
+    pub(crate) fn vouches_for_force_pcie(&self, is_requested: bool) -> bool {
+        match self.backend {
+            Backend::Gdrdrv { can_force_pcie } => can_force_pcie,
+            // It claims the flag on every machine, but hands it to CUDA, which knows.
+            Backend::DmaBuf => is_requested,
+        }
     }
 
     /// The caller holds the lock.
     fn pin(&self, memory: &DeviceMemory, call: PinCall) -> Result<Handle> {
         let (address, len, mut pin) = (memory.address(), memory.len(), Handle(0));
-        let PinCall::Newer { force_pcie } = call else {
-            let older = self.functions.gdr_pin_buffer;
-            // SAFETY: the handle is open, and `pin` is valid for writing.
-            let errno = unsafe { older(self.handle, address, len, 0, 0, &mut pin) };
-            return check("pinning", errno).map(|()| pin);
-        };
-        let absent = || PinError::unavailable("libgdrapi has it only from 2.5");
-        let newer = self.functions.gdr_pin_buffer_v2.ok_or_else(absent)?;
-        let flags = match force_pcie {
-            true => GDR_PIN_FLAG_FORCE_PCIE,
-            false => GDR_PIN_FLAG_DEFAULT,
-        };
-        // SAFETY: as for the older call.
-        let errno = unsafe { newer(self.handle, address, len, flags, &mut pin) };
-        // The memory is whole pages of our own, so these can mean only the call or the flag.
-        let (kind, what) = match errno {
-            libc::EINVAL | libc::ENOTTY if force_pcie => (PinErrorKind::Refused, "FORCE_PCIE"),
-            libc::EINVAL | libc::ENOTTY => (PinErrorKind::Unavailable, "this call"),
-            _ => return check("pinning", errno).map(|()| pin),
-        };
-        let error = io::Error::from_raw_os_error(errno);
-        let why = format!("the driver does not support {what}: {error}");
-        Err(PinError::new(kind, why))
+        // A dma-buf is exported in the thread's current context, which may be another GPU's.
+        let code = self.context.while_current(|| match call {
+            PinCall::Older => {
+                let older = self.functions.gdr_pin_buffer;
+                // SAFETY: the handle is open, and `pin` is valid for writing.
+                Ok(unsafe { older(self.handle, address, len, 0, 0, &mut pin) })
+            }
+            PinCall::Newer { force_pcie } => {
+                let absent = || PinError::unavailable("libgdrapi has it only from 2.5");
+                let newer = self.functions.gdr_pin_buffer_v2.ok_or_else(absent)?;
+                let flags = match force_pcie {
+                    true => GDR_PIN_FLAG_FORCE_PCIE,
+                    false => GDR_PIN_FLAG_DEFAULT,
+                };
+                // SAFETY: as for the older call.
+                Ok(unsafe { newer(self.handle, address, len, flags, &mut pin) })
+            }
+        })?;
+        match (code, self.backend) {
+            (0, _) => Ok(pin),
+            (errno, Backend::Gdrdrv { .. }) => Err(gdrdrv_error(errno, call)),
+            (code, Backend::DmaBuf) => Err(self.dma_buf_error(code, call)),
+        }
     }
+
+    /// The library's own three errnos are numbers that CUDA does not use. The rest are CUDA's.
+    fn dma_buf_error(&self, code: c_int, call: PinCall) -> PinError {
+        let result = match code {
+            // `gdr_open` is content if any of the machine's GPUs can.
+            libc::ENOTSUP => return PinError::unavailable("this GPU cannot export a dma-buf"),
+            libc::ENOMEM | libc::EINVAL => {
+                return PinError::failed("pinning", &io::Error::from_raw_os_error(code));
+            }
+            _ => code.cast_unsigned(),
+        };
+        let force_pcie = matches!(call, PinCall::Newer { force_pcie: true });
+        let (kind, what) = match result {
+            CUDA_ERROR_NOT_SUPPORTED | CUDA_ERROR_INVALID_VALUE if force_pcie => (
+                PinErrorKind::Refused,
+                "the driver does not support FORCE_PCIE",
+            ),
+            CUDA_ERROR_NOT_SUPPORTED => (
+                PinErrorKind::Unavailable,
+                "this GPU cannot export a dma-buf",
+            ),
+            _ => (PinErrorKind::Failed, "pinning"),
+        };
+        PinError::new(kind, format!("{what}: {}", self.context.describe(result)))
+    }
+
+    /// The caller holds the lock, and `pin` is of `len` bytes.
+    fn map(&self, pin: Handle, len: usize) -> Result<*mut c_void> {
+        let mut pointer = ptr::null_mut();
+        // SAFETY: the pin is of this length, and `pointer` is valid for writing.
+        let errno = unsafe { (self.functions.gdr_map)(self.handle, pin, &mut pointer, len) };
+        if self.backend == Backend::DmaBuf && matches!(errno, ENOTSUPP | libc::ENOTSUP) {
+            let why = "the driver does not let the CPU map this GPU's dma-bufs";
+            return Err(PinError::unavailable(why));
+        }
+        check("gdr_map", errno).map(|()| pointer)
+    }
+}
+
+/// The memory is whole pages of our own, so `EINVAL` and `ENOTTY` can mean only the call or the flag.
+fn gdrdrv_error(errno: c_int, call: PinCall) -> PinError {
+    let error = io::Error::from_raw_os_error(errno);
+    let (libc::EINVAL | libc::ENOTTY, PinCall::Newer { force_pcie }) = (errno, call) else {
+        return PinError::failed("pinning", &error);
+    };
+    let (kind, what) = match force_pcie {
+        true => (PinErrorKind::Refused, "FORCE_PCIE"),
+        false => (PinErrorKind::Unavailable, "this call"),
+    };
+    PinError::new(kind, format!("the driver does not support {what}: {error}"))
 }
 
 impl Drop for Gdr {
@@ -154,10 +234,8 @@ pub(super) struct Mapping {
 impl Mapping {
     pub(super) fn new(gdr: &Arc<Gdr>, memory: DeviceMemory, call: PinCall) -> Result<Self> {
         let _library = lock(&gdr.context)?;
-        let (pin, mut pointer) = (gdr.pin(&memory, call)?, ptr::null_mut());
-        // SAFETY: the pin is of this length, and `pointer` is valid for writing.
-        let errno = unsafe { (gdr.functions.gdr_map)(gdr.handle, pin, &mut pointer, memory.len()) };
-        check("gdr_map", errno).inspect_err(|_| {
+        let pin = gdr.pin(&memory, call)?;
+        let pointer = gdr.map(pin, memory.len()).inspect_err(|_| {
             // SAFETY: the pin is ours and is not mapped.
             unsafe { (gdr.functions.gdr_unpin_buffer)(gdr.handle, pin) };
         })?;

@@ -32,7 +32,7 @@ macro_rules! interface {
         optional { $($extra:ident($($extra_argument:ty),*) -> $extra_result:ty;)* }
     ) => {
         $(#[allow(non_camel_case_types)] type $alias = $aliased;)*
-        $(const $constant: $kind = $value;)*
+        $(pub(super) const $constant: $kind = $value;)*
 
         #[derive(Debug)]
         #[allow(non_snake_case)]

@@ -1,5 +1,7 @@
 //! Each step of the chain, and each error that must not fall through.
 
+use std::thread;
+
 use libc::{EACCES, EAGAIN, EFAULT, EINVAL, ENOMEM, ENOTSUP, ENOTTY, EPERM};
 use pinfork_gpu::{Gpu, PinErrorKind, Property};
 
@@ -11,7 +13,21 @@ const OLDER: &str = "gdr_pin_buffer";
 const HOST: &str = "host_memory";
 
 /// Libraries, settings, and the source that they lead to.
-const STEPS: [(&str, &str, &str); 6] = [
+const STEPS: [(&str, &str, &str); 10] = [
+    ("cuda gdrcopy", "GDR_DMA_BUF=1", NEWER),
+    // Another of the machine's GPUs can export a dma-buf. This one cannot, in the library's word
+    // and then in CUDA's, or the driver will not map it.
+    (
+        "cuda gdrcopy",
+        "GDR_DMA_BUF=1 GDR_PIN_V2=95 GDR_PIN=95",
+        HOST,
+    ),
+    (
+        "cuda gdrcopy",
+        "GDR_DMA_BUF=1 GDR_PIN_V2=801 GDR_PIN=801",
+        HOST,
+    ),
+    ("cuda gdrcopy", "GDR_DMA_BUF=1 GDR_MAP=524", HOST),
     ("cuda gdrcopy", "GDR_FORCE_PCIE=1", NEWER),
     ("cuda old-gdrcopy", "", OLDER),
     ("cuda gdrcopy", "GDR_PIN_V2=22", OLDER),
@@ -31,7 +47,8 @@ fn every_source_behaves_the_same_and_says_what_it_lacks() {
             let mut buffer = lenient().buffer(70_000).unwrap();
             let provenance = buffer.provenance();
             let (passed_over, lost) = match source {
-                NEWER => (&[][..], &[][..]),
+                NEWER if settings == "GDR_FORCE_PCIE=1" => (&[][..], &[][..]),
+                NEWER => (&[][..], &[Property::ForcePcie][..]),
                 OLDER => (&[NEWER][..], &[Property::ForcePcie][..]),
                 _ => (
                     &[NEWER, OLDER][..],
@@ -50,6 +67,7 @@ fn every_source_behaves_the_same_and_says_what_it_lacks() {
                     .eq(passed_over.to_vec())
             );
             assert_eq!(provenance.is_degraded(), source == HOST);
+            assert_eq!(buffer.size(), 70_000);
 
             buffer.write(3, b"cpu").unwrap();
             let address = buffer.device_address().unwrap();
@@ -95,13 +113,35 @@ fn no_other_error_leads_to_the_older_call_or_to_host_memory() {
 }
 
 #[test]
+fn a_dma_buf_pin_fails_with_cudas_code_or_the_librarys_errno() {
+    for (code, errno, why) in [
+        (2, None, "pinning: CUDA_ERROR_OUT_OF_MEMORY"),
+        (999, None, "pinning: CUDA's error 999"),
+        (ENOMEM, Some(ENOMEM), "pinning: Cannot allocate memory"),
+    ] {
+        let settings = format!("GDR_DMA_BUF=1 GDR_PIN_V2={code}");
+        on("cuda gdrcopy", &settings, || {
+            let error = lenient().buffer(1).unwrap_err();
+            assert_eq!(
+                (error.kind(), error.raw_os_error()),
+                (PinErrorKind::Failed, errno)
+            );
+            assert!(error.to_string().contains(why), "{error}");
+        });
+    }
+}
+
+#[test]
 fn a_required_flag_is_passed_on_or_refused() {
     let forcing = || lenient().require(Property::ForcePcie).buffer(1);
-    let log = on("cuda gdrcopy", "GDR_FORCE_PCIE=1", || {
-        drop(forcing().unwrap())
-    });
-    assert!(log.is_none_or(|log| log == "GDR_PIN_V2 flags=1\n"));
+    for settings in ["GDR_FORCE_PCIE=1", "GDR_FORCE_PCIE=1 GDR_DMA_BUF=1"] {
+        let log = on("cuda gdrcopy", settings, || {
+            assert_eq!(forcing().unwrap().provenance().lost(), []);
+        });
+        assert!(log.is_none_or(|log| log == "GDR_PIN_V2 flags=1\n"));
+    }
     for (libraries, settings) in [
+        ("cuda gdrcopy", "GDR_DMA_BUF=1"),
         ("cuda gdrcopy", "GDR_FORCE_PCIE=0"),
         ("cuda gdrcopy", "GDR_FORCE_PCIE=1 GDR_PIN_V2=22"),
         ("cuda gdrcopy", "GDR_OPEN=2"),
@@ -157,6 +197,24 @@ fn a_forked_child_is_told_and_releases_nothing() {
             assert_eq!(&found, b"minemine");
         });
     }
+}
+
+#[test]
+fn a_gpu_and_its_buffers_can_be_shared_between_threads() {
+    on("cuda gdrcopy", "GDR_DMA_BUF=1", || {
+        let gpu = lenient();
+        let mut buffer =
+            thread::scope(|scope| scope.spawn(|| gpu.buffer(5).unwrap()).join().unwrap());
+        buffer.write(0, b"ready").unwrap();
+        let mut found = [0; 5];
+        thread::scope(|scope| {
+            scope
+                .spawn(|| buffer.read(0, &mut found).unwrap())
+                .join()
+                .unwrap()
+        });
+        assert_eq!(&found, b"ready");
+    });
 }
 
 #[test]

@@ -1,8 +1,6 @@
 //! The crate on stand-ins for CUDA and GDRCopy, whose GPU is a real host pin.
 
 mod chain;
-#[path = "../../../../tests/compat/gpu.rs"]
-mod compat;
 mod fork;
 mod sys;
 
