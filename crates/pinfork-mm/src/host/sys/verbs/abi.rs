@@ -10,31 +10,73 @@ pub(super) const ACCESS_REMOTE_READ: c_uint = 4;
 pub(super) const LINK_LAYER_ETHERNET: u8 = 2;
 pub(super) const PORT_ACTIVE: c_uint = 4;
 pub(super) const QPF_GRH_REQUIRED: u8 = 1;
-pub(super) const QPS_INIT: c_uint = 1;
-pub(super) const QPS_RTR: c_uint = 2;
-pub(super) const QPS_RTS: c_uint = 3;
+const QPS_INIT: c_uint = 1;
+const QPS_RTR: c_uint = 2;
+const QPS_RTS: c_uint = 3;
 pub(super) const QPT_RC: c_uint = 2;
+pub(super) const QPT_UD: c_uint = 4;
+pub(super) const SEND_SIGNALED: c_uint = 2;
 pub(super) const WC_SUCCESS: c_uint = 0;
 pub(super) const WR_RDMA_WRITE: c_uint = 0;
+pub(super) const WR_SEND: c_uint = 2;
 pub(super) const WR_RDMA_READ: c_uint = 4;
 
-/// `IBV_QP_` `STATE`, `ACCESS_FLAGS`, `PKEY_INDEX` and `PORT`.
-pub(super) const TO_INIT: c_int = 1 | 1 << 3 | 1 << 4 | 1 << 5;
-/// `IBV_QP_` `STATE`, `AV`, `PATH_MTU`, `RQ_PSN`, `MIN_RNR_TIMER`, `MAX_DEST_RD_ATOMIC` and `DEST_QPN`.
-pub(super) const TO_RTR: c_int = 1 | 1 << 7 | 1 << 8 | 1 << 12 | 1 << 15 | 1 << 17 | 1 << 20;
-/// `IBV_QP_` `STATE`, `TIMEOUT`, `RETRY_CNT`, `RNR_RETRY`, `MAX_QP_RD_ATOMIC` and `SQ_PSN`.
-pub(super) const TO_RTS: c_int = 1 | 1 << 9 | 1 << 10 | 1 << 11 | 1 << 13 | 1 << 16;
+const QP_STATE: c_int = 1 << 0;
+const QP_ACCESS_FLAGS: c_int = 1 << 3;
+const QP_PKEY_INDEX: c_int = 1 << 4;
+const QP_PORT: c_int = 1 << 5;
+const QP_QKEY: c_int = 1 << 6;
+const QP_AV: c_int = 1 << 7;
+const QP_PATH_MTU: c_int = 1 << 8;
+const QP_TIMEOUT: c_int = 1 << 9;
+const QP_RETRY_CNT: c_int = 1 << 10;
+const QP_RNR_RETRY: c_int = 1 << 11;
+const QP_RQ_PSN: c_int = 1 << 12;
+const QP_MAX_QP_RD_ATOMIC: c_int = 1 << 13;
+const QP_MIN_RNR_TIMER: c_int = 1 << 15;
+const QP_SQ_PSN: c_int = 1 << 16;
+const QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
+const QP_DEST_QPN: c_int = 1 << 20;
 
-/// `ibv_device`, `ibv_pd` or `ibv_cq`, which we only pass along.
+/// The states that a reliable queue pair goes through, and the attributes that each takes.
+pub(super) const RC_STATES: [(c_uint, c_int); 3] = [
+    (
+        QPS_INIT,
+        QP_STATE | QP_ACCESS_FLAGS | QP_PKEY_INDEX | QP_PORT,
+    ),
+    (
+        QPS_RTR,
+        QP_STATE
+            | QP_AV
+            | QP_PATH_MTU
+            | QP_RQ_PSN
+            | QP_MIN_RNR_TIMER
+            | QP_MAX_DEST_RD_ATOMIC
+            | QP_DEST_QPN,
+    ),
+    (
+        QPS_RTS,
+        QP_STATE | QP_TIMEOUT | QP_RETRY_CNT | QP_RNR_RETRY | QP_MAX_QP_RD_ATOMIC | QP_SQ_PSN,
+    ),
+];
+/// The same for datagrams.
+pub(super) const UD_STATES: [(c_uint, c_int); 3] = [
+    (QPS_INIT, QP_STATE | QP_PKEY_INDEX | QP_PORT | QP_QKEY),
+    (QPS_RTR, QP_STATE),
+    (QPS_RTS, QP_STATE | QP_SQ_PSN),
+];
+
+/// `ibv_device`, `ibv_pd`, `ibv_cq` or `ibv_ah`, which we only pass along.
 pub(super) type Opaque = c_void;
 
-/// `ibv_poll_cq` and `ibv_post_send` are inline functions that call through this table.
+/// `ibv_poll_cq`, `ibv_post_send` and `ibv_post_recv` are inline, and call through this table.
 #[repr(C)]
 pub(super) struct Context {
     _before: [usize; 12],
     pub(super) poll_cq: unsafe extern "C" fn(*mut Opaque, c_int, *mut Wc) -> c_int,
     _between: [usize; 13],
     pub(super) post_send: unsafe extern "C" fn(*mut Qp, *mut SendWr, *mut *mut SendWr) -> c_int,
+    pub(super) post_recv: unsafe extern "C" fn(*mut Qp, *mut RecvWr, *mut *mut RecvWr) -> c_int,
 }
 
 #[repr(C)]
@@ -155,8 +197,35 @@ pub(super) struct Sge {
     pub(super) lkey: u32,
 }
 
-/// With the `rdma` member of its union.
-#[derive(Default)]
+#[repr(C)]
+pub(super) struct RecvWr {
+    pub(super) wr_id: u64,
+    pub(super) next: *mut Self,
+    pub(super) sg_list: *mut Sge,
+    pub(super) num_sge: c_int,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct RemoteMemory {
+    pub(super) remote_addr: u64,
+    pub(super) rkey: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Recipient {
+    pub(super) ah: *mut Opaque,
+    pub(super) remote_qpn: u32,
+    pub(super) remote_qkey: u32,
+}
+
+#[repr(C)]
+pub(super) union Target {
+    pub(super) rdma: RemoteMemory,
+    pub(super) ud: Recipient,
+}
+
 #[repr(C)]
 pub(super) struct SendWr {
     pub(super) wr_id: u64,
@@ -166,17 +235,19 @@ pub(super) struct SendWr {
     pub(super) opcode: c_uint,
     pub(super) send_flags: c_uint,
     pub(super) imm_data: u32,
-    pub(super) remote_addr: u64,
-    pub(super) rkey: u32,
-    pub(super) other_opcodes: [u32; 19],
+    pub(super) wr: Target,
+    pub(super) other_opcodes: [u32; 18],
 }
 
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Wc {
-    _wr_id: u64,
+    pub(super) wr_id: u64,
     pub(super) status: c_uint,
-    _after: [u32; 9],
+    _opcode: c_uint,
+    _vendor_err: u32,
+    pub(super) byte_len: u32,
+    _after: [u32; 6],
 }
 
 macro_rules! functions {
@@ -215,6 +286,8 @@ functions! {
     ibv_create_qp: fn(*mut Opaque, *mut QpInitAttr) -> *mut Qp;
     ibv_modify_qp: fn(*mut Qp, *mut QpAttr, c_int) -> c_int;
     ibv_destroy_qp: fn(*mut Qp) -> c_int;
+    ibv_create_ah: fn(*mut Opaque, *mut AhAttr) -> *mut Opaque;
+    ibv_destroy_ah: fn(*mut Opaque) -> c_int;
     ibv_wc_status_str: fn(c_uint) -> *const c_char;
 }
 
@@ -245,19 +318,30 @@ mod tests {
                 );)*
             };
         }
-        fields!(Context, "ibv_context" in "ops.": poll_cq post_send);
+        fields!(Context, "ibv_context" in "ops.": poll_cq post_send post_recv);
         fields!(Mr, "ibv_mr": lkey rkey);
         fields!(Qp, "ibv_qp": qp_num);
         fields!(PortAttr, "ibv_port_attr": state active_mtu gid_tbl_len lid link_layer flags);
         fields!(QpInitAttr, "ibv_qp_init_attr": send_cq recv_cq cap qp_type sq_sig_all);
         fields!(GlobalRoute, "ibv_global_route": dgid sgid_index hop_limit);
         fields!(AhAttr, "ibv_ah_attr": dlid is_global port_num);
-        fields!(QpAttr, "ibv_qp_attr": path_mtu dest_qp_num qp_access_flags ah_attr max_rd_atomic);
+        fields!(QpAttr, "ibv_qp_attr": qkey path_mtu dest_qp_num qp_access_flags ah_attr max_rd_atomic);
         fields!(QpAttr, "ibv_qp_attr": max_dest_rd_atomic port_num timeout retry_cnt rate_limit);
         fields!(Sge, "ibv_sge": addr length lkey);
-        fields!(SendWr, "ibv_send_wr": sg_list num_sge opcode);
-        fields!(SendWr, "ibv_send_wr" in "wr.rdma.": remote_addr rkey);
-        fields!(Wc, "ibv_wc": status);
+        fields!(SendWr, "ibv_send_wr": sg_list num_sge opcode send_flags wr);
+        fields!(RecvWr, "ibv_recv_wr": wr_id next sg_list num_sge);
+        fields!(Wc, "ibv_wc": wr_id status byte_len);
+        for (field, offset) in [
+            ("rdma.rkey", offset_of!(SendWr, wr.rdma.rkey)),
+            ("ud.remote_qpn", offset_of!(SendWr, wr.ud.remote_qpn)),
+            ("ud.remote_qkey", offset_of!(SendWr, wr.ud.remote_qkey)),
+        ] {
+            claim(
+                &format!("offsetof(struct ibv_send_wr, wr.{field})"),
+                "==",
+                offset,
+            );
+        }
         for (c, size) in [
             ("ibv_port_attr", size_of::<PortAttr>()),
             ("ibv_qp_init_attr", size_of::<QpInitAttr>()),
@@ -274,7 +358,10 @@ mod tests {
         }
         constants!(ACCESS_LOCAL_WRITE ACCESS_REMOTE_WRITE ACCESS_REMOTE_READ LINK_LAYER_ETHERNET);
         constants!(PORT_ACTIVE QPF_GRH_REQUIRED QPS_INIT QPS_RTR QPS_RTS QPT_RC WC_SUCCESS);
-        constants!(WR_RDMA_WRITE WR_RDMA_READ);
+        constants!(WR_RDMA_WRITE WR_RDMA_READ WR_SEND SEND_SIGNALED QPT_UD);
+        constants!(QP_STATE QP_ACCESS_FLAGS QP_PKEY_INDEX QP_PORT QP_QKEY QP_AV QP_PATH_MTU);
+        constants!(QP_TIMEOUT QP_RETRY_CNT QP_RNR_RETRY QP_RQ_PSN QP_MAX_QP_RD_ATOMIC);
+        constants!(QP_MIN_RNR_TIMER QP_SQ_PSN QP_MAX_DEST_RD_ATOMIC QP_DEST_QPN);
         let folder = scratch();
         let file = folder.path().join("abi.c");
         std::fs::write(&file, source).unwrap();

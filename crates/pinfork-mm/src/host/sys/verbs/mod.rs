@@ -2,6 +2,8 @@
 
 mod abi;
 mod loopback;
+mod port;
+mod queue_pair;
 
 use std::error::Error;
 use std::ffi::{CStr, c_int, c_uint};
@@ -178,5 +180,14 @@ impl Registration {
 
     fn address(&self, offset: usize) -> u64 {
         (self.span.as_ptr().addr() + offset) as u64
+    }
+}
+
+/// Most of libibverbs returns the errno itself.
+fn errno(result: c_int) -> io::Result<()> {
+    match result {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(result.abs())),
     }
 }
