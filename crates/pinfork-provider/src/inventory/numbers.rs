@@ -91,7 +91,7 @@ numbers! {
     #[doc(alias = "ib_port_state")]
     PortState {
         /// No state.
-        0 NOP "PORT_NOP";
+        0 NOP "PORT_NOP" "no state change (NOP)";
         /// The link is down.
         1 DOWN "PORT_DOWN";
         /// The link is up, and no subnet manager has set the port up.
@@ -110,7 +110,7 @@ numbers! {
     #[doc(alias = "ib_port_phys_state")]
     PhysState {
         /// No state.
-        0 NOP;
+        0 NOP "No state change";
         /// The port sleeps.
         1 SLEEP;
         /// The port looks for a peer.
@@ -118,7 +118,7 @@ numbers! {
         /// The port is switched off.
         3 DISABLED;
         /// The port trains the link.
-        4 TRAINING "PortConfigurationTraining" "ARMED";
+        4 TRAINING "PortConfigurationTraining" "PORT_CONFIGURATION TRAINNING" "ARMED";
         /// The link is up.
         5 LINK_UP;
         /// The link is recovering from an error.
@@ -137,13 +137,13 @@ numbers! {
     #[doc(alias = "rdma_node_type")]
     NodeType {
         /// A channel adapter: most InfiniBand and RoCE cards.
-        1 CA "channel adapter";
+        1 CA "channel adapter" "InfiniBand channel adapter";
         /// An InfiniBand switch, whose only port has the number 0.
-        2 SWITCH;
+        2 SWITCH "InfiniBand switch";
         /// An InfiniBand router.
-        3 ROUTER;
+        3 ROUTER "InfiniBand router";
         /// An iWARP card.
-        4 RNIC;
+        4 RNIC "iWARP RNIC" "iWARP NIC";
         /// A Cisco usNIC.
         5 USNIC;
         /// A Cisco usNIC over UDP.

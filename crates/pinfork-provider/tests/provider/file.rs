@@ -1,6 +1,8 @@
 //! The inventory file, as programs write it and as people type it.
 
-use std::fs;
+use std::cell::RefCell;
+use std::sync::Once;
+use std::{fs, io};
 
 use pinfork_provider::Inventory;
 use pinfork_testkit::fixture;
@@ -10,9 +12,47 @@ fn recorded() -> String {
     fs::read_to_string(fixture("recordings/linux-nldev/devices.json")).unwrap()
 }
 
-/// The file that spells out what `json` means.
+thread_local! {
+    static LOG: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+struct ThreadsLog;
+
+impl io::Write for ThreadsLog {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        LOG.with_borrow_mut(|log| log.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The file that spells out what `json` means, and the warnings that reading it gave.
+fn with_warnings(json: impl AsRef<[u8]>) -> (Value, String) {
+    // One subscriber for all tests: tracing remembers for every thread that a warning went unheard.
+    static SUBSCRIBE: Once = Once::new();
+    SUBSCRIBE.call_once(|| tracing_subscriber::fmt().with_writer(|| ThreadsLog).init());
+    let written = Inventory::from_json(json.as_ref()).unwrap().to_json();
+    let warnings = String::from_utf8(LOG.take()).unwrap();
+    (serde_json::from_str(&written).unwrap(), warnings)
+}
+
 fn spelled_out(json: impl AsRef<[u8]>) -> Value {
-    serde_json::from_str(&Inventory::from_json(json.as_ref()).unwrap().to_json()).unwrap()
+    with_warnings(json).0
+}
+
+/// The protocol of the device in `entry` and then of each port, and the warnings.
+fn protocols(entry: &Value) -> (String, String) {
+    let (file, warnings) = with_warnings(json!({"devices": [entry]}).to_string());
+    let device = &file["devices"][0];
+    let of_device = device["protocol"].as_str().unwrap_or("none");
+    let ports = device["ports"].as_array().unwrap().iter();
+    let of_ports = ports.map(|port| port["protocol"].as_str().unwrap_or(of_device));
+    (
+        format!("{of_device}: {}", of_ports.collect::<Vec<_>>().join(" ")),
+        warnings,
+    )
 }
 
 fn device(fields: &str) -> String {
@@ -30,6 +70,20 @@ fn the_recorded_file_is_written_back_as_it_is() {
         .unwrap()
         .to_json();
     assert_eq!(squeezed(&written), squeezed(&recorded()));
+}
+
+#[test]
+fn files_of_the_first_release_mean_what_they_meant() {
+    let stored =
+        |name| fs::read_to_string(fixture("recordings/inventories-v1").join(name)).unwrap();
+    let meaning: Value = serde_json::from_str(&stored("snapshot.json")).unwrap();
+    for name in ["typed.json", "snapshot.json"] {
+        assert_eq!(
+            with_warnings(stored(name)),
+            (meaning.clone(), String::new()),
+            "{name}"
+        );
+    }
 }
 
 #[test]
@@ -146,7 +200,7 @@ fn only_what_no_other_port_shows_makes_a_port_infiniband() {
         (json!({"name": "ibp1s0"}), json!([zeros]), Some("ib")),
         (
             json!({"name": "mlx5_0"}),
-            json!([zeros, {"lid": 17}]),
+            json!([{"state": "down"}, {"lid": 17}]),
             Some("ib"),
         ),
         (
@@ -178,6 +232,171 @@ fn only_what_no_other_port_shows_makes_a_port_infiniband() {
             "{entry}"
         );
     }
+}
+
+#[test]
+fn each_port_is_judged_by_its_own_values() {
+    // As `ibstat` prints the two ports of a ConnectX-3.
+    let infiniband = json!({"state": "Active", "phys_state": "LinkUp", "lid": 5, "sm_lid": 1, "lmc": 0, "cap_flags": "0x02514868"});
+    let ethernet = json!({"state": "Active", "phys_state": "LinkUp", "lid": 0, "sm_lid": 0, "lmc": 0, "cap_flags": "0x00010000", "netdev_name": "eth1"});
+    for (name, ports, expected) in [
+        ("mlx4_0", json!([infiniband, ethernet]), "ib: ib roce"),
+        ("mlx4_0", json!([ethernet, infiniband]), "roce: roce ib"),
+        ("mlx4_0", json!([ethernet]), "roce: roce"),
+        ("mlx4_0", json!([{}]), "ib: ib"),
+        (
+            "mlx4_0",
+            json!([{"lid": 5}, {"netdev_name": "enp3s0d1"}]),
+            "ib: ib roce",
+        ),
+        (
+            "mlx4_0",
+            json!([{"lid": 5}, {"cap_flags": "0x04010000"}]),
+            "ib: ib roce",
+        ),
+        (
+            "mlx4_0",
+            json!([{"lid": 5}, {"state": "Active", "lid": 0}]),
+            "ib: ib roce",
+        ),
+        (
+            "mlx4_0",
+            json!([{"protocol": "Ethernet"}, {"lid": 5}]),
+            "roce: roce ib",
+        ),
+        (
+            "mlx5_0",
+            json!([{"lid": 5}, {"state": "down", "lid": 0}]),
+            "ib: ib ib",
+        ),
+        ("mlx5_0", json!([{"netdev_name": "ibp8s0"}]), "ib: ib"),
+        ("mlx5_0", json!([{"state": "Initializing"}]), "ib: ib"),
+        ("mlx5_1", json!([{"protocol": "Ethernet"}]), "roce: roce"),
+        ("cxgb4_0", json!([{"protocol": "Ethernet"}]), "iw: iw"),
+        ("hfi1_0", json!([{"protocol": "InfiniBand"}]), "opa: opa"),
+        (
+            "efa_0",
+            json!([{"protocol": "Unspecified", "state": 4, "lid": 0}]),
+            "none: none",
+        ),
+        (
+            "a",
+            json!([{"lid": 1, "sm_lid": 0, "netdev_name": "eno1"}]),
+            "roce: roce",
+        ),
+    ] {
+        let entry = json!({"name": name, "ports": ports});
+        assert_eq!(
+            protocols(&entry),
+            (expected.into(), String::new()),
+            "{entry}"
+        );
+    }
+    for (port, expected) in [(infiniband, "ib: ib"), (ethernet, "roce: roce")] {
+        let entry = json!({"name": "mlx5_0", "protocol": "InfiniBand (0)", "ports": [port]});
+        assert_eq!(
+            protocols(&entry),
+            (expected.into(), String::new()),
+            "{entry}"
+        );
+    }
+}
+
+#[test]
+fn a_protocol_that_is_guessed_against_a_hint_comes_with_a_warning() {
+    for (entry, expected, warning) in [
+        (
+            json!({"name": "mlx5_0", "ports": [{"lid": 5, "netdev_name": "eth1"}]}),
+            "ib: ib",
+            "devices[0].ports[0]: its protocol is taken to be ib because of values that only a \
+             subnet gives, in spite of an Ethernet interface's name",
+        ),
+        (
+            json!({"name": "rocep1s0", "ports": [{"lid": 5}]}),
+            "ib: ib",
+            "in spite of the device's name",
+        ),
+        (
+            json!({"name": "ibp1s0", "ports": [{"lid": 0, "cap_flags": "0x04010000"}]}),
+            "ib: ib",
+            "in spite of an Ethernet port's cap_flags",
+        ),
+        (
+            json!({"name": "mlx5_0", "ports": [{"state": "init", "netdev_name": "eth1"}]}),
+            "roce: roce",
+            "in spite of a state that only InfiniBand has",
+        ),
+        (
+            json!({"name": "mlx4_0", "protocol": "ib", "ports": [{"lid": 5}, {"netdev_name": "eth1"}]}),
+            "ib: ib ib",
+            "ports[1]: its protocol is taken to be ib because of the device's \"protocol\"",
+        ),
+        (
+            json!({"name": "mlx5_0", "protocol": "InfiniBand (0)"}),
+            "ib: ib",
+            "prints that transport for RoCE too",
+        ),
+    ] {
+        let (found, warnings) = protocols(&entry);
+        assert!(
+            found == expected && warnings.contains(warning),
+            "{entry}: {found}\n{warnings}"
+        );
+        let (written, _) = with_warnings(json!({"devices": [entry]}).to_string());
+        assert_eq!(with_warnings(written.to_string()), (written, String::new()));
+    }
+}
+
+#[test]
+fn an_smi_sub_device_has_no_protocol_and_no_uverbs_node() {
+    // The second port is as `ibstat` prints it.
+    for port in [
+        json!({}),
+        json!({"lid": 3, "sm_lid": 1, "cap_flags": "0xa751e848", "protocol": "InfiniBand"}),
+    ] {
+        let entry = json!({"name": "smi0", "sub_type": "smi", "parent": "mlx5_0", "ports": [port]});
+        let (file, warnings) =
+            with_warnings(json!({"devices": [{"name": "mlx5_0"}, entry]}).to_string());
+        let smi = &file["devices"][1];
+        assert_eq!(
+            json!([
+                smi["protocol"],
+                smi["uverbs"],
+                smi["node_type"],
+                smi["ports"][0]["lid"],
+                warnings
+            ]),
+            json!([null, null, 1, null, ""])
+        );
+    }
+}
+
+#[test]
+fn a_name_pasted_with_a_tools_punctuation_is_kept_with_a_warning() {
+    for (name, warning) in [
+        (
+            "mlx5_7/1",
+            "devices[0].name: \"mlx5_7/1\" is taken whole, though it seems to include the port",
+        ),
+        ("mlx5_7:", "punctuation"),
+        ("mlx5_7:1", "punctuation"),
+        ("'mlx5_7'", "punctuation"),
+        ("link mlx5_7", "punctuation"),
+    ] {
+        let (file, warnings) = with_warnings(json!({"devices": [{"name": name}]}).to_string());
+        assert!(
+            file["devices"][0]["name"] == name && warnings.contains(warning),
+            "{warnings}"
+        );
+    }
+    let many: Vec<_> = (0..100)
+        .map(|port| json!({"name": format!("a/{port}")}))
+        .collect();
+    let (_, warnings) = with_warnings(json!({"devices": many}).to_string());
+    assert!(
+        warnings.lines().count() == 11 && warnings.contains("90 more"),
+        "{warnings}"
+    );
 }
 
 #[test]
@@ -240,6 +459,43 @@ fn every_spelling_of_a_value_means_the_same() {
             r#""kernel_objects": {"cq": [{"poll_ctx": @}]}"#,
             r#"3|"UNBOUND_WORKQUEUE""#,
         ),
+        (
+            r#""ports": [{"phys_state": @}]"#,
+            r#"4|"PORT_CONFIGURATION TRAINNING (4)"|"PortConfigurationTraining""#,
+        ),
+        (
+            r#""ports": [{"phys_state": @}]"#,
+            r#"7|"PHY TEST (7)"|"PhyTest"|"7: Phy Test""#,
+        ),
+        (
+            r#""ports": [{"phys_state": @}]"#,
+            r#"0|"No state change"|"0: <unknown>""#,
+        ),
+        (
+            r#""ports": [{"phys_state": @}]"#,
+            r#"9|"invalid physical state (9)""#,
+        ),
+        (
+            r#""ports": [{"state": @}]"#,
+            r#"5|"invalid state (5)"|"active defer""#,
+        ),
+        (r#""ports": [{"state": @}]"#, r#"6|"???"|"UNKNOWN""#),
+        (r#""ports": [{"state": @}]"#, r#"0|"no state change (NOP)""#),
+        (r#""node_type": @"#, r#"4|"iWARP RNIC"|"iWARP NIC""#),
+        (
+            r#""node_type": @"#,
+            r#"1|"CA"|"InfiniBand channel adapter""#,
+        ),
+        (r#""protocol": @"#, r#""iw"|"iWARP (1)""#),
+        (r#""protocol": @"#, r#""usnic"|"usNIC (2)"|"usNIC UDP (3)""#),
+        (
+            r#""protocol": @"#,
+            r#"null|"unspecified (4)"|"Unspecified"|"Unknown""#,
+        ),
+        (
+            r#""cap_flags": @"#,
+            r#""0x42"|"BAD_PKEY_CNTR\n\t\tUD_AV_PORT_ENFORCE""#,
+        ),
         (r#""dim": @"#, r#"1|true|"on"|"TRUE""#),
     ] {
         let mut meanings = spellings
@@ -258,8 +514,8 @@ fn a_mistake_is_told_with_its_place_and_its_cause() {
     let cases: &[(String, &str, &str)] = &[
         (
             "{\"devices\": [\n{\"nmae\": \"a\"}]}".into(),
-            "line 2, column 7, devices[0].nmae",
-            "unknown field `nmae`",
+            "devices[0].nmae: unknown field `nmae`",
+            "at line 2 column 7",
         ),
         (
             r#"{"devices": [{}]}"#.into(),
@@ -273,12 +529,12 @@ fn a_mistake_is_told_with_its_place_and_its_cause() {
         ),
         (
             r#"{"devices": [],}"#.into(),
-            "line 1, column 16",
+            "line 1 column 16",
             "trailing comma",
         ),
         (
             r#"{"devices": []} {}"#.into(),
-            "line 1, column 17",
+            "line 1 column 17",
             "trailing characters",
         ),
         (
@@ -327,6 +583,19 @@ fn a_mistake_is_told_with_its_place_and_its_cause() {
             r#"{"devices": [{"ifindex": 0}]}"#.into(),
             "`rdma -j`",
             "query --json",
+        ),
+        (
+            "hca_id:\tmlx5_0\n\ttransport:\t\t\tInfiniBand (0)\n".into(),
+            "ibv_devinfo",
+            "query --json",
+        ),
+        ("CA 'mlx5_0'\n".into(), "ibstat", "query --json"),
+        ("0: mlx5_0: node_type ca\n".into(), "rdma", "query --json"),
+        ("// ours\n{}".into(), "line 1 column 1", "no comments"),
+        (
+            port(r#""counters": {"ifindex": "many"}"#),
+            "counters.ifindex",
+            "no whole number",
         ),
         (names("a", "b\0"), "devices[1].name", "NUL"),
         (

@@ -82,7 +82,7 @@ fn a_bad_file_stops_the_run_with_its_name_the_place_and_the_cause() {
     for (path, expected) in [
         (
             typo.to_str().unwrap(),
-            r#"typo.json": line 2, column 23, devices[0].prots: unknown field"#,
+            r#"typo.json": devices[0].prots: unknown field"#,
         ),
         ("/dev/zero", "larger than 16 MiB"),
         (

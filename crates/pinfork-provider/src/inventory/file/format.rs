@@ -5,7 +5,8 @@ use alloc::format;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::scalars::{Guid, NetnsMode, Number, ProtocolName, Scalar, Switch, Text, Word};
+use super::protocol::ProtocolWord;
+use super::scalars::{Guid, NetnsMode, Number, Scalar, Switch, Text, Word};
 use super::shapes::{Item, List, Nullable, Object, Table};
 use super::words::{Capabilities, SubType};
 use crate::inventory::check::MAX_PORTS;
@@ -76,7 +77,7 @@ pub(super) struct DeviceEntry {
     pub(super) parent: Option<Text>,
     pub(super) name_assign_type: Option<Number<u8>>,
     #[serde(default)]
-    pub(super) protocol: Nullable<ProtocolName>,
+    pub(super) protocol: Nullable<ProtocolWord>,
     #[serde(default)]
     pub(super) uverbs: Nullable<Object<NodeEntry>>,
     pub(super) ports: Option<List<PortEntry, MAX_PORTS>>,
@@ -100,7 +101,7 @@ pub(super) struct PortEntry {
     pub(super) query_error: Option<Number<u16>>,
     /// Only for a port that is not like its device, as on a dual-protocol mlx4.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) protocol: Option<ProtocolName>,
+    pub(super) protocol: Option<ProtocolWord>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) cap_flags: Option<Capabilities<Port>>,
     #[serde(skip_serializing_if = "Option::is_none")]

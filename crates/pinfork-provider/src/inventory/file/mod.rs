@@ -12,6 +12,9 @@ mod write;
 use alloc::borrow::Cow;
 use alloc::format;
 use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+
+use serde_path_to_error::{Path, Segment};
 
 use self::format::File;
 use self::shapes::Object;
@@ -19,8 +22,12 @@ use super::{Inventory, InventoryError};
 
 /// A cause quotes the file, which may hold anything.
 const MAX_QUOTED: usize = 500;
-const NOT_RDMA_OUTPUT: &str = "the output of `rdma -j` is not an inventory file; \
-    `pinfork query --json` writes one, and the least is {\"devices\": [{\"name\": \"mlx5_0\"}]}";
+/// A file of thousands of devices can repeat one mistake in each.
+const MAX_WARNINGS: usize = 10;
+const HOW_TO_GET_ONE: &str =
+    r#"`pinfork query --json` writes one, and the least is {"devices": [{"name": "mlx5_0"}]}"#;
+const MUST_BE_JSON: &str =
+    "the file must be JSON: straight double quotes, no comments, no trailing commas";
 
 impl Inventory {
     /// The longest inventory file, in bytes.
@@ -29,7 +36,8 @@ impl Inventory {
     /// Reads an inventory file: UTF-8, or UTF-16 with a byte order mark.
     ///
     /// Only a device's name is required. What is left out is as [`Device::new`](super::Device::new)
-    /// makes it.
+    /// makes it. What is taken as it stands but may be a mistake, such as a port whose fields
+    /// suggest two protocols, is logged as a warning.
     ///
     /// ```
     /// # use pinfork_provider::Inventory;
@@ -50,14 +58,31 @@ impl Inventory {
             return Err(InventoryError::new("", cause));
         }
         if text.trim_start().starts_with('[') {
-            let cause = format!("the file is a list: {NOT_RDMA_OUTPUT}");
+            let cause = format!("the file is a list: {}", not_rdma_output());
+            return Err(InventoryError::new("", cause));
+        }
+        // A comment gets the parser's answer.
+        if !text.trim_start().starts_with(['{', '/', '#']) {
+            let cause = format!(
+                "the file does not begin with \"{{\", and what ibv_devinfo, ibstat and rdma print \
+                 is not an inventory file; {HOW_TO_GET_ONE}"
+            );
             return Err(InventoryError::new("", cause));
         }
         let mut parser = serde_json::Deserializer::from_str(text);
         let Object::<File>(file) = serde_path_to_error::deserialize(&mut parser)
-            .map_err(|error| explain(&error.path().to_string(), error.inner()))?;
-        parser.end().map_err(|error| explain("", &error))?;
-        read::inventory(file)
+            .map_err(|error| explain(error.path(), error.inner()))?;
+        parser.end().map_err(|error| not_json(&error))?;
+        let mut doubts = Vec::new();
+        let inventory = read::inventory(file, &mut doubts)?;
+        for doubt in doubts.iter().take(MAX_WARNINGS) {
+            tracing::warn!("in the inventory file, {doubt}");
+        }
+        if doubts.len() > MAX_WARNINGS {
+            let more = doubts.len() - MAX_WARNINGS;
+            tracing::warn!("the inventory file has {more} more such doubtful places");
+        }
+        Ok(inventory)
     }
 
     /// Writes an inventory file, with every fact spelled out.
@@ -82,29 +107,42 @@ fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, InventoryError> {
     Ok(text)
 }
 
-fn explain(path: &str, error: &serde_json::Error) -> InventoryError {
-    let (line, column) = (error.line(), error.column());
-    let message = error.to_string();
-    let position = format!(" at line {line} column {column}");
-    let mut cause = printable(message.strip_suffix(&position).unwrap_or(&message));
-    let mut place = format!("line {line}, column {column}");
-    if error.is_data() {
-        if cause.starts_with("unknown field") {
-            match path.rsplit('.').next() {
-                Some("copy_on_fork" | "copy-on-fork") => {
-                    cause = "no file can set copy-on-fork, which takes evidence; remove it".into();
-                }
-                Some("ifindex" | "ifname") => cause = format!("unknown field: {NOT_RDMA_OUTPUT}"),
-                _ => {}
-            }
-        }
-        if !matches!(path, "" | ".") {
-            place = format!("{place}, {}", printable(path));
-        }
-    } else {
-        cause += "; the file must be JSON: straight double quotes, no comments, no trailing commas";
+fn not_rdma_output() -> String {
+    format!("the output of `rdma -j` is not an inventory file; {HOW_TO_GET_ONE}")
+}
+
+fn not_json(error: &serde_json::Error) -> InventoryError {
+    InventoryError::new("", format!("{error}; {MUST_BE_JSON}"))
+}
+
+fn explain(path: &Path, error: &serde_json::Error) -> InventoryError {
+    if !error.is_data() {
+        return not_json(error);
     }
-    InventoryError::new(place, cause)
+    // The format has none of these fields, so the error can only be that one is unknown.
+    let cause = match field_at(path) {
+        Some("copy_on_fork" | "copy-on-fork") => {
+            "no file can set copy-on-fork, which takes evidence; remove it".into()
+        }
+        Some("ifindex" | "ifname") => format!("unknown field: {}", not_rdma_output()),
+        _ => printable(&error.to_string()),
+    };
+    match path.iter().next() {
+        Some(_) => InventoryError::new(printable(&path.to_string()), cause),
+        None => InventoryError::new("", cause),
+    }
+}
+
+/// The key at the end of `path`, unless it is a name that the file chooses, as a counter's is.
+fn field_at(path: &Path) -> Option<&str> {
+    let mut segments = path.iter().rev();
+    let Segment::Map { key } = segments.next()? else {
+        return None;
+    };
+    match segments.next() {
+        Some(Segment::Map { key: holder }) if holder != "system" => None,
+        _ => Some(key),
+    }
 }
 
 fn printable(text: &str) -> String {

@@ -6,8 +6,9 @@ use alloc::vec::Vec;
 use alloc::{format, vec};
 
 use super::format::{DeviceEntry, File, NodeEntry, PortEntry};
-use super::scalars::{Bits, Guid, Number, ProtocolName, Switch, Word};
+use super::scalars::{Bits, Guid, Number, Scalar, Switch, Word};
 use super::shapes::{List, Nullable, Object, Table};
+use super::words::SubType;
 use super::{objects, protocol};
 use crate::inventory::port::Subnet;
 use crate::inventory::{Counter, System};
@@ -22,7 +23,11 @@ const FIRST_ISSM_MINOR: u32 = 64;
 /// Interface 1 is the loopback.
 const FIRST_NETDEV_INDEX: u32 = 2;
 
-pub(super) fn inventory(file: File) -> Result<Inventory, InventoryError> {
+/// What is taken as it stands, but may not be what was meant, is added to `doubts`.
+pub(super) fn inventory(
+    file: File,
+    doubts: &mut Vec<InventoryError>,
+) -> Result<Inventory, InventoryError> {
     let List(entries) = file.devices;
     let taken: BTreeSet<u32> = entries
         .iter()
@@ -38,7 +43,10 @@ pub(super) fn inventory(file: File) -> Result<Inventory, InventoryError> {
             .or_else(|| free.next())
             .unwrap_or(0);
         let place = |error: InventoryError| error.within(format_args!("devices[{at}]"));
-        devices.push(device(index, entry, &mut ports_before).map_err(place)?);
+        doubts.extend(pasted_name(&entry.name.0).map(place));
+        let (device, doubt) = device(index, entry, &mut ports_before).map_err(place)?;
+        doubts.extend(doubt.map(place));
+        devices.push(device);
     }
 
     let Object(system) = file.system.unwrap_or_default();
@@ -58,27 +66,42 @@ pub(super) fn inventory(file: File) -> Result<Inventory, InventoryError> {
     .with_rdma_cm(rdma_cm)
 }
 
+/// Linux allows such a name, but it is likelier that a tool's punctuation was copied with it.
+fn pasted_name(name: &str) -> Option<InventoryError> {
+    let ends_in_port = |(_, port): (&str, &str)| port.parse::<u32>().is_ok();
+    let what = if name.rsplit_once('/').is_some_and(ends_in_port) {
+        "the port that `rdma link` prints after a name"
+    } else if name.contains([':', '\'', '"', ',', ' ', '\t']) {
+        "spaces or punctuation that a tool prints around a name"
+    } else {
+        return None;
+    };
+    let name = Scalar::Text(name.into());
+    let cause = format!("{name} is taken whole, though it seems to include {what}");
+    Some(InventoryError::new("name", cause))
+}
+
+/// With the doubt about its protocols, if there is one.
 fn device(
     index: u32,
-    entry: DeviceEntry,
+    mut entry: DeviceEntry,
     ports_before: &mut u32,
-) -> Result<Device, InventoryError> {
-    let usual = Device::new(index, entry.name.0);
-    let port_entries = entry
-        .ports
-        .map_or_else(|| vec![PortEntry::default()], |ports| ports.0);
+) -> Result<(Device, Option<InventoryError>), InventoryError> {
+    let mut port_entries =
+        (entry.ports.take()).map_or_else(|| vec![PortEntry::default()], |ports| ports.0);
+    if matches!(entry.sub_type, Some(SubType(SubType::SMI))) {
+        default_as_smi(&mut entry, &mut port_entries);
+    }
+    let protocols = protocol::settle(&entry, &port_entries);
+    let protocol = protocols.of_device;
     let node_type = entry.node_type.map(|Word(node_type)| node_type);
-    let implied = protocol::implied(usual.name(), node_type, &port_entries);
-    let protocol = entry
-        .protocol
-        .or(implied.map(ProtocolName))
-        .map(|name| name.0);
+    let usual = Device::new(index, entry.name.0);
 
     let first_port = u32::from(node_type != Some(NodeType::SWITCH) || port_entries.len() > 1);
     let mut ports = Vec::new();
     for ((at, entry), number) in port_entries.into_iter().enumerate().zip(first_port..) {
         let place = |error: InventoryError| error.within(format_args!("ports[{at}]"));
-        ports.push(port(number, entry, protocol, *ports_before).map_err(place)?);
+        ports.push(port(number, entry, protocols.of_ports[at], *ports_before).map_err(place)?);
         *ports_before += 1;
     }
     if ports
@@ -117,7 +140,23 @@ fn device(
     if let Some(counts) = entry.resource_counts {
         objects::read_counts(&mut device, counts).map_err(|e| e.within("resource_counts"))?;
     }
-    Ok(device)
+    Ok((device, protocols.doubt))
+}
+
+/// A sub-device that only carries management datagrams is a channel adapter with no protocol and no
+/// uverbs node. `ibstat` shows LIDs for its ports, which netlink does not.
+fn default_as_smi(entry: &mut DeviceEntry, ports: &mut [PortEntry]) {
+    entry.node_type.get_or_insert(Word(NodeType::CA));
+    if entry.uverbs.is_usual() {
+        entry.uverbs = Nullable::Given(None);
+    }
+    if entry.protocol.is_usual() {
+        entry.protocol = Nullable::Given(None);
+        for port in ports {
+            (port.protocol, port.cap_flags, port.subnet_prefix) = (None, None, None);
+            (port.lid, port.sm_lid, port.lmc) = (None, None, None);
+        }
+    }
 }
 
 /// `ordinal` counts the ports of all devices, and numbers what each port has one of.
@@ -127,7 +166,6 @@ fn port(
     protocol: Option<Protocol>,
     ordinal: u32,
 ) -> Result<Port, InventoryError> {
-    let protocol = entry.protocol.map(|name| name.0).or(protocol);
     let has_subnet = protocol.is_some_and(Protocol::has_subnet);
     if !has_subnet && entry.needs_subnet() {
         let cause = "only an InfiniBand port has lid, sm_lid, lmc, subnet_prefix and cap_flags: \

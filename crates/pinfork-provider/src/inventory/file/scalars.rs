@@ -8,7 +8,6 @@ use core::fmt;
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::Protocol;
 use crate::inventory::numbers::{Named, UNKNOWN, same_name};
 
 /// Any JSON value that is no container.
@@ -216,11 +215,30 @@ fn guid(text: &str) -> Option<u64> {
     hexadecimal(&groups.concat()).filter(|_| is_whole)
 }
 
-fn by_name<T: Named>(name: &str, scalar: &Scalar) -> Result<T, String> {
+pub(super) fn by_name<T: Named>(name: &str, scalar: &Scalar) -> Result<T, String> {
     T::named(name).ok_or_else(|| {
         let known: Vec<&str> = T::NAMES.iter().map(|(_, names)| names[0]).collect();
         format!("{scalar} is unknown, expected one of {}", known.join(", "))
     })
+}
+
+/// What `rdma`, sysfs, `ibstat` and `ibv_devinfo` print for a number that they have no word for.
+const NO_WORD: [&str; 5] = [
+    UNKNOWN,
+    "<unknown>",
+    "???",
+    "invalid state",
+    "invalid physical state",
+];
+
+/// The name in `4: ACTIVE` or `PORT_ACTIVE (4)`, and the number if there is one.
+fn split_number(text: &str) -> (&str, Option<u8>) {
+    let in_front = text.split_once(':').map(|(number, name)| (name, number));
+    let parts = in_front.or_else(|| text.strip_suffix(')')?.split_once('('));
+    match parts.map(|(name, number)| (name, number.trim().parse())) {
+        Some((name, Ok(number))) => (name.trim(), Some(number)),
+        _ => (text, None),
+    }
 }
 
 /// A state or a type: `4`, `"active"`, sysfs's `"4: ACTIVE"` or `ibv_devinfo`'s `"PORT_ACTIVE (4)"`.
@@ -234,30 +252,17 @@ impl<'de, T: Named + From<u8> + PartialEq> Deserialize<'de> for Word<T> {
                 Scalar::Text(text) if text.parse::<u64>().is_err() => text,
                 _ => return scalar.number::<u8>().map(|number| Self(number.into())),
             };
-            if same_name(text, UNKNOWN) {
-                let is_unnamed = |value: &T| T::NAMES.iter().all(|named| named.0 != *value);
-                return Ok(Self(
-                    (0..u8::MAX)
-                        .map(T::from)
-                        .find(is_unnamed)
-                        .unwrap_or(u8::MAX.into()),
-                ));
-            }
-            let numbered = text.split_once(':').or_else(|| {
-                let (name, number) = text.strip_suffix(')')?.split_once('(')?;
-                Some((number, name))
-            });
-            let value = by_name(numbered.map_or(text.as_str(), |(_, name)| name), &scalar)?;
-            match numbered.map(|(number, _)| number.trim().parse::<u8>()) {
-                Some(number)
-                    if !number
-                        .as_ref()
-                        .is_ok_and(|&number| T::from(number) == value) =>
-                {
-                    Err(format!("the number and the name in {scalar} disagree"))
+            let (name, number) = split_number(text);
+            if !NO_WORD.iter().any(|word| same_name(word, name)) {
+                let value = by_name(name, &scalar)?;
+                if number.is_some_and(|number| T::from(number) != value) {
+                    return Err(format!("the number and the name in {scalar} disagree"));
                 }
-                _ => Ok(Self(value)),
+                return Ok(Self(value));
             }
+            let is_unnamed = |&number: &u8| T::NAMES.iter().all(|named| named.0 != number.into());
+            let number = number.or_else(|| (0..u8::MAX).find(is_unnamed));
+            Ok(Self(number.unwrap_or(u8::MAX).into()))
         })
     }
 }
@@ -265,23 +270,5 @@ impl<'de, T: Named + From<u8> + PartialEq> Deserialize<'de> for Word<T> {
 impl<T: Copy + Into<u8>> Serialize for Word<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_u8(self.0.into())
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct ProtocolName(pub(super) Protocol);
-
-impl<'de> Deserialize<'de> for ProtocolName {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Text(name) = Text::deserialize(deserializer)?;
-        by_name(&name, &Scalar::Text(name.clone()))
-            .map(Self)
-            .map_err(Error::custom)
-    }
-}
-
-impl Serialize for ProtocolName {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.0.name())
     }
 }

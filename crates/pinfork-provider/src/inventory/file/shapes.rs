@@ -127,6 +127,16 @@ impl<T> Nullable<T> {
         matches!(self, Self::Usual)
     }
 
+    pub(super) fn given(&self) -> Option<T>
+    where
+        T: Copy,
+    {
+        match self {
+            Self::Usual => None,
+            Self::Given(given) => *given,
+        }
+    }
+
     pub(super) fn or(self, usual: Option<T>) -> Option<T> {
         match self {
             Self::Usual => usual,

@@ -16,7 +16,7 @@ use crate::inventory::numbers::{UNKNOWN, same_name};
 #[derive(Clone, Copy)]
 pub(super) struct Words(&'static [(u8, &'static str)]);
 
-pub(super) const SUB_TYPES: Words = Words(&[(1, "smi")]);
+pub(super) const SUB_TYPES: Words = Words(&[(SubType::SMI, "smi")]);
 pub(super) const QP_TYPES: Words = Words(&[
     (0, "SMI GSI RC UC UD RAW_IPV6 RAW_ETHERTYPE"),
     (8, "RAW_PACKET XRC_INI XRC_TGT"),
@@ -57,6 +57,9 @@ impl Capable for crate::Device {
         ),
         (32, "SG_GAPS_REG VIRTUAL_FUNCTION RAW_SCATTER_FCS"),
         (35, "RDMA_NETDEV_OPA_VNIC PCI_WRITE_END_PADDING"),
+        // Only `ibv_devinfo` prints these.
+        (6, "UD_AV_PORT_ENFORCE"),
+        (41, "CC_DMA_BOUNCE"),
     ]);
 }
 
@@ -134,6 +137,10 @@ impl Words {
 #[derive(Serialize)]
 pub(super) struct SubType(pub(super) u8);
 
+impl SubType {
+    pub(super) const SMI: u8 = 1;
+}
+
 impl<'de> Deserialize<'de> for SubType {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let number = SUB_TYPES.number(&Scalar::deserialize(deserializer)?);
@@ -191,7 +198,7 @@ impl<'de> Visitor<'de> for ExpectBits {
         let text = text.trim();
         let scalar = Scalar::Text(text.into());
         if text.starts_with(|c: char| c == '<' || c.is_alphabetic()) {
-            let words = text.split(['<', '>', ',', ' ']);
+            let words = text.split(|c: char| "<>,".contains(c) || c.is_whitespace());
             (words.filter(|word| !word.is_empty())).try_fold(0, |bits, word| self.0.set(bits, word))
         } else if text.len() > 1 && text.starts_with('0') && text.parse::<u64>().is_ok() {
             Err(format!(

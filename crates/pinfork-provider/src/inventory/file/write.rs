@@ -5,7 +5,8 @@ use alloc::vec::Vec;
 
 use super::format::{DeviceEntry, File, NodeEntry, PortEntry, SystemEntry, VERSION};
 use super::objects;
-use super::scalars::{Bits, Guid, NetnsMode, Number, ProtocolName, Switch, Text, Word};
+use super::protocol::ProtocolWord;
+use super::scalars::{Bits, Guid, NetnsMode, Number, Switch, Text, Word};
 use super::shapes::{List, Nullable, Object, Table};
 use super::words::{Capabilities, SubType};
 use crate::{CharDevice, Device, Inventory, Port, Protocol};
@@ -44,7 +45,7 @@ fn device(device: &Device) -> DeviceEntry {
         sub_type: (device.sub_type != 0).then_some(SubType(device.sub_type)),
         parent: device.parent.as_ref().map(|name| Text(name.for_file())),
         name_assign_type: Some(Number(device.name_assign_type)),
-        protocol: Nullable::Given(device.protocol.map(ProtocolName)),
+        protocol: Nullable::Given(device.protocol.map(ProtocolWord::Exactly)),
         uverbs: Nullable::Given(uverbs),
         ports: Some(List(
             device.ports.iter().map(|each| port(device, each)).collect(),
@@ -75,7 +76,7 @@ fn port(device: &Device, port: &Port) -> PortEntry {
     PortEntry {
         port: Some(Number(port.number)),
         query_error: (port.query_error).and_then(|errno| errno.raw().try_into().ok().map(Number)),
-        protocol: protocol.map(ProtocolName),
+        protocol: protocol.map(ProtocolWord::Exactly),
         cap_flags: subnet.map(|subnet| Capabilities::new(subnet.cap_flags)),
         subnet_prefix: subnet.map(|subnet| Guid(Bits(subnet.prefix))),
         lid: subnet.map(|subnet| Number(subnet.lid)),
