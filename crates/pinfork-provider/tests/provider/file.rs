@@ -271,6 +271,7 @@ fn each_port_is_judged_by_its_own_values() {
         ),
         ("mlx5_0", json!([{"netdev_name": "ibp8s0"}]), "ib: ib"),
         ("mlx5_0", json!([{"state": "Initializing"}]), "ib: ib"),
+        ("mlx5_0", json!([{"phys_state": "training"}]), "ib: ib"),
         ("mlx5_1", json!([{"protocol": "Ethernet"}]), "roce: roce"),
         ("cxgb4_0", json!([{"protocol": "Ethernet"}]), "iw: iw"),
         ("hfi1_0", json!([{"protocol": "InfiniBand"}]), "opa: opa"),
@@ -382,6 +383,8 @@ fn a_name_pasted_with_a_tools_punctuation_is_kept_with_a_warning() {
         ("mlx5_7:1", "punctuation"),
         ("'mlx5_7'", "punctuation"),
         ("link mlx5_7", "punctuation"),
+        ("\u{1b}[32mmlx5_7\u{1b}[0m", "\"\\u{1b}[32mmlx5_7"),
+        ("mlx5_7\u{200b}", "other marks"),
     ] {
         let (file, warnings) = with_warnings(json!({"devices": [{"name": name}]}).to_string());
         assert!(
@@ -389,6 +392,11 @@ fn a_name_pasted_with_a_tools_punctuation_is_kept_with_a_warning() {
             "{warnings}"
         );
     }
+    let (_, warnings) = with_warnings(device(r#""ports": [{"netdev_name": "eth0:"}]"#));
+    assert!(
+        warnings.contains("devices[0].ports[0].netdev_name"),
+        "{warnings}"
+    );
     let many: Vec<_> = (0..100)
         .map(|port| json!({"name": format!("a/{port}")}))
         .collect();
@@ -740,7 +748,9 @@ fn the_limits_are_exact_and_end_the_reading() {
             .len(),
         4096
     );
-    assert!(error(start(4097) + ", never read").ends_with("devices: too many: the limit is 4096"));
+    assert!(
+        error(start(4097) + ", never read").starts_with("devices: too many: the limit is 4096")
+    );
 
     let mut padded = (start(0) + "]}").into_bytes();
     padded.resize(16 << 20, b' ');

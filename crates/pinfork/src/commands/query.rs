@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use pinfork_devices::{Detail, Devices, Netlink, QueryError, query};
-use pinfork_provider::{Device, Inventory, Port};
+use pinfork_provider::{Device, Inventory, Port, PortState, Protocol};
 
 use crate::text::Escaped;
 
@@ -105,12 +105,22 @@ fn row(device: &Device, port: &Port) -> [String; COLUMNS.len()] {
         port.number().to_string(),
         port.state().to_string(),
         port.phys_state().to_string(),
-        name(device.protocol().map(|protocol| protocol.name())),
+        name(protocol(device, port).map(Protocol::name)),
         name(port.netdev_name()),
         name(port.lid().map(|lid| lid.to_string()).as_deref()),
         name(device.uverbs().map(|node| node.name())),
         guid.join(":"),
     ]
+}
+
+/// Linux reports only the first port's protocol. One of the other kind shows by its LID.
+fn protocol(device: &Device, port: &Port) -> Option<Protocol> {
+    let was_queried = port.state() != PortState::NOP;
+    match (device.protocol()?, port.lid()) {
+        (Protocol::InfiniBand, None) if was_queried => Some(Protocol::Roce),
+        (Protocol::Roce, Some(_)) => Some(Protocol::InfiniBand),
+        (protocol, _) => Some(protocol),
+    }
 }
 
 #[cfg(test)]
@@ -120,7 +130,7 @@ mod tests {
     #[test]
     fn the_table_has_a_row_for_each_port_and_no_control_characters() {
         let json =
-            br#"{"devices": [{"name": "a\u001b[2J", "ports": [{"lid": 7}, {"state": "down"}]}]}"#;
+            br#"{"devices": [{"name": "a\u001b[2J", "ports": [{"lid": 7}, {"state": "down"}, {"netdev_name": "eth1"}]}]}"#;
         let expected = "\
 copy-on-fork on (COPY_ON_FORK=1)
 netns shared
@@ -128,6 +138,7 @@ netns shared
 DEVICE      PORT  STATE   PHYSICAL  PROTOCOL  NETDEV  LID  UVERBS   NODE GUID
 a\\u{1b}[2J  1     ACTIVE  LINK_UP   ib        -       7    uverbs0  0200:00ff:0000:0001
 a\\u{1b}[2J  2     DOWN    POLLING   ib        -       0    uverbs0  0200:00ff:0000:0001
+a\\u{1b}[2J  3     ACTIVE  LINK_UP   roce      eth1    -    uverbs0  0200:00ff:0000:0001
 ";
         assert_eq!(
             report(Some(true), &Inventory::from_json(json).unwrap()),

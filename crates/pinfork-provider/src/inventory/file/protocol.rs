@@ -335,8 +335,11 @@ impl PortEntry {
     /// Whether it is in a state in which an InfiniBand port has no LID yet, and mlx5 has no other.
     /// Soft-RoCE polls too, under any name, but `rdma` then prints no LID.
     fn awaits_subnet(&self) -> bool {
-        let is_polling = matches!(self.phys_state, Some(Word(PhysState::POLLING)));
-        matches!(self.state, Some(Word(PortState::INIT | PortState::ARMED)))
-            || is_polling && self.lids() != [None, None]
+        match (self.state, self.phys_state) {
+            (Some(Word(PortState::INIT | PortState::ARMED)), _) => true,
+            (_, Some(Word(PhysState::TRAINING))) => true,
+            (_, Some(Word(PhysState::POLLING))) => self.lids() != [None, None],
+            _ => false,
+        }
     }
 }

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use alloc::{format, vec};
 
 use super::format::{DeviceEntry, File, NodeEntry, PortEntry};
-use super::scalars::{Bits, Guid, Number, Scalar, Switch, Word};
+use super::scalars::{Bits, Guid, Number, Scalar, Switch, Text, Word};
 use super::shapes::{List, Nullable, Object, Table};
 use super::words::SubType;
 use super::{objects, protocol};
@@ -43,7 +43,7 @@ pub(super) fn inventory(
             .or_else(|| free.next())
             .unwrap_or(0);
         let place = |error: InventoryError| error.within(format_args!("devices[{at}]"));
-        doubts.extend(pasted_name(&entry.name.0).map(place));
+        doubts.extend(pasted_name(&entry).map(place));
         let (device, doubt) = device(index, entry, &mut ports_before).map_err(place)?;
         doubts.extend(doubt.map(place));
         devices.push(device);
@@ -66,19 +66,32 @@ pub(super) fn inventory(
     .with_rdma_cm(rdma_cm)
 }
 
-/// Linux allows such a name, but it is likelier that a tool's punctuation was copied with it.
-fn pasted_name(name: &str) -> Option<InventoryError> {
+/// The first of a device's names that seems to have been copied with more than the name.
+fn pasted_name(entry: &DeviceEntry) -> Option<InventoryError> {
+    let of_netdev = |(at, port): (usize, &PortEntry)| {
+        let doubt = pasted("netdev_name", port.netdev_name.as_ref()?)?;
+        Some(doubt.within(format_args!("ports[{at}]")))
+    };
+    let ports = entry.ports.iter().flat_map(|ports| &ports.0);
+    pasted("name", &entry.name)
+        .or_else(|| pasted("parent", entry.parent.as_ref()?))
+        .or_else(|| ports.enumerate().find_map(of_netdev))
+}
+
+/// Linux allows nearly any name, but neither a driver nor udev gives one of these.
+fn pasted(field: &str, Text(name): &Text) -> Option<InventoryError> {
     let ends_in_port = |(_, port): (&str, &str)| port.parse::<u32>().is_ok();
+    let is_usual = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
     let what = if name.rsplit_once('/').is_some_and(ends_in_port) {
         "the port that `rdma link` prints after a name"
-    } else if name.contains([':', '\'', '"', ',', ' ', '\t']) {
-        "spaces or punctuation that a tool prints around a name"
+    } else if !name.chars().all(is_usual) {
+        "spaces, punctuation or other marks that were copied with it"
     } else {
         return None;
     };
-    let name = Scalar::Text(name.into());
+    let name = Scalar::Text(name.clone());
     let cause = format!("{name} is taken whole, though it seems to include {what}");
-    Some(InventoryError::new("name", cause))
+    Some(InventoryError::new(field, cause))
 }
 
 /// With the doubt about its protocols, if there is one.
