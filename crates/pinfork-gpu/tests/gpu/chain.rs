@@ -3,7 +3,7 @@
 use std::thread;
 
 use libc::{EACCES, EAGAIN, EFAULT, EINVAL, ENOMEM, ENOTSUP, ENOTTY, EPERM};
-use pinfork_gpu::{Gpu, PinErrorKind, Property};
+use pinfork_gpu::{Buffer, Gpu, PinError, PinErrorKind, Property};
 
 use crate::on;
 use crate::sys::{gpu_copy, passes_in_child};
@@ -89,6 +89,23 @@ fn every_source_behaves_the_same_and_says_what_it_lacks() {
             }
         });
     }
+}
+
+#[test]
+fn the_manuals_example_works_without_gdrcopy() {
+    fn example(launch_kernel: impl FnOnce(u64)) -> Result<Buffer, PinError> {
+        let gpu = Gpu::open(0)?.or_host_memory();
+        let mut buffer = gpu.buffer(4096)?;
+        buffer.write(0, b"ready")?;
+        launch_kernel(buffer.device_address()?);
+        Ok(buffer)
+    }
+    on("cuda", "", || {
+        let mut found = [0; 10];
+        let buffer = example(|address| gpu_copy(address + 5, address, 5)).unwrap();
+        buffer.read(0, &mut found).unwrap();
+        assert_eq!(&found, b"readyready");
+    });
 }
 
 #[test]
