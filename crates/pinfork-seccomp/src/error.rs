@@ -53,16 +53,41 @@ impl Error {
     }
 }
 
+/// What may stand in for the kernel, and has no seccomp listeners.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Emulator {
+    /// gVisor.
+    Gvisor,
+    /// qemu-user, or else a kernel that was built without seccomp.
+    QemuUser,
+}
+
+impl Emulator {
+    /// The one that runs this process, if any.
+    pub fn running() -> Option<Self> {
+        // gVisor makes up its kernel's build date, and it is always the same.
+        const GVISOR_VERSION: &CStr = c"#1 SMP Sun Jan 10 15:06:54 PST 2016";
+        if rustix::system::uname().version() == GVISOR_VERSION {
+            return Some(Self::Gvisor);
+        }
+        (sys::check_notifications() == Err(Errno::ENOSYS)).then_some(Self::QemuUser)
+    }
+}
+
 fn why_unsupported() -> &'static str {
-    const GVISOR_VERSION: &CStr = c"#1 SMP Sun Jan 10 15:06:54 PST 2016";
-    if rustix::system::uname().version() == GVISOR_VERSION {
-        "this is gVisor, which has no seccomp listeners: there the sandbox kernel itself must \
-         answer NETLINK_RDMA, as runsc does with --rdmaproxy and a device"
-    } else if sys::check_notifications() == Err(Errno::ENOSYS) {
-        "there are no seccomp listeners here, nor a seccomp call at all. That is so under \
-         qemu-user, which also refuses NETLINK_RDMA by itself: use a whole virtual machine"
-    } else {
-        "this kernel has no usable seccomp listeners, which need Linux 5.9 or later. gVisor has \
-         none at all: there the sandbox kernel itself must answer NETLINK_RDMA"
+    match Emulator::running() {
+        Some(Emulator::Gvisor) => {
+            "this is gVisor, which has no seccomp listeners: there the sandbox kernel itself must \
+             answer NETLINK_RDMA, as runsc does with --rdmaproxy and a device"
+        }
+        Some(Emulator::QemuUser) => {
+            "there are no seccomp listeners here, nor a seccomp call at all. That is so under \
+             qemu-user, which also refuses NETLINK_RDMA by itself: use a whole virtual machine"
+        }
+        None => {
+            "this kernel has no usable seccomp listeners, which need Linux 5.9 or later. gVisor has \
+             none at all: there the sandbox kernel itself must answer NETLINK_RDMA"
+        }
     }
 }

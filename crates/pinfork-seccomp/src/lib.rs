@@ -17,7 +17,7 @@ mod supervisor;
 mod sys;
 mod trap;
 
-pub use error::Error;
+pub use error::{Emulator, Error};
 pub use filter::{install, probe};
 pub use procfs::must_be_ancestor;
 pub use supervisor::{Stop, Supervisor};

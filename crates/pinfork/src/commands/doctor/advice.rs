@@ -1,19 +1,31 @@
 //! What the findings mean for the person who asked, and what to do next.
 //!
-//! No step may break a job that works. So one that takes a workaround away needs a look at the
-//! job's own libraries, and one that adds it is only for a job that fails.
+//! The first step cures what the conclusion names. No step may break a job that works. So one that
+//! takes a workaround away needs a look at the job's own libraries, and one that adds it is only for
+//! a job that fails.
 
-use pinfork_mm::Verdict;
+use std::path::Path;
+
+use pinfork_mm::{Refutation, Verdict};
+use pinfork_seccomp::Emulator;
 
 use super::findings::{Answer, Findings};
-use super::job::{Job, Server};
+use super::job::Server;
 use super::libraries::{FABRIC_ASKS_SINCE, TRUSTS_SINCE};
-use super::variables::{EFA_FORK_SAFE, FORK_SAFE, HUGE_PAGES};
+use super::variables::{EFA_FORK_SAFE, FORK_SAFE, HUGE_PAGES, Variable};
 
 pub(super) struct Advice {
     pub(super) conclusion: String,
     /// The most useful comes first.
     pub(super) steps: Vec<String>,
+}
+
+/// A library that no answer reaches.
+struct Deaf {
+    name: &'static str,
+    /// What to upgrade, and how far.
+    upgrade: String,
+    why: String,
 }
 
 fn advice(conclusion: &str, steps: impl IntoIterator<Item = String>) -> Advice {
@@ -25,19 +37,24 @@ fn advice(conclusion: &str, steps: impl IntoIterator<Item = String>) -> Advice {
 
 impl Findings {
     pub(super) fn advice(&self) -> Advice {
-        let is_refuted = matches!(self.host.verdict(), Verdict::Refuted(_));
-        let mut advice = if is_refuted && self.host.provenance().source() == Some("vmsplice") {
+        let refutation = match self.host.verdict() {
+            Verdict::Refuted(refutation) => Some(refutation),
+            _ => None,
+        };
+        let mut advice = if refutation.is_some()
+            && self.host.provenance().source() == Some("vmsplice")
+        {
             advice(
                 "The control was refuted, as it should be: vmsplice is no real pin. That says \
                  nothing against this machine.",
                 ["Run `pinfork doctor` without --pin-sources for this machine's verdict.".into()],
             )
-        } else if is_refuted {
-            self.when_refuted()
+        } else if let Some(refutation) = refutation {
+            self.when_refuted(refutation)
         } else if self.server() == Some(Server::Dead) {
             advice(
-                "This job's pinfork server has died. A library that has heard its answer keeps it, \
-                 but whatever asks from now on hears nothing.",
+                "This job's pinfork server has died. libfabric keeps the answer that it has heard, \
+                 but libibverbs asks each time, and from now on hears nothing.",
                 ["Restart the job, or its container, at its next checkpoint. Nothing else brings \
                   the server back."
                     .into()],
@@ -55,15 +72,19 @@ impl Findings {
                 ["Run the doctor outside `pinfork run`, and on the host.".into()],
             )
         } else if self.hears.is_1() {
-            self.when_hearing_1()
+            return self.when_hearing_1();
         } else {
             self.when_not_hearing_1()
         };
-        advice.steps.extend(self.about_limits());
+        let limits = self.limit_troubles().into_iter();
+        advice.steps.extend(limits.map(|trouble| trouble.step));
         advice
     }
 
-    fn when_refuted(&self) -> Advice {
+    fn when_refuted(&self, refutation: &Refutation) -> Advice {
+        if !refutation.sequence().iter().any(|op| op.contains("fork")) {
+            return self.when_refuted_without_fork();
+        }
         if !self.hears.is_1() {
             let upgrade =
                 "Move to Linux 5.19 or later, or to a sandbox that copies pinned pages at fork.";
@@ -92,24 +113,50 @@ impl Findings {
         )
     }
 
+    /// No answer and no workaround for fork cures that.
+    fn when_refuted_without_fork(&self) -> Advice {
+        let upgrade =
+            "Move to Linux 5.19 or later, or to a sandbox that leaves pinned pages in place.";
+        let meanwhile = "Until then, leave registered memory as it is mapped: do not change its \
+                         protection, move it or discard it.";
+        let workaround = self.workaround("If the job also aborts or loses data at a fork,");
+        advice(
+            "A process was moved off its pinned pages here with no fork at all, so an RDMA program \
+             can lose data without any error.",
+            [upgrade.into(), meanwhile.into()]
+                .into_iter()
+                .chain((!self.hears.is_1()).then_some(workaround)),
+        )
+    }
+
     fn when_hearing_1(&self) -> Advice {
-        if let Some((library, step)) = self.about_deaf_library() {
-            let conclusion = format!("Programs that ask hear 1, but this {library} never asks.");
-            return advice(&conclusion, [step]);
-        }
-        let is_pressed = |job: &Job| job.mappings.is_near_limit() || job.memlock.is_near_limit();
-        let conclusion = match &self.job {
-            Some(job) if is_pressed(job) => "This job hears 1, but is close to one of its limits.",
-            Some(_) if self.libraries.has_unread => {
-                "This job hears 1, but has mapped code that the doctor could not read."
+        let troubles = self.troubles();
+        let deaf = self.deaf_library();
+        let who = if self.job.is_some() {
+            "This job hears"
+        } else {
+            "Programs hear"
+        };
+        let is_unread = self.job.is_some() && self.libraries.has_unread;
+        let conclusion = match (&deaf, troubles.first()) {
+            (Some(deaf), _) => {
+                format!(
+                    "Programs that ask hear 1, but this {} never asks.",
+                    deaf.name
+                )
             }
-            Some(_) => "This job hears 1, and nothing needs doing.",
-            None => "Programs hear 1, and nothing needs doing.",
+            (None, Some(trouble)) => format!("{who} 1, but {}.", trouble.what),
+            (None, None) if is_unread => {
+                format!("{who} 1, but has mapped code that the doctor could not read.")
+            }
+            (None, None) => format!("{who} 1, and nothing needs doing."),
         };
         let hint = match &self.job {
-            Some(_) if self.libraries.has_unread => Some(
-                "That may be a libfabric that never asks, so keep any fork variable. If the file has \
-                 been deleted or replaced, root can still read it: run this as root.",
+            _ if deaf.is_some() => None,
+            Some(_) if is_unread => Some(
+                "Code that could not be read may be a libfabric that never asks, so keep any fork \
+                 variable. If the file has been deleted or replaced, root can still read it: run \
+                 this as root.",
             ),
             Some(_) if self.libraries.verbs.is_empty() => Some(
                 "It has mapped no libibverbs so far. If it is a launcher, examine one of its workers.",
@@ -120,57 +167,30 @@ impl Findings {
                  `pinfork run` or agent, and not from the kernel.",
             ),
             None => Some(
-                "If a job aborts all the same, examine it with `pinfork doctor --pid PID`: it may \
+                "If a job fails all the same, examine it with `pinfork doctor --pid PID`: it may \
                  have its own libraries or sandbox.",
             ),
         };
-        advice(
-            conclusion,
-            self.about_old_verbs()
-                .into_iter()
-                .chain(hint.map(Into::into)),
-        )
+        let mut steps = Vec::from_iter(deaf.map(|deaf| self.cure_for_deaf(&deaf)));
+        steps.extend(troubles.into_iter().map(|trouble| trouble.step));
+        steps.extend(hint.map(String::from));
+        advice(&conclusion, steps)
+    }
+
+    fn cure_for_deaf(&self, deaf: &Deaf) -> String {
+        let Deaf { upgrade, why, .. } = deaf;
+        match self.working_variable() {
+            Some(name) => format!("Keep {name}, or upgrade {upgrade}: {why}."),
+            None => format!(
+                "Upgrade {upgrade}: {why}. {}",
+                self.workaround("Until then, if the job aborts or loses data at a fork,")
+            ),
+        }
     }
 
     fn when_not_hearing_1(&self) -> Advice {
-        const AGENT: &str = "run `pinfork agent` on the host and start the container with the \
-                             profile from `pinfork profile`";
-        let verdict = self.host.verdict();
-        let is_from_pinfork = matches!(self.hears, Answer::Says(false))
-            && self.server().map_or(self.is_supervised(), |server| {
-                server == Server::Answers(false)
-            });
-        let can_run =
-            verdict.evidence().is_some() && self.run_obstacle.is_none() && !is_from_pinfork;
-        let cure = if is_from_pinfork {
-            "The 0 seems to come from an outer `pinfork run` or agent, which found no evidence where \
-             it started. Its warning says why."
-                .into()
-        } else if self.is_in_gvisor() {
-            "This is gVisor, which answers by itself when runsc has `--rdmaproxy` and the container \
-             has an RDMA device. pinfork cannot answer inside it."
-                .into()
-        } else if can_run {
-            format!("Start the job as `pinfork run -- COMMAND`. For a container, {AGENT}.")
-        } else {
-            let of_kernel = match self.hears.is_reply() {
-                true => "Move to Linux 5.19 or later, or to a sandbox that answers 1.",
-                false => "Load the ib_core module on the host.",
-            };
-            let of_run = match verdict {
-                Verdict::Unconfirmed(obstacle) if self.run_obstacle.is_none() => {
-                    format!(" For `pinfork run` to answer 1, {}.", obstacle.advice())
-                }
-                _ => String::new(),
-            };
-            format!("{of_kernel} For a container, {AGENT}.{of_run}")
-        };
-        let second = match self.about_deaf_library() {
-            Some((_, step)) => Some(step),
-            None if can_run => None,
-            None => Some(self.workaround("Until then, if the job aborts at a fork,")),
-        };
-        let conclusion = match verdict {
+        let (way_to_1, is_at_hand) = self.way_to_hear_1();
+        let mut conclusion = String::from(match self.host.verdict() {
             Verdict::Confirmed(_) => {
                 "Registered memory is safe across fork here, but programs are not told so, and \
                  some abort at their first fork."
@@ -179,95 +199,97 @@ impl Findings {
                 "Programs are not told that fork is safe, so some abort at their first fork. The \
                  experiment could not tell whether it is."
             }
-        };
-        advice(conclusion, [cure].into_iter().chain(second))
-    }
-
-    /// The name of a library that no answer reaches, and what to do about it.
-    fn about_deaf_library(&self) -> Option<(&'static str, String)> {
-        let (library, path, upgrade) =
-            match (self.libraries.deaf_fabric(), self.libraries.deaf_verbs()) {
-                (Some(fabric), _) => (
-                    "libfabric",
-                    &fabric.path,
-                    format!(
-                        "libfabric to {FABRIC_ASKS_SINCE} or later, built on a current rdma-core"
-                    ),
-                ),
-                (None, Some(verbs)) => (
-                    "libibverbs",
-                    &verbs.path,
-                    format!("rdma-core to {TRUSTS_SINCE} or later"),
-                ),
-                (None, None) => return None,
-            };
-        let why = format!("{} never asks the kernel", path.display());
-        let step = match self.working_variable() {
-            Some(name) => format!("Keep {name}, or upgrade {upgrade}: {why}."),
-            None => format!(
-                "Upgrade {upgrade}: {why}. {}",
-                self.workaround("Until then, if the job aborts or loses data at a fork,")
-            ),
-        };
-        Some((library, step))
-    }
-
-    /// A libibverbs that hears the 1, and hides memory from children all the same.
-    fn about_old_verbs(&self) -> Option<String> {
-        let verbs = self
-            .libraries
-            .verbs
-            .iter()
-            .find(|verbs| verbs.drops_dontfork != Some(true))?;
-        let variable = self.working_variable();
-        if variable.is_none()
-            && !self
-                .job
-                .as_ref()
-                .is_some_and(|job| job.mappings.is_near_limit())
-        {
-            return None;
-        }
-        let all_ask = !self.libraries.has_unread
-            && (self.libraries.verbs.iter()).all(|verbs| verbs.asks == Some(true));
-        let otherwise = match (variable, &self.job) {
-            (Some(name), Some(job)) if all_ask && self.is_sure_to_hear(job) => format!(
-                " Or unset {name}, which this process's libraries do not need, unless it loads more \
-                 later or passes it to a process with older ones."
-            ),
-            (Some(name), None) => {
-                format!(" `pinfork doctor --pid PID` tells whether a job needs {name}.")
-            }
-            _ => String::new(),
-        };
-        Some(format!(
-            "If mappings run out, or children crash or hang, upgrade rdma-core to {TRUSTS_SINCE} or \
-             later: older ones, as {} may be, hide registered memory from children even after a 1.{otherwise}",
-            verbs.path.display()
-        ))
-    }
-
-    /// Whether nothing that we cannot see, such as a profile that denies the socket, can be in the way.
-    fn is_sure_to_hear(&self, job: &Job) -> bool {
-        (job.server.is_some() || !job.is_filtered) && !self.hears_is_inferred
-    }
-
-    fn about_limits(&self) -> impl Iterator<Item = String> {
-        let steps = self.job.iter().flat_map(|job| {
-            [
-                (
-                    job.mappings,
-                    "Raise vm.max_map_count: at that many mappings, mmap and registration fail.",
-                ),
-                (
-                    job.memlock,
-                    "Raise the memlock limit (`ulimit -l`): at that limit, registration fails.",
+        });
+        // A 1 alone cures neither a library that never asks, nor one that hides memory all the same.
+        let steps = if let Some(Deaf { upgrade, why, .. }) = self.deaf_library() {
+            let workaround = self.workaround("If the job aborts or loses data at a fork,");
+            vec![
+                format!("{workaround} No answer would help: {why}."),
+                format!(
+                    "To do without that, upgrade {upgrade}, and then have it hear 1. {way_to_1}"
                 ),
             ]
-        });
-        steps
-            .filter(|(usage, _)| usage.is_near_limit())
-            .map(|(_, step)| step.to_owned())
+        } else if let Some(hiding) = self.sure_hiding() {
+            conclusion += &format!(" Besides, {}.", hiding.what);
+            vec![format!("It takes two things. {way_to_1} {}", hiding.step)]
+        } else if is_at_hand {
+            vec![way_to_1]
+        } else {
+            let workaround = self.workaround("Until then, if the job aborts at a fork,");
+            vec![way_to_1, workaround]
+        };
+        advice(&conclusion, steps)
+    }
+
+    /// What would have programs hear 1, and whether that takes only `pinfork run`.
+    fn way_to_hear_1(&self) -> (String, bool) {
+        const AGENT: &str = "run `pinfork agent` on the host and start the container with the \
+                             profile from `pinfork profile`";
+        let verdict = self.host.verdict();
+        let is_from_pinfork = matches!(self.hears, Answer::Says(false))
+            && self.server().map_or(self.is_supervised(), |server| {
+                server == Server::Answers(false)
+            });
+        if verdict.evidence().is_some() && self.run_obstacle.is_none() && !is_from_pinfork {
+            let run =
+                format!("Start the job as `pinfork run -- COMMAND`. For a container, {AGENT}.");
+            return (run, true);
+        }
+        let way = match Emulator::running() {
+            _ if is_from_pinfork => {
+                "The 0 seems to come from an outer `pinfork run` or agent, which found no evidence \
+                 where it started. Its warning says why."
+                    .into()
+            }
+            Some(Emulator::Gvisor) => {
+                "This is gVisor, which answers by itself when runsc has `--rdmaproxy` and the \
+                 container has an RDMA device. pinfork cannot answer inside it."
+                    .into()
+            }
+            Some(Emulator::QemuUser) => {
+                "Run the job on its own architecture, or in a whole virtual machine. This seems to \
+                 be qemu-user, which refuses NETLINK_RDMA whatever its host would say. pinfork \
+                 cannot answer inside it."
+                    .into()
+            }
+            _ => {
+                let of_kernel = match self.hears.is_reply() {
+                    true => "Move to Linux 5.19 or later, or to a sandbox that answers 1.",
+                    false => "Load the ib_core module on the host.",
+                };
+                let of_run = match verdict {
+                    Verdict::Unconfirmed(obstacle) if self.run_obstacle.is_none() => {
+                        format!(" For `pinfork run` to answer 1, {}.", obstacle.advice())
+                    }
+                    _ => String::new(),
+                };
+                format!("{of_kernel} For a container, {AGENT}.{of_run}")
+            }
+        };
+        (way, false)
+    }
+
+    fn deaf_library(&self) -> Option<Deaf> {
+        let why = |path: &Path| format!("{} never asks the kernel", path.display());
+        if let Some(fabric) = self.libraries.deaf_fabric() {
+            let is_set = |variable: &Variable| variable.name == EFA_FORK_SAFE;
+            let mut why = why(&fabric.path);
+            if !fabric.knows_efa_fork_safe && self.variables.iter().any(is_set) {
+                why += &format!(", and is too old to know {EFA_FORK_SAFE}");
+            }
+            return Some(Deaf {
+                name: "libfabric",
+                upgrade: format!(
+                    "libfabric to {FABRIC_ASKS_SINCE} or later, built on a current rdma-core"
+                ),
+                why,
+            });
+        }
+        self.libraries.deaf_verbs().map(|verbs| Deaf {
+            name: "libibverbs",
+            upgrade: format!("rdma-core to {TRUSTS_SINCE} or later"),
+            why: why(&verbs.path),
+        })
     }
 
     /// How to hide registered memory from children, to follow `condition`.
@@ -289,7 +311,7 @@ impl Findings {
     }
 
     /// A variable that is set, and that has these libraries use their workaround.
-    fn working_variable(&self) -> Option<&'static str> {
+    pub(super) fn working_variable(&self) -> Option<&'static str> {
         let fabric = &self.libraries.fabric;
         // libibverbs alone ignores it.
         let knows_efa = fabric.iter().any(|copy| copy.knows_efa_fork_safe)

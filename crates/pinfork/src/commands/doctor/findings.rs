@@ -6,7 +6,7 @@ use pinfork_devices::Netlink;
 use pinfork_mm::Outcome;
 use pinfork_mm::host::{self, HostReport, PinSources};
 
-use super::job::{Job, Server};
+use super::job::{Job, Server, Usage};
 use super::libraries::Libraries;
 use super::search;
 use super::variables::Variable;
@@ -61,6 +61,7 @@ pub(super) struct Findings {
     pub(super) hears_is_inferred: bool,
     pub(super) libraries: Libraries,
     pub(super) variables: Vec<Variable>,
+    pub(super) memlock: Usage,
 }
 
 impl Findings {
@@ -96,6 +97,9 @@ impl Findings {
             answer,
             run_obstacle,
             host: host::confirm_thoroughly(sources),
+            memlock: job
+                .as_ref()
+                .map_or_else(Usage::of_own_memlock, |job| job.memlock),
             job,
             libraries,
             variables,
@@ -105,15 +109,6 @@ impl Findings {
     /// Whether this process has a seccomp listener, so that its answer may be another pinfork's.
     pub(super) fn is_supervised(&self) -> bool {
         has_listener(self.run_obstacle.as_ref())
-    }
-
-    /// gVisor makes up its kernel's build date, and it is always the same.
-    pub(super) fn is_in_gvisor(&self) -> bool {
-        let uname = rustix::system::uname();
-        uname
-            .version()
-            .to_string_lossy()
-            .ends_with("Sun Jan 10 15:06:54 PST 2016")
     }
 
     pub(super) fn why_run_cannot_work(&self) -> Option<String> {

@@ -1,18 +1,18 @@
 //! `--pid`: what `/proc` shows of a running process. It is only read, so the job notices nothing.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use pinfork_devices::Netlink;
 
 use super::libraries::Libraries;
+use super::memory::{HugePool, KIB, Memory};
 use super::variables::Variable;
 use crate::commands::agent;
 use crate::launch::mark;
@@ -24,12 +24,18 @@ const CAP_IPC_LOCK: u64 = 1 << 14;
 pub(super) struct Job {
     pub(super) pid: i32,
     pub(super) name: String,
+    /// That of one of its living threads, in `/proc`.
+    folder: PathBuf,
     pub(super) libraries: Libraries,
     /// Those that it started with.
     pub(super) variables: Vec<Variable>,
     pub(super) mappings: Usage,
     /// In bytes.
     pub(super) memlock: Usage,
+    /// The bytes that it keeps from its children.
+    pub(super) hidden: u64,
+    pub(super) has_hugetlb: bool,
+    pub(super) huge_pools: Vec<HugePool>,
     /// Whether it has a seccomp filter, which may keep it from asking.
     pub(super) is_filtered: bool,
     pub(super) server: Option<Server>,
@@ -47,14 +53,15 @@ pub(super) enum Server {
 }
 
 impl Server {
-    fn of(pid: i32) -> Option<Self> {
+    /// `thread` is one of the process's that still has its namespaces.
+    fn of(pid: i32, thread: i32) -> Option<Self> {
         let of_run = mark::server_of(pid.cast_unsigned()).map(|server| match server {
             mark::Server::Alive { says_one } => Self::Answers(says_one),
             mark::Server::Dead => Self::Dead,
             mark::Server::Unknown => Self::Unknown,
         });
         of_run.or_else(|| {
-            agent::server_of(pid).map(|server| match server {
+            agent::server_of(thread).map(|server| match server {
                 agent::Server::Answers(answer) => Self::Answers(answer),
                 agent::Server::StepsAside => Self::StepsAside,
                 agent::Server::Dead => Self::Dead,
@@ -64,7 +71,7 @@ impl Server {
 }
 
 /// How much is used, and the limit if there is one.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     pub(super) used: u64,
     pub(super) limit: Option<u64>,
@@ -73,59 +80,80 @@ pub(super) struct Usage {
 }
 
 impl Usage {
+    /// The pinned memory of the process or thread in `folder`.
+    fn of_memlock(folder: &Path) -> io::Result<Self> {
+        let status = read_text(&folder.join("status"))?;
+        let uid_map = read_text(&folder.join("uid_map")).unwrap_or_default();
+        Ok(Self {
+            used: number_after("VmPin:", &status).unwrap_or(0) * KIB,
+            limit: number_after("Max locked memory", &read_text(&folder.join("limits"))?),
+            is_exempt: may_lock_any_amount(&status, &uid_map),
+        })
+    }
+
+    /// The memlock limit of a job that is started from here.
+    pub(super) fn of_own_memlock() -> Self {
+        let own = Self::of_memlock(Path::new("/proc/self")).unwrap_or_default();
+        Self { used: 0, ..own }
+    }
+
+    pub(super) fn binding_limit(self) -> Option<u64> {
+        self.limit.filter(|_| !self.is_exempt)
+    }
+
     pub(super) fn is_near_limit(self) -> bool {
         let is_near = |limit| self.used >= limit / 5 * 4;
-        self.used > 0 && !self.is_exempt && self.limit.is_some_and(is_near)
+        self.used > 0 && self.binding_limit().is_some_and(is_near)
     }
 }
 
 impl Job {
     pub(super) fn examine(pid: i32) -> Result<Self> {
-        let folder = folder(pid);
-        let read =
-            |name: &str| fs::read(folder.join(name)).map_err(|error| unreadable(pid, &error));
-        let text = |name| read(name).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let (maps, status) = (read("maps")?, text("status")?);
-        ensure!(
-            !maps.is_empty(),
-            "process {pid} has no memory: it has exited or is a kernel thread. Name a live one"
-        );
-        let environment = read("environ")?;
+        let failed = |error: io::Error| unreadable(pid, &error);
+        let thread = living_thread(pid).map_err(failed)?.ok_or_else(|| {
+            anyhow!(
+                "process {pid} has no memory: it has exited or is a kernel thread. Name a live one"
+            )
+        })?;
+        let (name, folder) = (read_text(&folder(pid).join("comm")), folder(thread));
+        let smaps = File::open(folder.join("smaps")).map_err(failed)?;
+        let memory = Memory::read(BufReader::new(smaps)).map_err(failed)?;
+        let status = read_text(&folder.join("status")).map_err(failed)?;
+        let memlock = Usage::of_memlock(&folder).map_err(failed)?;
+        let environment = fs::read(folder.join("environ")).map_err(failed)?;
         let lookup = |name: &str| {
             let mut entries = environment.split(|&byte| byte == 0);
             let value =
                 entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
             value.map(|value| OsStr::from_bytes(value).to_owned())
         };
-        let lines = || {
-            maps.split(|&byte| byte == b'\n')
-                .filter(|line| !line.is_empty())
-        };
         let most_mappings = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
         let is_filtered = number_after("Seccomp:", &status) == Some(FILTERED);
+        // Tools such as top show the ids of threads too.
+        let process = number_after("Tgid:", &status).and_then(|id| id.try_into().ok());
         Ok(Self {
             pid,
-            name: text("comm")?.trim_end().to_owned(),
-            libraries: mapped_libraries(&folder, lines()),
+            name: name.map_err(failed)?.trim_end().to_owned(),
+            libraries: mapped_libraries(&folder, &memory),
             variables: Variable::all(lookup),
             mappings: Usage {
-                used: lines().count() as u64,
+                used: memory.mappings,
                 limit: number_after("", &most_mappings),
                 is_exempt: false,
             },
-            memlock: Usage {
-                used: number_after("VmPin:", &status).unwrap_or(0) * 1024,
-                limit: number_after("Max locked memory", &text("limits")?),
-                is_exempt: may_lock_any_amount(&status, &text("uid_map").unwrap_or_default()),
-            },
+            memlock,
+            hidden: memory.hidden,
+            has_hugetlb: memory.has_hugetlb,
+            huge_pools: memory.huge_pools(memlock.used),
             is_filtered,
-            server: is_filtered.then(|| Server::of(pid)).flatten(),
+            server: (is_filtered.then(|| Server::of(process.unwrap_or(pid), thread))).flatten(),
+            folder,
         })
     }
 
     /// A socket in its network namespace, or `None` if we may not go there.
     pub(super) fn netlink(&self) -> Option<io::Result<Netlink>> {
-        let namespace = folder(self.pid).join("ns/net");
+        let namespace = self.folder.join("ns/net");
         if fs::read_link(&namespace).ok() == fs::read_link("/proc/self/ns/net").ok() {
             return Some(Netlink::open());
         }
@@ -137,6 +165,18 @@ impl Job {
 
 fn folder(pid: i32) -> PathBuf {
     format!("/proc/{pid}").into()
+}
+
+fn read_text(file: &Path) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(file)?).into_owned())
+}
+
+/// A process lives on after its main thread has exited, but only the others still show its memory.
+fn living_thread(pid: i32) -> io::Result<Option<i32>> {
+    let threads = fs::read_dir(folder(pid).join("task"))?.flatten();
+    let mut threads = threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok());
+    let has_memory = |status: String| number_after("VmSize:", &status).is_some();
+    Ok(threads.find(|&thread| read_text(&folder(thread).join("status")).is_ok_and(has_memory)))
 }
 
 fn unreadable(pid: i32, error: &io::Error) -> anyhow::Error {
@@ -166,63 +206,29 @@ fn may_lock_any_amount(status: &str, uid_map: &str) -> bool {
         && uid_map.split_whitespace().eq(["0", "0", "4294967295"])
 }
 
-fn mapped_libraries<'a>(folder: &Path, maps: impl Iterator<Item = &'a [u8]>) -> Libraries {
-    let files = maps
-        .filter_map(MappedCode::parse)
-        .map(|code| ((code.path, code.inode), code));
+fn mapped_libraries(folder: &Path, memory: &Memory) -> Libraries {
     let mut libraries = Libraries::default();
-    for code in files.collect::<BTreeMap<_, _>>().values() {
-        libraries.add(code.path, code.source(folder).as_deref());
+    for ((path, inode), range) in &memory.code {
+        libraries.add(path, readable_copy(folder, path, *inode, *range).as_deref());
     }
     libraries
 }
 
-/// An executable mapping of a file.
-struct MappedCode<'a> {
-    range: (u64, u64),
+/// Where we can read a mapped file. Only root can follow `map_files`, which has deleted ones too.
+/// The path is from the job's root if it has its own mounts, and otherwise from ours.
+fn readable_copy(
+    folder: &Path,
+    path: &Path,
     inode: u64,
-    path: &'a Path,
-}
-
-impl<'a> MappedCode<'a> {
-    /// From `START-END PERMISSIONS OFFSET DEVICE INODE PATH`.
-    fn parse(line: &'a [u8]) -> Option<Self> {
-        let (fields, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
-        let fields = str::from_utf8(fields)
-            .ok()?
-            .split_whitespace()
-            .collect::<Vec<_>>();
-        let [range, permissions, _, _, inode] = fields[..] else {
-            return None;
-        };
-        let (start, end) = range
-            .split_once('-')
-            .filter(|_| permissions.contains('x'))?;
-        let address = |hex| u64::from_str_radix(hex, 16).ok();
-        Some(Self {
-            range: (address(start)?, address(end)?),
-            inode: inode.parse().ok()?,
-            path: Path::new(OsStr::from_bytes(
-                path.strip_suffix(b" (deleted)").unwrap_or(path),
-            )),
-        })
+    (start, end): (u64, u64),
+) -> Option<PathBuf> {
+    let exact = folder.join(format!("map_files/{start:x}-{end:x}"));
+    if exact.exists() {
+        return Some(exact);
     }
-
-    /// Where we can read the file. Only root can follow `map_files`, which has deleted ones too.
-    /// The path is from the job's root if it has its own mounts, and otherwise from ours.
-    fn source(&self, folder: &Path) -> Option<PathBuf> {
-        let (start, end) = self.range;
-        let exact =
-            Some(folder.join(format!("map_files/{start:x}-{end:x}"))).filter(|file| file.exists());
-        let in_its_root = folder.join("root").join(self.path.strip_prefix("/").ok()?);
-        let is_same =
-            |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.ino() == self.inode);
-        exact.or_else(|| {
-            [in_its_root, self.path.to_owned()]
-                .into_iter()
-                .find(is_same)
-        })
-    }
+    let in_its_root = folder.join("root").join(path.strip_prefix("/").ok()?);
+    let is_same = |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.ino() == inode);
+    [in_its_root, path.to_owned()].into_iter().find(is_same)
 }
 
 #[cfg(test)]

@@ -88,6 +88,8 @@ fn job(findings: &Findings, job: &Job) -> Value {
         Server::Dead => "dead",
         Server::Unknown => "unknown",
     });
+    let huge_pages = (job.huge_pools.iter())
+        .map(|pool| json!({"size": pool.page_size, "pinned": pool.pinned, "free": pool.free}));
     json!({
         "pid": job.pid,
         "name": job.name,
@@ -95,5 +97,7 @@ fn job(findings: &Findings, job: &Job) -> Value {
         "server": server,
         "mappings": {"used": job.mappings.used, "limit": job.mappings.limit},
         "memlock": {"used": job.memlock.used, "limit": job.memlock.limit},
+        "hidden_from_children": job.hidden,
+        "huge_pages": huge_pages.collect::<Value>(),
     })
 }

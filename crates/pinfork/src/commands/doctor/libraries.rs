@@ -47,6 +47,9 @@ pub(super) struct Fabric {
 pub(super) struct Libraries {
     pub(super) verbs: Vec<Verbs>,
     pub(super) fabric: Vec<Fabric>,
+    /// A file that can call `ibv_fork_init`, and does not first ask whether that is needed.
+    pub(super) fork_init_caller: Option<PathBuf>,
+    pub(super) has_cuda: bool,
     /// Whether a file could not be read, which may then be either library.
     pub(super) has_unread: bool,
 }
@@ -58,7 +61,12 @@ impl Libraries {
         let symbols = file.as_mut().and_then(Symbols::read);
         self.has_unread |= symbols.is_none() && file.as_ref().is_none_or(is_elf);
         let symbols = symbols.unwrap_or_default();
-        let may_be_fabric = symbols.fabric || symbols.may_hold_fabric;
+        self.has_cuda |= symbols.cuda;
+        let is_either = symbols.verbs || symbols.fabric || symbols.fabric_provider;
+        if symbols.calls_fork_init && !symbols.calls_ask && !is_either {
+            self.fork_init_caller.get_or_insert_with(|| path.to_owned());
+        }
+        let may_be_fabric = symbols.fabric || symbols.fabric_provider || symbols.calls_verbs;
         let version = release_in_name(path);
         if !(symbols.verbs || may_be_fabric || version.is_some()) {
             return;
@@ -139,8 +147,13 @@ struct Symbols {
     verbs: bool,
     defines_ask: bool,
     fabric: bool,
-    /// It is a provider built apart, or calls libibverbs and so may have libfabric linked into it.
-    may_hold_fabric: bool,
+    /// One that was built apart from libfabric.
+    fabric_provider: bool,
+    /// It may then have libfabric linked into it.
+    calls_verbs: bool,
+    calls_ask: bool,
+    calls_fork_init: bool,
+    cuda: bool,
 }
 
 impl Symbols {
@@ -180,7 +193,14 @@ impl Symbols {
                     ("ibv_get_sysfs_path", true) => found.verbs = true,
                     (ASK, true) => found.defines_ask = true,
                     ("fi_param_define" | "fi_param_define_", true) => found.fabric = true,
-                    ("fi_prov_ini", true) | ("ibv_alloc_pd", false) => found.may_hold_fabric = true,
+                    ("fi_prov_ini", true) => found.fabric_provider = true,
+                    ("ibv_alloc_pd", false) => found.calls_verbs = true,
+                    ("cuMemHostAlloc", true) => found.cuda = true,
+                    (ASK, false) => found.calls_ask = true,
+                    // NCCL loads libibverbs by itself, so no symbol of its own shows the call.
+                    ("ibv_fork_init", false) | ("ncclCommInitRank", true) => {
+                        found.calls_fork_init = true;
+                    }
                     _ => {}
                 }
             }

@@ -6,9 +6,11 @@ mod gpu;
 mod job;
 mod json;
 mod libraries;
+mod memory;
 mod page;
 mod search;
 mod text;
+mod troubles;
 mod variables;
 
 use std::io::{self, Write};

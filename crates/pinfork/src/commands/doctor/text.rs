@@ -6,6 +6,7 @@ use super::findings::{Answer, Findings, NOT_COVERED, describe};
 use super::gpu::GpuFindings;
 use super::job::{Job, Server};
 use super::libraries::Libraries;
+use super::memory::KIB;
 use super::page::Page;
 
 pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>, is_verbose: bool) -> String {
@@ -73,14 +74,26 @@ fn process(page: &mut Page, findings: &Findings, job: &Job) {
     let most = mappings
         .limit
         .map_or("an unknown maximum".into(), |most| most.to_string());
-    let limit = memlock
-        .limit
-        .map_or("unlimited".into(), |limit| format!("{} KiB", limit / 1024));
+    let limit = memlock.limit.map_or("unlimited".into(), size);
     page.row("mappings", format_args!("{} of {most}", mappings.used));
     page.row(
         "memlock",
-        format_args!("{limit}, with {} KiB pinned", memlock.used / 1024),
+        format_args!("{limit}, with {} pinned", size(memlock.used)),
     );
+    if job.hidden > 0 {
+        page.row(
+            "hidden memory",
+            format_args!("{}, which no child gets", size(job.hidden)),
+        );
+    }
+}
+
+/// In the largest unit of which it is at least eight, rounded down.
+pub(super) fn size(bytes: u64) -> String {
+    let units = [("GiB", KIB * KIB * KIB), ("MiB", KIB * KIB)];
+    let fitting = units.into_iter().find(|(_, unit)| bytes >= 8 * unit);
+    let (name, unit) = fitting.unwrap_or(("KiB", KIB));
+    format!("{} {name}", bytes / unit)
 }
 
 fn machine(page: &mut Page, findings: &Findings) {

@@ -6,8 +6,10 @@ use std::ffi::OsString;
 pub(super) const FORK_SAFE: [&str; 2] = ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"];
 /// libfabric knows this from 1.13.
 pub(super) const EFA_FORK_SAFE: &str = "FI_EFA_FORK_SAFE";
+/// It has libibverbs look up the size of the pages that it hides.
+pub(super) const HUGE_PAGES_SAFE: &str = "RDMAV_HUGEPAGES_SAFE";
 /// libfabric's EFA provider fails or aborts if one of these meets the workaround.
-pub(super) const HUGE_PAGES: [&str; 2] = ["RDMAV_HUGEPAGES_SAFE", "FI_EFA_USE_HUGE_PAGE"];
+pub(super) const HUGE_PAGES: [&str; 2] = [HUGE_PAGES_SAFE, "FI_EFA_USE_HUGE_PAGE"];
 
 const HIDES: &str = "has libibverbs hide registered memory from children";
 const KNOWN: &[(&str, &str)] = &[

@@ -211,7 +211,11 @@ fn a_variable_stays_unless_the_job_is_sure_to_hear_1_and_all_its_code_was_read()
     fs::write(&bare, library).unwrap();
     let found = start(&served, &[&bare]).diagnose();
     assert_eq!(found["has_unread_code"], true);
-    assert!(found["conclusion"].to_string().contains("could not read"));
+    assert!(
+        found["next_steps"]
+            .to_string()
+            .contains("could not be read")
+    );
     assert!(!advises_unsetting(&found), "{found:#}");
 }
 
@@ -260,6 +264,95 @@ fn a_libfabric_hidden_in_a_stripped_plugin_keeps_its_variable() {
     assert!(
         steps.contains("Keep RDMAV_FORK_SAFE") && !steps.contains("unset"),
         "{steps}"
+    );
+}
+
+#[test]
+fn hidden_memory_is_blamed_only_on_a_libibverbs_that_hides_it_after_a_1() {
+    require!(Need::Package("libibverbs1"), Need::Conda, Need::Root);
+    let folder = scratch();
+    let program = build(folder.path(), &[]);
+    let served = [PINFORK, "run", "--always-serve", "--"];
+    let diagnose = |wrapper: &[&str], library: &Path| {
+        let mut command = Command::new("env");
+        command.arg("HIDE=65536").args(wrapper).arg(&program);
+        let found = Job::start(command.arg(library)).diagnose();
+        assert_eq!(found["job"]["hidden_from_children"], 65536);
+        found
+    };
+    let (old, new) = (
+        Path::new("libibverbs.so.1"),
+        conda().join("lib/libibverbs.so.1"),
+    );
+    let found = diagnose(&served, old);
+    assert!(
+        found["conclusion"]
+            .to_string()
+            .contains("64 KiB of its memory is hidden")
+    );
+    assert!(
+        found["next_steps"][0]
+            .to_string()
+            .contains("Upgrade rdma-core to 51")
+    );
+    assert!(
+        !diagnose(&served, &new)["next_steps"]
+            .to_string()
+            .contains("rdma-core")
+    );
+
+    // A job that does not hear 1 needs both, so the first step has both.
+    let zero = [PINFORK, "run", "--pin-sources=vmsplice", "--"];
+    let step = diagnose(&zero, old)["next_steps"][0].to_string();
+    assert!(
+        step.contains("The 0 seems to come") && step.contains("Upgrade rdma-core"),
+        "{step}"
+    );
+}
+
+#[test]
+fn a_gpu_job_that_has_registered_nothing_is_warned_of_nccl_and_not_of_cudas_memory() {
+    require!(Need::Package("libibverbs1"));
+    let folder = scratch();
+    let source = "void ncclCommInitRank(void) {} void cuMemHostAlloc(void) {}";
+    fs::write(folder.path().join("gpu.c"), source).unwrap();
+    let cc = ["-shared", "-o", "gpu.so", "gpu.c"];
+    run(Command::new("cc").args(cc).current_dir(folder.path())).success();
+    let mut command = pinfork(&["run", "--always-serve", "--"]);
+    command
+        .arg(build(folder.path(), &[]))
+        .arg("libibverbs.so.1");
+    command
+        .arg(folder.path().join("gpu.so"))
+        .env("HIDE", "65536");
+    let found = Job::start(&mut command).diagnose();
+    let (conclusion, steps) = (
+        found["conclusion"].to_string(),
+        found["next_steps"].to_string(),
+    );
+    assert!(
+        !conclusion.contains("nothing needs doing") && !conclusion.contains("64 KiB"),
+        "{conclusion}"
+    );
+    assert!(steps.contains("gpu.so can call ibv_fork_init"), "{steps}");
+}
+
+#[test]
+fn a_process_whose_main_thread_has_exited_is_examined() {
+    require!(Need::Package("libibverbs1"));
+    let folder = scratch();
+    let mut command = pinfork(&["run", "--always-serve", "--"]);
+    command
+        .arg(build(folder.path(), &[]))
+        .arg("libibverbs.so.1");
+    let found = Job::start(command.envs([("MAIN_EXITS", "1"), ("IBV_FORK_SAFE", "1")])).diagnose();
+    assert_eq!(
+        json!([
+            found["rdma_core"]["version"],
+            found["environment"],
+            found["job"]["server"]
+        ]),
+        json!([44, {"IBV_FORK_SAFE": "1"}, "serving"])
     );
 }
 

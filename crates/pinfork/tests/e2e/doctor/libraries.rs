@@ -35,7 +35,7 @@ fn rdma_core_is_held_against_both_thresholds() {
     for (version, asks, drops, advice) in [
         (34, false, false, "never asks the kernel"),
         (35, true, false, "whether a job needs RDMAV_FORK_SAFE"),
-        (50, true, false, "upgrade rdma-core to 51"),
+        (50, true, false, "Upgrade rdma-core to 51"),
         (51, true, true, ""),
     ] {
         let folder = scratch();
@@ -215,6 +215,37 @@ fn the_variable_that_keeps_a_job_alive_is_kept() {
 }
 
 #[test]
+fn run_is_not_the_first_step_for_a_libfabric_that_would_abort_under_it_too() {
+    require!(Need::Package("libfabric1"));
+    let (folder, deny) = (scratch(), Deny::build());
+    libfabric_that_never_asks(folder.path());
+    let mut doctor = deny.command(&["netlink-rdma"], PINFORK);
+    let steps = diagnose(doctor.env("LD_LIBRARY_PATH", folder.path()), &[])["next_steps"].take();
+    let [first, second] = [0, 1].map(|step| steps[step].to_string());
+    assert!(
+        first.contains("set RDMAV_FORK_SAFE=1") && !first.contains("pinfork run"),
+        "{first}"
+    );
+    assert!(second.contains("upgrade libfabric"), "{second}");
+}
+
+#[test]
+fn an_old_libibverbs_is_not_passed_as_needing_nothing() {
+    require!(Need::Package("libibverbs1"));
+    let found = diagnose(&mut hearing_1(), &[]);
+    assert!(
+        found["conclusion"]
+            .to_string()
+            .contains("hides registered memory"),
+        "{found:#}"
+    );
+    assert!(
+        found["next_steps"][0].to_string().contains("NCCL"),
+        "{found:#}"
+    );
+}
+
+#[test]
 fn the_workaround_is_not_offered_where_it_would_abort_the_job() {
     let deny = Deny::build();
     for variable in ["FI_EFA_USE_HUGE_PAGE", "RDMAV_HUGEPAGES_SAFE"] {
@@ -231,7 +262,7 @@ fn the_workaround_is_not_offered_where_it_would_abort_the_job() {
 #[ignore = "needs another Debian suite: tests/run outside"]
 fn libfabric_1_11_survives_on_the_advice_and_only_on_it() {
     let old = unpack("bullseye", &["libfabric1"]).join(&DEBIAN[1..]);
-    let folder = scratch();
+    let (folder, deny) = (scratch(), Deny::build());
     let job = compile(
         "clients/fabric_fork.c",
         folder.path().join("job"),
@@ -254,6 +285,21 @@ fn libfabric_1_11_survives_on_the_advice_and_only_on_it() {
         assert_eq!(run(&mut under_run(&job)).status == 0, survives);
         let found = diagnose(&mut under_run(PINFORK.as_ref()), &[]);
         assert_eq!(found["libfabric"][0]["version"], "1.11.0");
-        assert!(found["next_steps"].to_string().contains(step), "{found:#}");
+        assert!(
+            found["next_steps"][0].to_string().contains(step),
+            "{found:#}"
+        );
+
+        let mut unanswered = deny.command(&["netlink-rdma"], PINFORK);
+        let found = diagnose(
+            unanswered.env("LD_LIBRARY_PATH", &old).env(variable, "1"),
+            &[],
+        );
+        let first = found["next_steps"][0].to_string();
+        assert!(first.contains(step), "{first}");
+        assert_eq!(
+            first.contains("too old to know FI_EFA_FORK_SAFE"),
+            !survives
+        );
     }
 }

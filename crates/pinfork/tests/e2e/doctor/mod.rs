@@ -3,10 +3,11 @@
 mod gpu;
 mod job;
 mod libraries;
+mod sick;
 
 use std::process::Command;
 
-use pinfork_testkit::{Deny, Need, Ran, require, run, unpack};
+use pinfork_testkit::{Deny, Need, Ran, conda, require, run, unpack, vm};
 use serde_json::{Value, json};
 
 use crate::{PINFORK, pinfork};
@@ -108,7 +109,7 @@ fn no_verdict_comes_with_its_cause_once_and_a_way_out() {
 }
 
 #[test]
-fn it_says_where_run_cannot_work_and_does_not_recommend_it() {
+fn run_is_not_recommended_where_it_cannot_work() {
     if !has_io_uring() {
         return;
     }
@@ -133,7 +134,7 @@ fn it_says_where_run_cannot_work_and_does_not_recommend_it() {
         (&json!(1), &json!(false))
     );
     assert!(
-        found["next_steps"][0]
+        found["next_steps"]
             .to_string()
             .contains("an outer `pinfork run`")
     );
@@ -145,10 +146,12 @@ fn it_says_where_run_cannot_work_and_does_not_recommend_it() {
 
 #[test]
 fn a_container_that_hears_1_and_cannot_pin_needs_nothing() {
+    require!(Need::Conda);
     let deny = Deny::build();
     let mut inner = deny.command(&["io_uring"], PINFORK);
     inner.args(["doctor", "--pin-sources", "io_uring"]);
     let mut outer = pinfork(&["run", "--always-serve", "--"]);
+    outer.env("LD_LIBRARY_PATH", conda().join("lib"));
     let ran = run(outer.arg(inner.get_program()).args(inner.get_args()));
     assert!(
         ran.stdout
@@ -185,6 +188,41 @@ fn gvisor_is_told_to_answer_by_itself() {
         "{steps}"
     );
     assert_eq!(found["kernel"]["release"], "4.4.0");
+}
+
+#[test]
+fn qemu_user_is_named_in_the_short_report() {
+    require!(Need::Package("qemu-user"));
+    let mut qemu = Command::new(format!("qemu-{}", std::env::consts::ARCH));
+    let text = flowed(&run(qemu.args([PINFORK, "doctor"])));
+    let (_, first_step) = text.split_once(" 1. ").expect(&text);
+    assert!(
+        first_step.starts_with("Run the job on its own architecture"),
+        "{text}"
+    );
+    assert!(
+        text.contains("qemu-user") && !text.contains("ib_core"),
+        "{text}"
+    );
+}
+
+#[test]
+#[ignore = "needs another Debian suite: tests/run outside"]
+fn fork_is_not_blamed_for_a_pin_that_linux_5_10_loses_without_one() {
+    require!(Need::Vm);
+    let found = diagnose(
+        vm().args(["-k", "bullseye-security", "-n", "1", PINFORK]),
+        &[],
+    );
+    assert_eq!(found["copy_on_fork"], "refuted");
+    assert!(!found["sequence"].to_string().contains("fork"), "{found:#}");
+    assert!(
+        found["conclusion"]
+            .to_string()
+            .contains("with no fork at all"),
+        "{found:#}"
+    );
+    assert!(found["next_steps"][0].to_string().contains("Linux 5.19"));
 }
 
 #[test]
