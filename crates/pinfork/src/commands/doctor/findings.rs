@@ -1,6 +1,6 @@
 //! Everything that the doctor looks at.
 
-use std::{env, io};
+use std::{env, io, process};
 
 use pinfork_devices::Netlink;
 use pinfork_mm::Outcome;
@@ -87,6 +87,10 @@ impl Findings {
             ),
             None => (search::libraries(), Variable::all(|name| env::var_os(name))),
         };
+        let memlock = match &job {
+            Some(job) => job.memlock,
+            None => Usage::of_memlock(process::id()),
+        };
         Self {
             kernel_release: rustix::system::uname()
                 .release()
@@ -97,9 +101,7 @@ impl Findings {
             answer,
             run_obstacle,
             host: host::confirm_thoroughly(sources),
-            memlock: job
-                .as_ref()
-                .map_or_else(Usage::of_own_memlock, |job| job.memlock),
+            memlock,
             job,
             libraries,
             variables,

@@ -39,8 +39,8 @@ Examples:
   pinfork doctor --pin-sources vmsplice   See a refutation: this is no real pin")]
 pub(crate) struct Args {
     /// Examine this running process, which is neither stopped nor changed
-    #[arg(long, value_parser = clap::value_parser!(i32).range(1..))]
-    pid: Option<i32>,
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    pid: Option<u32>,
     /// Also find out what fork does to memory that the first GPU's driver pins
     #[arg(long)]
     gpu: bool,
