@@ -98,7 +98,7 @@ fn a_failure_on_one_port_is_not_forgotten_at_the_next() {
     );
     let reason = found["reason"].to_string();
     assert!(
-        reason.contains("card0: ibv_reg_mr: Bad address"),
+        reason.contains("card0: ibv_create_cq: Bad address"),
         "{reason}"
     );
 }
