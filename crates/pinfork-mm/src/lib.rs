@@ -58,7 +58,7 @@ mod sys;
 pub use experiment::evidence::{Evidence, Gap};
 pub use experiment::identity::Identity;
 pub use experiment::report::{Obstacle, Outcome, Refutation, Report, Verdict};
-pub use experiment::request::{Feature, Request};
+pub use experiment::request::{Feature, Request, Storer};
 pub use experiment::steps::Step;
 pub use experiment::subject::{Access, Backing, Processes, Sharing, Subject};
 pub use experiment::{Experiment, confirm};

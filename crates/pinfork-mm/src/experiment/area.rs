@@ -1,18 +1,19 @@
 //! Asking a subject for the memory of an area.
 
-use super::call::Call;
+use super::action::Action;
 use super::failure::{Failure, StepResult, failed, request};
 use super::family::page_size;
 use super::model::{Model, Page, TABLE, is_landmark};
 use super::op::{Layout, Pages};
-use crate::{Backing, Request, Sharing, Subject};
+use crate::{Backing, Request, Subject};
 
 /// No area is larger, so a subject with large ordinary pages gets fewer of them.
 const MAX_LEN: usize = 128 << 20;
 
 /// Maps `area` in `space`, and adds it to the model.
 pub(super) fn map<S: Subject + ?Sized>(
-    (subject, space): (&mut S, &mut S::Space),
+    subject: &mut S,
+    space: &mut S::Space,
     model: &mut Model,
     area: &Pages,
     layout: Layout,
@@ -26,7 +27,7 @@ pub(super) fn map<S: Subject + ?Sized>(
         let len = len.next_multiple_of(unit);
         let address = subject
             .map(space, len, backing)
-            .map_err(failed(Call::Map))?;
+            .map_err(failed(Action::Map))?;
         Ok::<_, Failure<_>>((address, end_of(address, len, unit)?))
     };
     let mut pages = match layout {
@@ -51,39 +52,31 @@ pub(super) fn map<S: Subject + ?Sized>(
         Layout::AcrossHugePages(backing) => {
             let side = (len - half).next_multiple_of(page_size(subject, backing)?);
             let start = subject.map(space, 2 * side, backing);
-            let start = start.map_err(failed(Call::Map))?;
+            let start = start.map_err(failed(Action::Map))?;
             end_of(start, 2 * side, page)?;
             model.mapping(start + (side - half) as u64, count)
         }
-        Layout::File(sharing) => return map_file((subject, space), model, area, sharing),
+        Layout::File(sharing) => {
+            let contents = &model.next_stamp()(&(0..len));
+            let address = request(
+                subject,
+                space,
+                Request::MapFile { contents, sharing },
+                Action::Map,
+            )?;
+            end_of(address, len, page)?;
+            model.file(address, contents, sharing)
+        }
+        Layout::Heap => {
+            let address = request(subject, space, Request::GrowHeap { len }, Action::Map)?;
+            end_of(address, len, page)?;
+            model.mapping(address, count)
+        }
     };
     if layout == Layout::Large {
         watch_landmarks(&mut pages, page);
     }
     model.add_area(area, pages);
-    Ok(())
-}
-
-fn map_file<S: Subject + ?Sized>(
-    (subject, space): (&mut S, &mut S::Space),
-    model: &mut Model,
-    area: &Pages,
-    sharing: Sharing,
-) -> StepResult<S> {
-    let all = 0..area.range.len() * model.page_size;
-    let contents = model.next_stamp()(&all);
-    let map = Request::MapFile {
-        contents: &contents,
-        sharing,
-    };
-    let address = request(subject, space, map, Call::Map)?;
-    end_of(address, all.len(), model.page_size)?;
-    let mut pages = model.mapping(address, area.range.len());
-    (pages.iter_mut()).for_each(|page| page.shared = sharing == Sharing::Shared);
-    model.add_area(area, pages);
-    if let Some(view) = model.contiguous(area) {
-        model.store(&view, &all, &contents);
-    }
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use super::call::Call;
+use super::action::Action;
 use super::op::Op;
 use crate::{Feature, Processes, Refutation, Request, Step};
 
@@ -17,8 +17,8 @@ pub(crate) enum Failure<E> {
     Refuted(Box<Refutation>, Vec<Op>),
     /// The error is shared because one fork may serve several steps.
     #[error("{0} failed: {1}")]
-    Error(Call, Rc<E>),
-    #[error("the subject lacks {0:?}")]
+    Error(Action, Rc<E>),
+    #[error("the subject lacks {}", .0.name())]
     Lacking(Feature),
     #[error("the subject gave {0}")]
     Nonsense(&'static str),
@@ -29,10 +29,11 @@ impl<E> Failure<E> {
     /// more than the basic ones do.
     pub(crate) fn may_be_a_limit(&self, step: Step) -> bool {
         match self {
-            Self::Error(Call::NewSpace | Call::Map | Call::Change | Call::Pin | Call::Fork, _) => {
-                !step.is_basic()
-            }
-            Self::Error(Call::ParentStore | Call::ChildStore, _) => step.is_long(),
+            Self::Error(
+                Action::NewSpace | Action::Map | Action::Change | Action::Pin | Action::Fork,
+                _,
+            ) => !step.is_basic(),
+            Self::Error(Action::ParentStore | Action::ChildStore, _) => step.is_long(),
             _ => false,
         }
     }
@@ -40,24 +41,23 @@ impl<E> Failure<E> {
     /// Whether a wrong byte showed before any fork.
     #[cfg(feature = "host")]
     pub(crate) fn is_refuted_without_fork(&self) -> bool {
-        matches!(self, Self::Refuted(_, ops) if !ops.iter().any(|op| matches!(op, Op::Fork { .. })))
+        matches!(self, Self::Refuted(refutation, _) if !refutation.has_fork())
     }
 
     /// A refutation by the script of [`Step::Protect`], with or without its fork.
     #[cfg(all(test, feature = "host"))]
     pub(crate) fn of_protect(forks: bool) -> Self {
-        let mut ops = super::short::script(Step::Protect);
-        ops.retain(|op| forks || !matches!(op, Op::Fork { .. }));
         let refutation = Refutation {
             step: Step::Protect,
-            load: Call::DeviceLoad,
-            after: Call::ParentStore,
+            load: Action::DeviceLoad,
+            after: Action::ParentStore,
             offset: 0,
             expected: vec![1],
             found: vec![2],
             sequence: Vec::new(),
+            has_fork: forks,
         };
-        Self::Refuted(Box::new(refutation), ops)
+        Self::Refuted(Box::new(refutation), Vec::new())
     }
 }
 
@@ -92,7 +92,7 @@ pub(super) fn graver<E>(
     }
 }
 
-pub(super) fn failed<E>(call: Call) -> impl FnOnce(E) -> Failure<E> {
+pub(super) fn failed<E>(call: Action) -> impl FnOnce(E) -> Failure<E> {
     move |error| Failure::Error(call, Rc::new(error))
 }
 
@@ -101,7 +101,7 @@ pub(super) fn request<S: Processes + ?Sized>(
     subject: &mut S,
     space: &mut S::Space,
     request: Request<'_>,
-    call: Call,
+    call: Action,
 ) -> StepResult<S, u64> {
     if subject.lacks(request.feature()) {
         return Err(Failure::Lacking(request.feature()));

@@ -2,7 +2,7 @@
 
 use alloc::collections::BTreeMap;
 
-use super::call::Call;
+use super::action::Action;
 use super::failure::{Failure, StepResult, failed, request};
 use super::op::FIRST;
 use crate::{Backing, Request, Subject};
@@ -12,6 +12,8 @@ pub(super) struct Family<'a, S: Subject + ?Sized> {
     pub(super) subject: &'a mut S,
     spaces: BTreeMap<usize, S::Space>,
     pub(super) forks: usize,
+    /// The space whose fork has been started, and not yet waited for.
+    forking: Option<usize>,
 }
 
 pub(super) fn page_size<S: Subject + ?Sized>(
@@ -30,11 +32,12 @@ pub(super) fn page_size<S: Subject + ?Sized>(
 
 impl<'a, S: Subject + ?Sized> Family<'a, S> {
     pub(super) fn new(subject: &'a mut S) -> StepResult<S, Self> {
-        let first = subject.new_space().map_err(failed(Call::NewSpace))?;
+        let first = subject.new_space().map_err(failed(Action::NewSpace))?;
         Ok(Self {
             subject,
             spaces: BTreeMap::from([(FIRST, first)]),
             forks: 0,
+            forking: None,
         })
     }
 
@@ -47,10 +50,19 @@ impl<'a, S: Subject + ?Sized> Family<'a, S> {
         )
     }
 
+    /// Has another thread begin the next [`fork`](Self::fork) of `parent`.
+    pub(super) fn start_fork(&mut self, parent: usize) -> StepResult<S> {
+        let (subject, space) = self.enter(parent);
+        request(subject, space, Request::StartFork, Action::Fork)?;
+        self.forking = Some(parent);
+        Ok(())
+    }
+
     /// Returns the child's key.
     pub(super) fn fork(&mut self, parent: usize) -> StepResult<S, usize> {
+        self.forking = None;
         let (subject, parent) = self.enter(parent);
-        let child = subject.fork(parent).map_err(failed(Call::Fork))?;
+        let child = subject.fork(parent).map_err(failed(Action::Fork))?;
         self.forks += 1;
         self.spaces.insert(self.forks, child);
         Ok(self.forks)
@@ -68,7 +80,7 @@ impl<'a, S: Subject + ?Sized> Family<'a, S> {
                 subject,
                 parent,
                 Request::LimitMemory { pages },
-                Call::LimitMemory,
+                Action::LimitMemory,
             )
         };
         limit(self, Some(spare))?;
@@ -79,12 +91,15 @@ impl<'a, S: Subject + ?Sized> Family<'a, S> {
 
     pub(super) fn exit(&mut self, key: usize) -> StepResult<S> {
         let exited = self.spaces.remove(&key).map(|s| self.subject.exit(s));
-        exited.unwrap_or(Ok(())).map_err(failed(Call::Exit))
+        exited.unwrap_or(Ok(())).map_err(failed(Action::Exit))
     }
 
     /// Ends every space from `key` on, the youngest first, even after one has failed.
     pub(super) fn exit_from(&mut self, key: usize) -> StepResult<S> {
-        let mut result = Ok(());
+        let mut result = match self.forking {
+            Some(parent) => self.fork(parent).map(drop),
+            None => Ok(()),
+        };
         for key in (key..=self.forks).rev() {
             result = result.and(self.exit(key));
         }

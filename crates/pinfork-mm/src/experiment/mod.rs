@@ -1,24 +1,32 @@
 //! The experiment: do pinned pages stay put when this subject forks?
 //!
-//! Every [`Step`] is one or more scripts of operations (`short`, `thresholds`, `walk`). A `trial`
-//! carries a script out on the subject and on a `model`, and compares the bytes.
+//! Every [`Step`] is one or more scripts of operations (`short`, `shapes`, `crossing`, `walk`,
+//! `thresholds`, `races`). A `trial` carries a script out on the subject and on a `model`, and
+//! compares the bytes.
 
+pub(crate) mod action;
 mod area;
-pub(crate) mod call;
+mod cases;
+mod changes;
+mod crossing;
 pub(crate) mod evidence;
 pub(crate) mod failure;
 mod family;
 pub(crate) mod identity;
 mod model;
 mod op;
+mod pairing;
+mod races;
 pub(crate) mod report;
 pub(crate) mod request;
 mod script;
+mod shapes;
 mod short;
 mod shrink;
 pub(crate) mod steps;
 pub(crate) mod subject;
 mod thresholds;
+mod together;
 mod trial;
 mod walk;
 mod writer;
@@ -28,12 +36,13 @@ use alloc::vec;
 use alloc::vec::Vec;
 
 use crate::{Backing, Feature, Gap, Identity, Obstacle, Refutation, Report, Step, Subject};
-use call::Call;
+use action::Action;
 use failure::{Failure, StepResult};
 use family::page_size;
 use op::Op;
 use report::{Finding, Findings};
-use script::{Script, run_alone, run_together};
+use script::{Script, run_alone};
+use together::run_together;
 
 /// The largest huge page that the long steps ask for.
 const MAX_HUGE_PAGE: usize = 2 << 20;
@@ -46,7 +55,7 @@ pub fn confirm<S: Subject + ?Sized>(subject: &mut S) -> Report {
     Experiment::default().run(subject)
 }
 
-/// How to run the experiment. By default it makes about 1,800 forks, always the same.
+/// How to run the experiment. By default it makes about 2,000 forks, always the same.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Experiment {
@@ -95,19 +104,18 @@ impl Experiment {
         ..Self::ON_THE_HOST
     };
 
-    /// Takes another [walk](Step::Walk). The default is 0.
+    /// Takes another [walk](Step::Walk) in the whole experiment. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// Runs every step in about 50 forks, with lower counts and a much shorter walk.
+    /// Runs it in about 50 forks: with lower counts, and without the walk and the races.
     ///
     /// This is for each start of a sandbox whose own tests run the whole experiment. The evidence
     /// lists that as [assumed](crate::Evidence::assumed).
     pub fn brief(self) -> Self {
         Self {
             brief: true,
-            rounds: 2,
             ..self
         }
     }
@@ -137,12 +145,26 @@ impl Experiment {
             if !steps.contains(&step) {
                 return Finding::Assumed("the subject has no such pages".into());
             }
+            if step == Step::Races && subject.lacks(Feature::Threads) {
+                return Finding::Assumed(LACKING.into());
+            }
+            if self.brief && matches!(step, Step::Walk | Step::Races) {
+                return Finding::Assumed("only the whole experiment runs it".into());
+            }
             let result = match shared.iter().position(|(other, _)| *other == step) {
                 Some(index) => shared.swap_remove(index).1,
                 None => self.try_step(subject, step),
             };
             self.find(subject, step, result)
         });
+        let lacking = Feature::ALL
+            .iter()
+            .filter(|&&feature| subject.lacks(feature));
+        let lacking: Vec<_> = lacking.map(|feature| feature.name()).collect();
+        if !lacking.is_empty() {
+            let why = format!("the subject lacks {}", lacking.join(", "));
+            findings.assumed.push(Gap::new(None, why));
+        }
         if self.brief {
             let why = "this was the brief experiment, which stands for the whole one";
             findings.assumed.push(Gap::new(None, why));
@@ -157,7 +179,7 @@ impl Experiment {
                 self.find(subject, step, result)
             }
             Step::ParentWrites => match self.try_step(subject, step) {
-                Err(Failure::Error(Call::Fork, _)) => Finding::Assumed(NO_FORK.into()),
+                Err(Failure::Error(Action::Fork, _)) => Finding::Assumed(NO_FORK.into()),
                 Ok(()) => blocked(
                     step,
                     &Failure::<&str>::Nonsense("a child, though it lacks fork"),
@@ -177,9 +199,7 @@ impl Experiment {
         match tried {
             Ok(()) => Finding::Passed,
             Err(Failure::Refuted(refutation, ops)) => Finding::Refuted(refutation, ops),
-            Err(Failure::Lacking(_)) => {
-                Finding::Assumed("the subject declares that no guest can do this".into())
-            }
+            Err(Failure::Lacking(_)) => Finding::Assumed(LACKING.into()),
             // A limit is met again, and a passing error is not.
             Err(failure) if failure.may_be_a_limit(step) && step.seeks_limits() => match self
                 .try_step(subject, step)
@@ -250,6 +270,9 @@ impl Experiment {
             kinds
         };
         let scripts = match step {
+            Step::PinShapes => vec![shapes::script()],
+            Step::CrossedCases => vec![crossing::script()],
+            Step::Races => races::scripts(),
             Step::Walk => walk::rounds(self, &huge()),
             Step::ManyPins => thresholds::many_pins(self),
             Step::LargePins => {
@@ -262,7 +285,7 @@ impl Experiment {
     }
 
     fn script(&self, step: Step, ops: Vec<Op>) -> Script {
-        let whole = self.brief || !step.is_long();
+        let whole = self.brief || !(step == Step::Walk || step.seeks_limits());
         Script { step, ops, whole }
     }
 
@@ -276,6 +299,8 @@ impl Experiment {
     ) -> Refutation {
         let budget = match (is_the_verdict, self.brief, refutation.step.is_long()) {
             (false, ..) => 0,
+            // A race does not come out the same when it is run again.
+            _ if refutation.step == Step::Races => 0,
             (true, true, false) => 100,
             (true, true, true) => 20_000,
             (true, false, _) => 250_000,
@@ -289,6 +314,7 @@ impl Experiment {
     }
 }
 
+const LACKING: &str = "the subject declares that no guest can do this";
 const NO_FORK: &str = "the subject has no fork";
 
 fn blocked(step: Step, failure: &impl core::fmt::Display) -> Finding {

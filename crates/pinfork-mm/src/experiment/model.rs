@@ -10,6 +10,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::op::{FIRST, Pages};
+use crate::{Access, Sharing};
 
 /// How many bytes at each end of a page stand for all of it.
 const EDGE: usize = 8;
@@ -20,12 +21,35 @@ pub(super) const TABLE: usize = 512;
 pub(super) struct Page {
     pub(super) address: u64,
     frame: usize,
-    pub(super) shared: bool,
-    pub(super) writable: bool,
+    /// For a page of a file, how it is mapped and the frame of the file's own bytes.
+    file: Option<(Sharing, usize)>,
+    pub(super) is_mapped: bool,
+    /// What the CPU may do.
+    pub(super) access: Option<Access>,
+    /// A child gets it.
+    pub(super) is_inherited: bool,
     /// Loads and stores reach it.
     pub(super) watched: bool,
     /// The subject may keep it in another mapping than the page before.
-    pub(super) starts_mapping: bool,
+    starts_mapping: bool,
+}
+
+impl Page {
+    pub(super) fn is_anonymous(&self) -> bool {
+        self.file.is_none()
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.allows(Access::ReadWrite)
+    }
+
+    fn allows(&self, access: Access) -> bool {
+        self.is_mapped && (self.access == Some(Access::ReadWrite) || self.access == Some(access))
+    }
+
+    fn is_shared(&self) -> bool {
+        matches!(self.file, Some((Sharing::Shared, _)))
+    }
 }
 
 /// Some bytes of an area, and the pages that they were on when it was taken.
@@ -44,29 +68,44 @@ impl View {
         self.page(offset).address + (offset % self.page_size) as u64
     }
 
-    pub(super) fn is_writable(&self) -> bool {
-        self.pages.iter().all(|page| page.writable)
+    pub(super) fn pages(&self) -> &[Page] {
+        &self.pages
     }
 
-    /// Leaves out the pages that a store would fault on.
-    pub(super) fn only_writable(mut self) -> Self {
-        (self.pages.iter_mut()).for_each(|page| page.watched &= page.writable);
+    /// Whether the CPU has `access` to all of it.
+    pub(super) fn allows(&self, access: Access) -> bool {
+        self.pages.iter().all(|page| page.allows(access))
+    }
+
+    /// Leaves out the pages on which the CPU would fault.
+    pub(super) fn only_allowing(mut self, access: Access) -> Self {
+        for page in &mut self.pages {
+            page.watched &= page.allows(access);
+        }
         self
     }
 
-    /// The runs of bytes to transfer, each within one mapping: all of each watched page if `whole`,
+    pub(super) fn shares_a_frame_with(&self, other: &Self) -> bool {
+        let is_in_other = |page: &Page| other.pages.iter().any(|its| its.frame == page.frame);
+        self.pages.iter().any(is_in_other)
+    }
+
+    /// The runs of bytes to transfer, each with no gap in its addresses: all of each watched page if `whole`,
     /// and otherwise its edges.
     pub(super) fn parts(&self, whole: bool) -> Vec<Range<usize>> {
         let edge = if whole { self.page_size / 2 } else { EDGE };
         let mut parts = Vec::<Range<usize>>::new();
-        for (number, page) in (self.first..).zip(&self.pages).filter(|(_, p)| p.watched) {
+        for (number, _) in (self.first..).zip(&self.pages).filter(|(_, p)| p.watched) {
             let (start, end) = (number * self.page_size, (number + 1) * self.page_size);
             for part in [start..start + edge, end - edge..end] {
                 let part = part.start.max(self.bytes.start)..part.end.min(self.bytes.end);
-                let is_apart = page.starts_mapping && part.start == start;
+                let follows = |last: &Range<usize>| {
+                    last.end == part.start
+                        && self.address(last.end - 1) + 1 == self.address(part.start)
+                };
                 match parts.last_mut() {
                     _ if part.is_empty() => {}
-                    Some(last) if last.end == part.start && !is_apart => last.end = part.end,
+                    Some(last) if follows(last) => last.end = part.end,
                     _ => parts.push(part),
                 }
             }
@@ -95,6 +134,8 @@ pub(super) struct Model {
     /// Each process's areas.
     processes: BTreeMap<usize, BTreeMap<usize, Vec<Page>>>,
     stores: usize,
+    /// While a fork is under way, the frames that have been stored to since it began.
+    raced: Option<Vec<usize>>,
 }
 
 impl Model {
@@ -105,6 +146,7 @@ impl Model {
             frames: Vec::new(),
             processes: BTreeMap::from([(FIRST, BTreeMap::new())]),
             stores: 0,
+            raced: None,
         }
     }
 
@@ -115,8 +157,10 @@ impl Model {
         let page = |index| Page {
             address: address + (index * self.page_size) as u64,
             frame: first_frame + index,
-            shared: false,
-            writable: true,
+            file: None,
+            is_mapped: true,
+            access: Some(Access::ReadWrite),
+            is_inherited: true,
             watched: true,
             starts_mapping: index == 0,
         };
@@ -128,11 +172,56 @@ impl Model {
         areas.insert(to.area, pages);
     }
 
+    /// The pages of a new mapping of a file of `contents`.
+    pub(super) fn file(&mut self, address: u64, contents: &[u8], sharing: Sharing) -> Vec<Page> {
+        let mut pages = self.mapping(address, contents.len() / self.page_size);
+        for (page, bytes) in pages.iter_mut().zip(contents.chunks(self.page_size)) {
+            self.frames[page.frame] = Rc::new(bytes.to_vec());
+            page.file = Some((sharing, page.frame));
+            if sharing == Sharing::Private {
+                page.frame = self.copy_of(page.frame);
+            }
+        }
+        pages
+    }
+
+    /// A new private page of zeros, to put in the place of `old`.
+    pub(super) fn replacement(&mut self, old: &Page) -> Page {
+        Page {
+            watched: old.watched,
+            starts_mapping: false,
+            ..self.mapping(old.address, 1)[0]
+        }
+    }
+
+    /// Gives a private page a new frame, with the bytes that it had at first.
+    pub(super) fn discard(&mut self, page: &mut Page) {
+        page.frame = match page.file {
+            None => self.replacement(page).frame,
+            Some((Sharing::Private, original)) => self.copy_of(original),
+            Some((Sharing::Shared, _)) => page.frame,
+        };
+    }
+
+    fn copy_of(&mut self, frame: usize) -> usize {
+        self.frames.push(self.frames[frame].clone());
+        self.frames.len() - 1
+    }
+
+    pub(super) fn start_fork(&mut self) {
+        self.raced = Some(Vec::new());
+    }
+
     pub(super) fn fork(&mut self, parent: usize, child: usize) {
+        let raced = self.raced.take().unwrap_or_default();
         let mut areas = self.processes[&parent].clone();
-        for page in areas.values_mut().flatten().filter(|page| !page.shared) {
-            self.frames.push(self.frames[page.frame].clone());
-            page.frame = self.frames.len() - 1;
+        for page in areas.values_mut().flatten() {
+            page.is_mapped &= page.is_inherited;
+            if !page.is_shared() {
+                // The child may have the bytes from before a racing store, or those from after it.
+                page.watched &= !raced.contains(&page.frame);
+                page.frame = self.copy_of(page.frame);
+            }
         }
         self.processes.insert(child, areas);
     }
@@ -142,11 +231,7 @@ impl Model {
     }
 
     /// Those of `pages` that exist, up to the first that does not `follow` the one before.
-    pub(super) fn view(
-        &self,
-        pages: &Pages,
-        follow: impl Fn(&Page, &Page) -> bool,
-    ) -> Option<View> {
+    fn run(&self, pages: &Pages, follow: impl Fn(&Page, &Page) -> bool) -> Option<View> {
         let area = self.processes.get(&pages.process)?.get(&pages.area)?;
         let first = pages.range.start;
         let run = area.get(first..pages.range.end.min(area.len()))?;
@@ -159,22 +244,45 @@ impl Model {
         })
     }
 
-    /// Those of `pages` that one call can name, since their addresses have no gap.
-    pub(super) fn contiguous(&self, pages: &Pages) -> Option<View> {
-        self.view(pages, |a, b| a.address + self.page_size as u64 == b.address)
+    /// Those of `pages` that the area has, whether they are still mapped or not.
+    pub(super) fn view(&self, pages: &Pages) -> Option<View> {
+        self.run(pages, |_, _| true)
     }
 
-    /// Sets the pages of `view` apart as mappings of their own, and returns them.
-    pub(super) fn split(&mut self, of: &Pages, view: &View) -> &mut [Page] {
-        let areas = self.processes.entry(of.process).or_default();
-        let area = areas.entry(of.area).or_default();
-        let range = view.first..view.first + view.pages.len();
+    /// Those of `pages` whose addresses have no gap, whether they are still mapped or not.
+    pub(super) fn side_by_side(&self, pages: &Pages) -> Option<View> {
+        self.run(pages, |page, next| self.is_next(page, next))
+    }
+
+    /// Those of `pages` that one call can name, since they are mapped and have no gap.
+    pub(super) fn contiguous(&self, pages: &Pages) -> Option<View> {
+        let view = self.run(pages, |page, next| {
+            next.is_mapped && self.is_next(page, next)
+        });
+        view.filter(|view| view.pages[0].is_mapped)
+    }
+
+    /// Those of `pages` that are sure to be in the same mapping as the first.
+    pub(super) fn in_one_mapping(&self, pages: &Pages) -> Option<View> {
+        let view = self.run(pages, |_, next| !next.starts_mapping);
+        view.filter(|view| view.pages[0].is_mapped)
+    }
+
+    fn is_next(&self, page: &Page, next: &Page) -> bool {
+        page.address + self.page_size as u64 == next.address
+    }
+
+    /// Puts `changed` in place of the first of `pages`, as a mapping of its own.
+    pub(super) fn set_apart(&mut self, pages: &Pages, changed: &[Page]) {
+        let areas = self.processes.entry(pages.process).or_default();
+        let area = areas.entry(pages.area).or_default();
+        let range = pages.range.start..pages.range.start + changed.len();
+        area[range.clone()].copy_from_slice(changed);
         for border in [range.start, range.end] {
             if let Some(page) = area.get_mut(border) {
                 page.starts_mapping = true;
             }
         }
-        &mut area[range]
     }
 
     pub(super) fn load(&self, view: &View, part: &Range<usize>) -> Vec<u8> {
@@ -190,6 +298,9 @@ impl Model {
             let (now, later) = bytes.split_at(within.len());
             Rc::make_mut(&mut self.frames[frame])[within].copy_from_slice(now);
             bytes = later;
+            if let Some(raced) = &mut self.raced {
+                raced.push(frame);
+            }
         }
     }
 

@@ -6,7 +6,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 
-use super::call::Call;
+use super::action::Action;
 use super::op::Op;
 use crate::{Evidence, Experiment, Gap, Identity, Step, Subject};
 
@@ -207,12 +207,13 @@ pub enum Outcome {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refutation {
     pub(super) step: Step,
-    pub(super) load: Call,
-    pub(super) after: Call,
+    pub(super) load: Action,
+    pub(super) after: Action,
     pub(super) offset: usize,
     pub(super) expected: Vec<u8>,
     pub(super) found: Vec<u8>,
     pub(super) sequence: Vec<String>,
+    pub(super) has_fork: bool,
 }
 
 impl Refutation {
@@ -241,6 +242,11 @@ impl Refutation {
     /// In a [`Verdict`], they are cut down to the shortest sequence that could be found.
     pub fn sequence(&self) -> &[String] {
         &self.sequence
+    }
+
+    /// Whether a fork is among those operations. If not, the subject loses pins without one.
+    pub fn has_fork(&self) -> bool {
+        self.has_fork
     }
 }
 

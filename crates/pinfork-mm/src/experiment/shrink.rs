@@ -36,17 +36,37 @@ pub(super) fn shrink<S: Subject + ?Sized>(
         refutation,
         budget,
     };
+    if shrinker.script.step.is_long() {
+        shrinker.keep_one_area();
+    }
     if shrinker.script.step.seeks_limits() {
         shrinker.narrow_transfers();
     }
     while shrinker.leave_out_runs() | shrinker.merge_processes() || shrinker.leave_out_a_pair() {}
     Refutation {
         sequence: shrinker.script.ops.iter().map(Op::to_string).collect(),
+        has_fork: shrinker.script.ops.iter().any(Op::is_fork),
         ..shrinker.refutation
     }
 }
 
 impl<S: Subject + ?Sized> Shrinker<'_, S> {
+    /// Leaves out all that is done to other areas than the one with the wrong byte. In a script of
+    /// many cases, that is nearly everything.
+    fn keep_one_area(&mut self) {
+        let ops = &self.script.ops;
+        let area_of = |op: &Op| {
+            let taken = |pin| ops.iter().find(|earlier| earlier.pin() == Some(pin));
+            let pages = op.pages().or_else(|| taken(op.pin()?)?.pages());
+            pages.map(|pages| pages.area)
+        };
+        let wrong = ops.last().and_then(area_of);
+        let kept = ops
+            .iter()
+            .filter(|op| area_of(op).is_none_or(|area| Some(area) == wrong));
+        self.attempt(kept.cloned().collect());
+    }
+
     /// Halves each long load and store for as long as either half will do. That makes every later
     /// attempt cheaper.
     fn narrow_transfers(&mut self) {

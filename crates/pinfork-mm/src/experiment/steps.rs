@@ -51,6 +51,11 @@ pub enum Step {
     PrivateFile,
     /// A fork has no memory for the copy. Catches one that shares the page instead of failing.
     ForkWithoutMemory,
+    /// Two pins lie to each other in every way, and pins lie across borders in memory.
+    PinShapes,
+    /// A page's past, its kind of memory, who pins it and how, and what else happens to it and when,
+    /// are crossed with each other.
+    CrossedCases,
     /// A seeded sequence of all the operations, across children and grandchildren.
     Walk,
     /// Up to 1,030 pins on one page, on scattered pages and in many mappings.
@@ -59,6 +64,8 @@ pub enum Step {
     LargePins,
     /// Up to 260 children, at once and in turn, and 18 generations.
     ManyForks,
+    /// One thread pins and stores while another forks. Only the whole experiment runs it.
+    Races,
 }
 
 impl Step {
@@ -84,10 +91,13 @@ impl Step {
         Self::SharedFile,
         Self::PrivateFile,
         Self::ForkWithoutMemory,
+        Self::PinShapes,
+        Self::CrossedCases,
         Self::Walk,
         Self::ManyPins,
         Self::LargePins,
         Self::ManyForks,
+        Self::Races,
     ];
 
     /// A name that never changes, such as `parent-writes`.
@@ -118,6 +128,9 @@ impl Step {
             Self::LargePins => "large-pins",
             Self::ManyForks => "many-forks",
             Self::Walk => "walk",
+            Self::PinShapes => "pin-shapes",
+            Self::CrossedCases => "crossed-cases",
+            Self::Races => "races",
         }
     }
 
@@ -147,7 +160,11 @@ impl Step {
     }
 
     pub(crate) fn is_long(self) -> bool {
-        self.seeks_limits() || self == Self::Walk
+        self.seeks_limits()
+            || matches!(
+                self,
+                Self::PinShapes | Self::CrossedCases | Self::Walk | Self::Races
+            )
     }
 
     /// A hugetlb pool with just one free page would fail everyone's fork.
@@ -190,6 +207,9 @@ impl fmt::Display for Step {
             Self::ManyPins => "many pins hold",
             Self::LargePins => "large pins hold",
             Self::ManyForks => "a pin holds across many forks",
+            Self::PinShapes => "pins hold however they lie to each other",
+            Self::CrossedCases => "a pin holds whatever its pages have been through",
+            Self::Races => "pins and stores hold when they race with a fork",
             Self::Walk => "random operations give the bytes that a model predicts",
         })
     }

@@ -50,7 +50,7 @@ pub trait Processes {
         backing: Backing,
     ) -> Result<u64, Self::Error>;
 
-    /// Loads bytes as the CPU does.
+    /// Loads bytes as the CPU does. They may span mappings that lie side by side.
     fn read(
         &mut self,
         space: &mut Self::Space,
@@ -97,7 +97,8 @@ pub trait Processes {
 /// A memory manager, as the experiment sees it: its guests' [`Processes`], and its pins.
 ///
 /// A device must reach the frames that its pin holds, never the page tables. Any space may be
-/// asked to pin.
+/// asked to pin, and may [`exit`](Processes::exit) while its pins are held, as a process does whose
+/// child has inherited the device's file. Those pins keep their frames.
 pub trait Subject: Processes {
     /// A long-term pin, as `ibv_reg_mr` takes.
     type Pin;
@@ -107,6 +108,9 @@ pub trait Subject: Processes {
     fn identity(&self) -> Identity;
 
     /// Pins `len` bytes at `address`. They may be unaligned and may overlap other pins.
+    ///
+    /// If the kernel has read-only pages or holes, a writable pin is also asked for across one. It
+    /// is expected to fail, and to leave the other pins as they were.
     fn pin(
         &mut self,
         space: &mut Self::Space,

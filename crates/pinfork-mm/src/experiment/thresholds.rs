@@ -65,7 +65,11 @@ pub(super) fn many_pins(experiment: &Experiment) -> Vec<Vec<Op>> {
         }
         survive_a_fork(w, &w.areas.clone());
     });
-    [on_one_page, on_every_other_page, in_many_mappings].into()
+    // The crossed cases, which the host cannot try, have more than a brief script of the last two.
+    if experiment.brief && experiment.reach == Reach::AnyProcess {
+        return vec![on_one_page];
+    }
+    vec![on_one_page, on_every_other_page, in_many_mappings]
 }
 
 pub(super) fn large_pins(
@@ -83,6 +87,7 @@ pub(super) fn large_pins(
     areas.push((((17 << 20) / page_size).min(66_000), Layout::Large));
     if experiment.brief {
         areas = vec![(1100, Layout::Large)];
+        areas.extend(huge.iter().map(|&kind| (6, Layout::AcrossHugePages(kind))));
     }
     let mut scripts = Vec::new();
     for (count, layout) in areas {
@@ -130,7 +135,7 @@ fn pin_and_fork(w: &mut Writer, area: &Pages) {
 
 pub(super) fn many_forks(experiment: &Experiment) -> Vec<Vec<Op>> {
     let (count, generations) = if experiment.brief {
-        (9, 0)
+        (9, 10)
     } else {
         (OVER_256, 18)
     };
@@ -146,26 +151,27 @@ pub(super) fn many_forks(experiment: &Experiment) -> Vec<Vec<Op>> {
         (0..count.min(256)).for_each(|_| _ = w.fork(FIRST));
         w.pin(late);
     }));
-    if experiment.brief {
-        return scripts;
+    if !experiment.brief {
+        scripts.push(on_two_pages(&|w, early, late| {
+            w.pin(early);
+            for _ in 0..count {
+                let child = w.fork(FIRST);
+                w.cpu_writes(early);
+                w.exit(child);
+            }
+            w.pin(late);
+            w.fork(FIRST);
+        }));
     }
-    scripts.push(on_two_pages(&|w, early, late| {
-        w.pin(early);
-        for _ in 0..count {
-            let child = w.fork(FIRST);
-            w.cpu_writes(early);
-            w.exit(child);
-        }
-        w.pin(late);
-        w.fork(FIRST);
-    }));
     if experiment.reach == Reach::AnyProcess {
         scripts.push(on_two_pages(&|w, early, _| {
             let mut parent = FIRST;
             for _ in 0..generations {
                 w.pin(&early.of(parent));
                 let child = w.fork(parent);
-                w.both_write(&early.of(parent));
+                w.store(&early.of(parent));
+                w.device_loads(early);
+                w.load(&early.of(child));
                 parent = child;
             }
         }));

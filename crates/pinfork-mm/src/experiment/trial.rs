@@ -9,13 +9,13 @@ use alloc::vec::Vec;
 use core::mem;
 use core::ops::RangeBounds;
 
-use super::area::{self, end_of};
-use super::call::Call;
+use super::action::Action;
 use super::failure::{Failure, StepResult, failed, request};
 use super::family::Family;
 use super::model::{Model, View};
-use super::op::{FIRST, Layout, Op, Pages};
-use crate::{Access, Refutation, Request, Step, Subject};
+use super::op::{Change, FIRST, Layout, Op, Pages};
+use super::{area, changes};
+use crate::{Access, Refutation, Request, Step, Storer, Subject};
 
 /// How many bytes a refutation shows.
 const SHOWN: usize = 8;
@@ -31,7 +31,7 @@ pub(super) struct Trial<S: Subject + ?Sized> {
     pins: BTreeMap<usize, Held<S::Pin>>,
     /// The operations that had an effect.
     done: Vec<Op>,
-    last_store: Call,
+    last_store: Action,
 }
 
 struct Held<P> {
@@ -39,6 +39,8 @@ struct Held<P> {
     process: usize,
     access: Access,
     view: View,
+    /// The process may rightly have left its frames, so nothing is known of their bytes.
+    is_adrift: bool,
 }
 
 impl<S: Subject + ?Sized> Trial<S> {
@@ -50,7 +52,7 @@ impl<S: Subject + ?Sized> Trial<S> {
             keys: BTreeMap::from([(FIRST, FIRST)]),
             pins: BTreeMap::new(),
             done: Vec::new(),
-            last_store: Call::Map,
+            last_store: Action::Map,
         }
     }
 
@@ -58,7 +60,9 @@ impl<S: Subject + ?Sized> Trial<S> {
     pub(super) fn apply(&mut self, op: &Op, family: &mut Family<'_, S>) -> StepResult<S> {
         let result = match op {
             Op::Map(area, layout) => self.map(area, *layout, family),
-            Op::Store(pages) => self.store(pages, family),
+            Op::Store(pages) => self.store(pages, None, family),
+            Op::StoreBy(pages, storer) => self.store(pages, Some(*storer), family),
+            Op::FailingPin(pages) => self.failing_pin(pages, family),
             Op::Load(pages) => self.load(pages, family),
             Op::Pin {
                 pin,
@@ -71,9 +75,10 @@ impl<S: Subject + ?Sized> Trial<S> {
             Op::DeviceLoad(pin) => self.device_load(*pin, family.subject),
             Op::Fork { parent, spare, .. } => return self.fork(op, *parent, *spare, family),
             Op::Exit(process) => self.exit(*process, family),
-            Op::Replace(pages) => self.replace(pages, family),
-            Op::Protect(pages, access) => self.protect(pages, *access, family),
-            Op::Remap(pages) => self.remap(pages, family),
+            Op::ExitLeavingPins(process) => self.end(*process, family),
+            Op::StartFork(process) => self.start_fork(*process, family),
+            Op::Change(pages, change) => self.change(pages, *change, family),
+            Op::MapDevice(process) => self.map_device(*process, family),
         };
         if matches!(result, Ok(()) | Err(Failure::Refuted(..))) {
             self.done.push(op.clone());
@@ -106,7 +111,8 @@ impl<S: Subject + ?Sized> Trial<S> {
         let Some(&key) = self.keys.get(&area.process) else {
             return Ok(());
         };
-        area::map(family.enter(key), &mut self.model, area, layout)
+        let (subject, space) = family.enter(key);
+        area::map(subject, space, &mut self.model, area, layout)
     }
 
     fn fork(
@@ -128,11 +134,24 @@ impl<S: Subject + ?Sized> Trial<S> {
         Ok(())
     }
 
+    fn start_fork(&mut self, process: usize, family: &mut Family<'_, S>) -> StepResult<S> {
+        if let Some(&key) = self.keys.get(&process) {
+            family.start_fork(key)?;
+            self.model.start_fork();
+        }
+        Ok(())
+    }
+
     fn exit(&mut self, process: usize, family: &mut Family<'_, S>) -> StepResult<S> {
+        self.unpin(.., Some(process), family.subject)?;
+        self.end(process, family)
+    }
+
+    /// Ends a process, whatever pins it holds.
+    fn end(&mut self, process: usize, family: &mut Family<'_, S>) -> StepResult<S> {
         let Some(&key) = self.keys.get(&process) else {
             return Ok(());
         };
-        self.unpin(.., Some(process), family.subject)?;
         self.forget(process);
         family.exit(key)
     }
@@ -151,8 +170,7 @@ impl<S: Subject + ?Sized> Trial<S> {
         family: &mut Family<'_, S>,
     ) -> StepResult<S> {
         let view = self.model.contiguous(pages);
-        let Some(mut view) = view.filter(|view| view.is_writable() || access == Access::ReadOnly)
-        else {
+        let Some(mut view) = view.filter(|view| view.allows(access)) else {
             return Ok(());
         };
         if partial {
@@ -164,13 +182,28 @@ impl<S: Subject + ?Sized> Trial<S> {
         let address = view.address(view.bytes.start);
         let pin = subject.pin(space, address, view.bytes.len(), access);
         let held = Held {
-            pin: pin.map_err(failed(Call::Pin))?,
+            pin: pin.map_err(failed(Action::Pin))?,
             process: pages.process,
             access,
             view,
+            is_adrift: false,
         };
         self.pins.insert(number, held);
         Ok(())
+    }
+
+    fn failing_pin(&mut self, pages: &Pages, family: &mut Family<'_, S>) -> StepResult<S> {
+        let view = self.model.side_by_side(pages);
+        let Some(view) = view.filter(|view| !view.allows(Access::ReadWrite)) else {
+            return Ok(());
+        };
+        let (subject, space) = family.enter(self.keys[&pages.process]);
+        let address = view.address(view.bytes.start);
+        // A later mapping may have filled the hole. Either way, what counts is the state it leaves.
+        match subject.pin(space, address, view.bytes.len(), Access::ReadWrite) {
+            Ok(pin) => subject.unpin(pin).map_err(failed(Action::Unpin)),
+            Err(_) => Ok(()),
+        }
     }
 
     /// Releases the pins among `numbers`, of one process or of all, even after one has failed.
@@ -183,53 +216,67 @@ impl<S: Subject + ?Sized> Trial<S> {
         let is_chosen = |_: &_, held: &mut Held<_>| of.is_none_or(|p| p == held.process);
         let mut result = Ok(());
         for (_, held) in self.pins.extract_if(numbers, is_chosen) {
-            result = result.and(subject.unpin(held.pin).map_err(failed(Call::Unpin)));
+            result = result.and(subject.unpin(held.pin).map_err(failed(Action::Unpin)));
         }
         result
     }
 
-    fn store(&mut self, pages: &Pages, family: &mut Family<'_, S>) -> StepResult<S> {
-        let Some(view) = self.model.view(pages, |_, _| true) else {
+    /// With no `storer`, the process's own CPU stores.
+    fn store(
+        &mut self,
+        pages: &Pages,
+        storer: Option<Storer>,
+        family: &mut Family<'_, S>,
+    ) -> StepResult<S> {
+        let Some(view) = self.model.view(pages) else {
             return Ok(());
         };
-        let (view, stamp) = (view.only_writable(), self.model.next_stamp());
+        let view = view.only_allowing(Access::ReadWrite);
+        let stamp = self.model.next_stamp();
         let (subject, space) = family.enter(self.keys[&pages.process]);
-        self.last_store = match pages.process {
-            FIRST => Call::ParentStore,
-            _ => Call::ChildStore,
+        let call = match pages.process {
+            FIRST => Action::ParentStore,
+            _ => Action::ChildStore,
         };
-        view.parts(self.whole).iter().try_for_each(|part| {
-            let bytes = stamp(part);
-            self.model.store(&view, part, &bytes);
-            let stored = subject.write(space, view.address(part.start), &bytes);
-            stored.map_err(failed(self.last_store))
-        })
+        for part in view.parts(self.whole) {
+            let (address, bytes) = (view.address(part.start), &stamp(&part));
+            if let Some(by) = storer {
+                request(subject, space, Request::Store { address, bytes, by }, call)?;
+            } else {
+                subject.write(space, address, bytes).map_err(failed(call))?;
+            }
+            self.model.store(&view, &part, bytes);
+            self.last_store = call;
+        }
+        Ok(())
     }
 
     fn device_store(&mut self, number: usize, subject: &mut S) -> StepResult<S> {
         let held = self.pins.get_mut(&number);
-        let Some(Held { pin, view, .. }) = held.filter(|held| held.access == Access::ReadWrite)
+        let Some(Held { pin, view, .. }) =
+            held.filter(|held| held.access == Access::ReadWrite && !held.is_adrift)
         else {
             return Ok(());
         };
         let stamp = self.model.next_stamp();
-        self.last_store = Call::DeviceStore;
+        self.last_store = Action::DeviceStore;
         view.parts(self.whole).iter().try_for_each(|part| {
             let bytes = stamp(part);
             self.model.store(view, part, &bytes);
             let stored = subject.device_write(pin, part.start - view.bytes.start, &bytes);
-            stored.map_err(failed(Call::DeviceStore))
+            stored.map_err(failed(Action::DeviceStore))
         })
     }
 
     fn load(&self, pages: &Pages, family: &mut Family<'_, S>) -> StepResult<S> {
-        let Some(view) = self.model.view(pages, |_, _| true) else {
+        let Some(view) = self.model.view(pages) else {
             return Ok(());
         };
+        let view = view.only_allowing(Access::ReadOnly);
         let (subject, space) = family.enter(self.keys[&pages.process]);
         let call = match pages.process {
-            FIRST => Call::ParentLoad,
-            _ => Call::ChildLoad,
+            FIRST => Action::ParentLoad,
+            _ => Action::ChildLoad,
         };
         self.compare(&view, call, |offset, found| {
             subject.read(space, view.address(offset), found)
@@ -237,10 +284,14 @@ impl<S: Subject + ?Sized> Trial<S> {
     }
 
     fn device_load(&mut self, number: usize, subject: &mut S) -> StepResult<S> {
-        let Some(mut held) = self.pins.remove(&number) else {
+        let Some((_, mut held)) = self
+            .pins
+            .extract_if(number..=number, |_, held| !held.is_adrift)
+            .next()
+        else {
             return Ok(());
         };
-        let result = self.compare(&held.view, Call::DeviceLoad, |offset, found| {
+        let result = self.compare(&held.view, Action::DeviceLoad, |offset, found| {
             subject.device_read(&mut held.pin, offset - held.view.bytes.start, found)
         });
         self.pins.insert(number, held);
@@ -251,7 +302,7 @@ impl<S: Subject + ?Sized> Trial<S> {
     fn compare(
         &self,
         view: &View,
-        load: Call,
+        load: Action,
         mut read: impl FnMut(usize, &mut [u8]) -> Result<(), S::Error>,
     ) -> StepResult<S> {
         for part in view.parts(self.whole) {
@@ -273,70 +324,58 @@ impl<S: Subject + ?Sized> Trial<S> {
                 expected: expected[shown.clone()].to_vec(),
                 found: found[shown].to_vec(),
                 sequence: Vec::new(),
+                has_fork: self.done.iter().any(Op::is_fork),
             };
             return Err(Failure::Refuted(Box::new(refutation), Vec::new()));
         }
         Ok(())
     }
 
-    fn replace(&mut self, pages: &Pages, family: &mut Family<'_, S>) -> StepResult<S> {
-        let Some(view) = self.model.contiguous(pages) else {
+    fn map_device(&mut self, process: usize, family: &mut Family<'_, S>) -> StepResult<S> {
+        let Some(&key) = self.keys.get(&process) else {
             return Ok(());
         };
-        let (subject, space) = family.enter(self.keys[&pages.process]);
-        let (address, len) = (view.address(view.bytes.start), view.bytes.len());
-        let replaced = subject.replace(space, address, len);
-        replaced.map_err(failed(Call::Change))?;
-        let zeros = self.model.mapping(address, len / self.model.page_size);
-        for (page, mut new) in self.model.split(pages, &view).iter_mut().zip(zeros) {
-            new.watched = page.watched;
-            *page = new;
+        let (subject, space) = family.enter(key);
+        let len = self.model.page_size;
+        request(subject, space, Request::MapDevice { len }, Action::Map).map(drop)
+    }
+
+    fn change(
+        &mut self,
+        pages: &Pages,
+        change: Change,
+        family: &mut Family<'_, S>,
+    ) -> StepResult<S> {
+        let Some(&key) = self.keys.get(&pages.process) else {
+            return Ok(());
+        };
+        let (subject, space) = family.enter(key);
+        let changed = changes::apply(subject, space, &mut self.model, pages, change)?;
+        if let (Change::FreeLazily, Some(view)) = (change, changed) {
+            let start = pages.range.start;
+            self.store(&pages.part(start..start + view.pages().len()), None, family)?;
+            self.find_pins_adrift(&view, family.subject)?;
         }
         Ok(())
     }
 
-    fn protect(&mut self, pages: &Pages, to: Access, family: &mut Family<'_, S>) -> StepResult<S> {
-        let Some(view) = self.model.contiguous(pages) else {
-            return Ok(());
-        };
-        let (subject, space) = family.enter(self.keys[&pages.process]);
-        let (address, len) = (view.address(view.bytes.start), view.bytes.len());
-        request(
-            subject,
-            space,
-            Request::Protect {
-                address,
-                len,
-                access: to,
-            },
-            Call::Change,
-        )?;
-        for page in self.model.split(pages, &view) {
-            page.writable = to == Access::ReadWrite;
-        }
-        Ok(())
-    }
-
-    fn remap(&mut self, pages: &Pages, family: &mut Family<'_, S>) -> StepResult<S> {
-        let Some(view) = self.model.view(pages, |_, next| !next.starts_mapping) else {
-            return Ok(());
-        };
-        let (subject, space) = family.enter(self.keys[&pages.process]);
-        let (old, len) = (view.address(view.bytes.start), view.bytes.len());
-        let new = request(
-            subject,
-            space,
-            Request::Remap { address: old, len },
-            Call::Change,
-        )?;
-        end_of(new, len, self.model.page_size)?;
-        if new == old {
-            return Err(Failure::Nonsense(
-                "the old address for pages that should move",
-            ));
-        }
-        for page in self.model.split(pages, &view) {
-            page.address = page.address - old + new;
+    /// A kernel may have dropped the `freed` pages, or kept them. A pin that has seen the store
+    /// since is on pages that were kept, and must hold from here on.
+    fn find_pins_adrift(&mut self, freed: &View, subject: &mut S) -> StepResult<S> {
+        let on_them = self
+            .pins
+            .iter()
+            .filter(|(_, held)| held.view.shares_a_frame_with(freed));
+        let numbers: Vec<usize> = on_them.map(|(&number, _)| number).collect();
+        for number in numbers {
+            match self.device_load(number, subject) {
+                Err(Failure::Refuted(..)) => {
+                    self.pins
+                        .entry(number)
+                        .and_modify(|held| held.is_adrift = true);
+                }
+                loaded => loaded?,
+            }
         }
         Ok(())
     }

@@ -7,8 +7,10 @@ use alloc::vec::Vec;
 
 use fastrand::Rng;
 
+use super::cases::{EVENTS, Event};
+use super::crossing::happen;
 use super::model::is_landmark;
-use super::op::{FIRST, Layout, Op, Pages};
+use super::op::{Change, FIRST, Layout, Op, Pages};
 use super::writer::Writer;
 use super::{Experiment, Reach};
 use crate::{Access, Backing, Sharing};
@@ -36,7 +38,9 @@ pub(super) fn rounds(experiment: &Experiment, huge: &[Backing]) -> Vec<Vec<Op>> 
         (0..moves).for_each(|_| walk.make_a_move());
         walk.check_everything();
         let mut ops = walk.w.ops;
-        ops.retain(|op| experiment.walk_protects || !matches!(op, Op::Protect(..)));
+        ops.retain(|op| {
+            experiment.walk_protects || !matches!(op, Op::Change(_, Change::Protect(_)))
+        });
         ops
     };
     (0..experiment.rounds).map(round).collect()
@@ -82,7 +86,7 @@ impl Walk<'_> {
         // The host cannot pin across mappings, and is charged for a huge page whole.
         let is_free = self.experiment.reach == Reach::AnyProcess;
         let layout = match self.below(16) {
-            0 if !self.experiment.brief => Layout::Large,
+            0 if is_free => Layout::Large,
             1 | 2 => Layout::AcrossTables,
             3..=5 if is_free => Layout::Pair,
             6 | 12 if is_free && !self.huge.is_empty() => {
@@ -168,7 +172,12 @@ impl Walk<'_> {
         let spared = usize::from(self.experiment.reach == Reach::FirstProcess || self.rng.bool());
         if self.w.processes.len() > 1 {
             let index = spared + self.below(self.w.processes.len() - spared);
-            self.w.exit(self.w.processes[index]);
+            let process = self.w.processes[index];
+            if self.experiment.reach == Reach::AnyProcess && self.below(4) == 0 {
+                self.w.exit_leaving_pins(process);
+            } else {
+                self.w.exit(process);
+            }
         }
     }
 
@@ -179,11 +188,16 @@ impl Walk<'_> {
         if self.layouts[pages.area] == Layout::AcrossHugePages(Backing::Hugetlb) {
             return;
         }
-        match self.below(6) {
-            0 => self.w.ops.push(Op::Replace(pages)),
-            1 | 2 => self.w.ops.push(Op::Remap(pages)),
+        let is_on_the_host = self.experiment.reach == Reach::FirstProcess;
+        let is_file = matches!(self.layouts[pages.area], Layout::File(_));
+        match self.below(if is_on_the_host { 6 } else { 12 }) {
+            0 => self.w.change(&pages, Change::Replace),
+            // The host moves pages with MREMAP_DONTUNMAP, which took no file before Linux 5.13.
+            1 | 2 if is_on_the_host && is_file => {}
+            1 | 2 => self.w.change(&pages, Change::Remap),
+            6.. => self.any_event(&pages),
             _ => {
-                self.w.protect(&pages, Access::ReadOnly);
+                self.w.change(&pages, Change::READ_ONLY);
                 for _ in 0..self.below(3) {
                     // io_uring cannot pin pages that are read-only.
                     match self.rng.bool() || self.experiment.reach == Reach::FirstProcess {
@@ -191,8 +205,19 @@ impl Walk<'_> {
                         false => self.pin(),
                     }
                 }
-                self.w.protect(&pages, Access::ReadWrite);
+                self.w.change(&pages, Change::WRITABLE);
             }
+        }
+    }
+
+    fn any_event(&mut self, pages: &Pages) {
+        let event = EVENTS[self.below(EVENTS.len())];
+        happen(&mut self.w, event, pages, false);
+        if let Event::Change(change) = event
+            && let Some(undo) = change.undo()
+        {
+            self.fork();
+            self.w.change(pages, undo);
         }
     }
 
@@ -220,6 +245,8 @@ impl Walk<'_> {
     }
 
     fn check_everything(&mut self) {
+        self.w.device_loads_everywhere();
+        self.w.device_stores_through_left_pins();
         for area in self.w.areas.clone() {
             for process in self.w.processes.clone() {
                 let pins = &self.w.pins;

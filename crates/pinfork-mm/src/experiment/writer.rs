@@ -3,7 +3,7 @@
 use alloc::vec;
 use alloc::vec::Vec;
 
-use super::op::{FIRST, Layout, Op, Pages};
+use super::op::{Change, FIRST, Layout, Op, Pages};
 use crate::Access;
 
 pub(super) struct Writer {
@@ -12,6 +12,8 @@ pub(super) struct Writer {
     pub(super) processes: Vec<usize>,
     /// The pins that are held, the oldest first.
     pub(super) pins: Vec<(usize, Pages)>,
+    /// The pins that have outlived their process.
+    left_pins: Vec<usize>,
     pub(super) areas: Vec<Pages>,
     forks: usize,
     pins_made: usize,
@@ -23,6 +25,7 @@ impl Writer {
             ops: Vec::new(),
             processes: vec![FIRST],
             pins: Vec::new(),
+            left_pins: Vec::new(),
             areas: Vec::new(),
             forks: 0,
             pins_made: 0,
@@ -48,8 +51,8 @@ impl Writer {
         self.ops.push(Op::Load(pages.clone()));
     }
 
-    pub(super) fn protect(&mut self, pages: &Pages, access: Access) {
-        self.ops.push(Op::Protect(pages.clone(), access));
+    pub(super) fn change(&mut self, pages: &Pages, change: Change) {
+        self.ops.push(Op::Change(pages.clone(), change));
     }
 
     pub(super) fn pin(&mut self, pages: &Pages) {
@@ -70,6 +73,10 @@ impl Writer {
     /// Releases the pin at `index` of those that are held.
     pub(super) fn unpin(&mut self, index: usize) {
         self.ops.push(Op::Unpin(self.pins.remove(index).0));
+    }
+
+    pub(super) fn unpin_newest(&mut self) {
+        self.unpin(self.pins.len() - 1);
     }
 
     pub(super) fn fork(&mut self, parent: usize) -> usize {
@@ -93,20 +100,50 @@ impl Writer {
         self.ops.push(Op::Exit(process));
     }
 
+    pub(super) fn exit_leaving_pins(&mut self, process: usize) {
+        self.processes.retain(|&other| other != process);
+        let left = self
+            .pins
+            .extract_if(.., |(_, pages)| pages.process == process);
+        self.left_pins.extend(left.map(|(pin, _)| pin));
+        self.ops.push(Op::ExitLeavingPins(process));
+    }
+
+    /// The device loads through every process's pins on `pages`.
+    pub(super) fn device_loads(&mut self, pages: &Pages) {
+        let loads = self.pins_on(pages).map(|(pin, _)| Op::DeviceLoad(*pin));
+        self.ops.extend(loads.collect::<Vec<_>>());
+    }
+
+    pub(super) fn device_loads_everywhere(&mut self) {
+        let held = self.pins.iter().map(|(pin, _)| pin);
+        let loads = held.chain(&self.left_pins).map(|&pin| Op::DeviceLoad(pin));
+        self.ops.extend(loads);
+    }
+
+    /// The device stores through one process's pins on `pages`.
+    pub(super) fn device_stores(&mut self, pages: &Pages) {
+        let own = self.pins_on(pages);
+        let own = own.filter(|(_, pinned)| pinned.process == pages.process);
+        let stores = own.map(|(pin, _)| Op::DeviceStore(*pin));
+        self.ops.extend(stores.collect::<Vec<_>>());
+    }
+
+    pub(super) fn device_stores_through_left_pins(&mut self) {
+        let stores = self.left_pins.iter().map(|&pin| Op::DeviceStore(pin));
+        self.ops.extend(stores);
+    }
+
     /// A process stores. Its pins must show that, and no other pin or process may.
     pub(super) fn cpu_writes(&mut self, pages: &Pages) {
         self.store(pages);
-        let loads = self.pins_on(pages).map(|(pin, _)| Op::DeviceLoad(*pin));
-        self.ops.extend(loads.collect::<Vec<_>>());
+        self.device_loads(pages);
         self.others_load(pages);
     }
 
     /// The device stores through a process's pins, and the process must see that.
     pub(super) fn device_writes(&mut self, pages: &Pages) {
-        let own = self.pins_on(pages);
-        let own = own.filter(|(_, pinned)| pinned.process == pages.process);
-        let stores = own.map(|(pin, _)| Op::DeviceStore(*pin));
-        self.ops.extend(stores.collect::<Vec<_>>());
+        self.device_stores(pages);
         self.load(pages);
     }
 

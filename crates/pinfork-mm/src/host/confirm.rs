@@ -15,13 +15,17 @@ use crate::experiment::report::{Finding, Findings};
 use crate::{Access, Experiment, Gap, Identity, Obstacle, Report, Step, Verdict};
 
 /// The steps that no host can try, and why.
-const BEYOND_REACH: [(Step, &str); 2] = [
-    (Step::PinsInChildren, "only the calling process can pin"),
+const BEYOND_REACH: [(Step, &str); 5] = [
+    (Step::PinsInChildren, ONLY_THE_CALLER),
     (
         Step::ForkWithoutMemory,
         "the host's memory cannot be used up on purpose",
     ),
+    (Step::PinShapes, ONLY_THE_CALLER),
+    (Step::CrossedCases, ONLY_THE_CALLER),
+    (Step::Races, "no thread is started in the calling process"),
 ];
+const ONLY_THE_CALLER: &str = "only the calling process can pin";
 
 /// What the experiment found on the host, and with which pins.
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::PinErrorKind;
 use super::subject::{Error, memlock_limit};
-use crate::experiment::call::Call;
+use crate::experiment::action::Action;
 use crate::experiment::failure::Failure;
 use crate::experiment::report::Finding;
 use crate::{Backing, Experiment, Obstacle, Step};
@@ -139,26 +139,26 @@ impl Kernel {
 }
 
 /// `None` if the host has failed in the middle of something, and not merely declined it.
-fn untried(step: Step, failure: &Failure<Error>, call: Call, error: &Error) -> Option<Untried> {
+fn untried(step: Step, failure: &Failure<Error>, call: Action, error: &Error) -> Option<Untried> {
     use libc::{EAGAIN, EFBIG, EMFILE, ENFILE, ENOMEM};
     let untried = |why: String, is_shortage: bool| Untried {
         why,
         is_shortage,
-        is_about_the_source: call == Call::Pin,
+        is_about_the_source: call == Action::Pin,
     };
     let why = match (step.backing(), call, error.raw_os_error()) {
         // The child has died, or has lost its memory.
-        (_, Call::ChildStore, _) => return None,
+        (_, Action::ChildStore, _) => return None,
         (Backing::Base, _, errno) => {
             let is_shortage = matches!(errno, Some(ENOMEM | EAGAIN | EMFILE | ENFILE | EFBIG));
             return (failure.may_be_a_limit(step))
                 .then(|| untried(failure.to_string(), is_shortage));
         }
-        (_, Call::Map, _) => "no such page could be had",
-        (_, Call::Pin, Some(libc::ENOMEM)) => "the memlock limit has no room for one",
+        (_, Action::Map, _) => "no such page could be had",
+        (_, Action::Pin, Some(libc::ENOMEM)) => "the memlock limit has no room for one",
         // libibverbs' workaround cannot advise on part of a hugetlb page.
-        (Backing::Hugetlb, Call::Pin, _) => "this pin source would not take one",
-        (Backing::Hugetlb, Call::Fork, Some(libc::ENOMEM)) => {
+        (Backing::Hugetlb, Action::Pin, _) => "this pin source would not take one",
+        (Backing::Hugetlb, Action::Fork, Some(libc::ENOMEM)) => {
             "the pool has no page for the child's copy"
         }
         _ => return None,
@@ -209,11 +209,11 @@ mod tests {
 
     use super::*;
 
-    fn failed(step: Step, call: Call, release: &str) -> Finding {
+    fn failed(step: Step, call: Action, release: &str) -> Finding {
         failed_with(libc::ENOMEM, step, call, release)
     }
 
-    fn failed_with(errno: i32, step: Step, call: Call, release: &str) -> Finding {
+    fn failed_with(errno: i32, step: Step, call: Action, release: &str) -> Finding {
         let error = Rc::new(io::Error::from_raw_os_error(errno).into());
         let kernel = Kernel::of(release);
         let tried = kernel.interpret(step, Err(Failure::Error(call, error)));
@@ -222,7 +222,7 @@ mod tests {
 
     #[test]
     fn hugetlb_may_go_untried_only_from_linux_5_12() {
-        let untried = |release| failed(Step::HugetlbPage, Call::Map, release);
+        let untried = |release| failed(Step::HugetlbPage, Action::Map, release);
         for new in ["5.12.0", "5.12-rc1", "6.1.0-18-amd64", "10.0"] {
             assert!(matches!(untried(new), Finding::Assumed(_)), "{new}");
         }
@@ -241,13 +241,13 @@ mod tests {
 
     #[test]
     fn an_old_kernel_that_cannot_try_a_later_step_is_unconfirmed() {
-        let found = failed(Step::Remap, Call::Change, "4.18.0-553.el8");
+        let found = failed(Step::Remap, Action::Change, "4.18.0-553.el8");
         assert!(matches!(found, Finding::Blocked(_)));
     }
 
     #[test]
     fn a_version_vouches_for_a_shortage_but_not_for_a_refusal() {
-        let found = |errno| failed_with(errno, Step::Remap, Call::Change, "6.12.0");
+        let found = |errno| failed_with(errno, Step::Remap, Action::Change, "6.12.0");
         assert!(matches!(found(libc::ENOMEM), Finding::Assumed(_)));
         for errno in [libc::EINVAL, libc::ENOSYS, libc::EFAULT, libc::EPERM] {
             assert!(matches!(found(errno), Finding::Blocked(_)), "{errno}");
@@ -257,12 +257,12 @@ mod tests {
     #[test]
     fn no_version_excuses_any_other_failure() {
         for (step, call) in [
-            (Step::ParentWrites, Call::Map),
-            (Step::TwoForks, Call::Pin),
-            (Step::TransparentHugePage, Call::Fork),
-            (Step::HugetlbPage, Call::ChildLoad),
-            (Step::Walk, Call::ChildLoad),
-            (Step::ManyForks, Call::ChildStore),
+            (Step::ParentWrites, Action::Map),
+            (Step::TwoForks, Action::Pin),
+            (Step::TransparentHugePage, Action::Fork),
+            (Step::HugetlbPage, Action::ChildLoad),
+            (Step::Walk, Action::ChildLoad),
+            (Step::ManyForks, Action::ChildStore),
         ] {
             let found = failed(step, call, "6.12.0");
             assert!(matches!(found, Finding::Blocked(_)), "{step:?}");

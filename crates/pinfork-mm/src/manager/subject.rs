@@ -1,12 +1,18 @@
 //! The manager as a subject of the experiment.
 
+use std::fs::File;
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{
     Address, AddressSpace, Advice, Cpu, Error, Manager, Mapping, PAGE_SIZE, Pin, Placement,
-    Protection, Remap,
+    Platform, Protection, Remap,
 };
-use crate::{Access, Backing, Feature, Identity, Processes, Request, Sharing, Subject};
+use crate::{Access, Backing, Feature, Identity, Processes, Request, Sharing, Storer, Subject};
 
 /// What a guest gets for [`Advice::HugePage`].
 const HUGE_PAGE_SIZE: u64 = 2 << 20;
@@ -14,13 +20,14 @@ const HUGE_PAGE_SIZE: u64 = 2 << 20;
 impl Manager {
     /// This manager on your platform, for [`confirm`](crate::confirm). Each of the experiment's
     /// address spaces runs on a CPU from `new_cpu`.
-    pub fn subject<C: Cpu, F: FnMut() -> io::Result<C>>(&self, new_cpu: F) -> OnCpus<'_, F> {
+    pub fn subject<C: Cpu, F: FnMut() -> io::Result<C>>(&self, mut new_cpu: F) -> OnCpus<'_, F> {
         // The manager's options may leave no guest room for one. That there is no address space to
         // spare just now proves nothing.
         let space = self.address_space(()).ok();
         OnCpus {
             manager: self,
             has_huge_pages: space.is_none_or(|space| map_huge(&space, HUGE_PAGE_SIZE).is_ok()),
+            has_devices: new_cpu().map_or(true, |cpu| cpu.platform().devices().is_some()),
             new_cpu,
         }
     }
@@ -31,6 +38,7 @@ impl Manager {
 pub struct OnCpus<'a, F> {
     manager: &'a Manager,
     has_huge_pages: bool,
+    has_devices: bool,
     new_cpu: F,
 }
 
@@ -38,11 +46,21 @@ pub struct OnCpus<'a, F> {
 #[derive(Debug)]
 pub struct CpuSpace<C> {
     /// It comes first, so that it is gone before its CPU.
-    space: AddressSpace,
+    space: Arc<AddressSpace>,
     cpu: C,
+    /// A fork that is under way, and the CPU for its child.
+    forking: Option<(JoinHandle<Result<AddressSpace, Error>>, C)>,
 }
 
 impl<C> CpuSpace<C> {
+    fn new(space: AddressSpace, cpu: C) -> Self {
+        Self {
+            space: Arc::new(space),
+            cpu,
+            forking: None,
+        }
+    }
+
     /// The address space, for whoever supplies pins of their own.
     pub fn address_space(&self) -> &AddressSpace {
         &self.space
@@ -52,6 +70,46 @@ impl<C> CpuSpace<C> {
         let mapped = (self.space).map(placement, len, Protection::READ_WRITE, mapping);
         Ok(mapped?)
     }
+
+    fn map_file(
+        &self,
+        manager: &Manager,
+        contents: &[u8],
+        sharing: Sharing,
+    ) -> io::Result<Address> {
+        let file = manager.file()?;
+        file.write(0, contents)?;
+        let mapping = match sharing {
+            Sharing::Private => Mapping::PrivateFile(&file, 0),
+            Sharing::Shared => Mapping::SharedFile(&file, 0),
+        };
+        self.map(Placement::Anywhere, contents.len() as u64, mapping)
+    }
+
+    /// Returns once another thread is about to fork.
+    fn start_fork(&mut self, childs_cpu: C) -> io::Result<()>
+    where
+        C: Cpu,
+    {
+        let (space, platform) = (Arc::clone(&self.space), childs_cpu.platform());
+        let has_begun = Arc::new(AtomicBool::new(false));
+        let begins = Arc::clone(&has_begun);
+        let thread = thread::Builder::new().spawn(move || {
+            begins.store(true, Ordering::Release);
+            space.fork(platform)
+        })?;
+        // A fork is over in less time than it takes to wake a thread that sleeps.
+        while !has_begun.load(Ordering::Acquire) {
+            thread::yield_now();
+        }
+        self.forking = Some((thread, childs_cpu));
+        Ok(())
+    }
+}
+
+/// What the manager makes of `MADV_FREE`, if anything.
+fn lazy_free() -> Option<Advice> {
+    Advice::from_number(libc::MADV_FREE)
 }
 
 fn map_huge(space: &AddressSpace, len: u64) -> Result<Address, Error> {
@@ -60,6 +118,30 @@ fn map_huge(space: &AddressSpace, len: u64) -> Result<Address, Error> {
     let start = Address::new(room.get().next_multiple_of(HUGE_PAGE_SIZE));
     space.advise(start, len, Advice::HugePage)?;
     Ok(start)
+}
+
+impl AddressSpace {
+    /// Carries out one of the experiment's requests that no system call makes, for a
+    /// [`Runner`](crate::probe::Runner::request).
+    ///
+    /// A memfd stands in for a device, and is mapped by the path that a card's queues take.
+    pub fn arrange(&self, request: Request<'_>) -> io::Result<u64> {
+        match request {
+            Request::LimitMemory { pages } => {
+                self.set_fork_copy_limit(pages.map(|pages| pages as u64 * PAGE_SIZE))?;
+                Ok(0)
+            }
+            Request::MapDevice { len } => {
+                let (len, protection) = (len as u64, Protection::READ_WRITE);
+                let file = File::from(memfd_create("pinfork-experiment", MemfdFlags::CLOEXEC)?);
+                file.set_len(len)?;
+                Ok(self
+                    .map_device(Placement::Anywhere, len, protection, Arc::new(file), 0)?
+                    .get())
+            }
+            _ => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
 }
 
 impl<C: Cpu, F: FnMut() -> io::Result<C>> Processes for OnCpus<'_, F> {
@@ -77,7 +159,7 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Processes for OnCpus<'_, F> {
     fn new_space(&mut self) -> io::Result<CpuSpace<C>> {
         let cpu = (self.new_cpu)()?;
         let space = self.manager.address_space(cpu.platform())?;
-        Ok(CpuSpace { space, cpu })
+        Ok(CpuSpace::new(space, cpu))
     }
 
     fn map(&mut self, process: &mut CpuSpace<C>, len: usize, backing: Backing) -> io::Result<u64> {
@@ -102,13 +184,23 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Processes for OnCpus<'_, F> {
     }
 
     fn fork(&mut self, parent: &mut CpuSpace<C>) -> io::Result<CpuSpace<C>> {
+        if let Some((thread, cpu)) = parent.forking.take() {
+            let forked = thread
+                .join()
+                .map_err(|_| io::Error::other("the fork panicked"))?;
+            return Ok(CpuSpace::new(forked?, cpu));
+        }
         let cpu = (self.new_cpu)()?;
         let space = parent.space.fork(cpu.platform())?;
-        Ok(CpuSpace { space, cpu })
+        Ok(CpuSpace::new(space, cpu))
     }
 
-    fn lacks(&self, _: Feature) -> bool {
-        false
+    fn lacks(&self, feature: Feature) -> bool {
+        match feature {
+            Feature::DeviceMappings => !self.has_devices,
+            Feature::FreeLazily => lazy_free().is_none(),
+            _ => false,
+        }
     }
 
     fn exit(&mut self, process: CpuSpace<C>) -> io::Result<()> {
@@ -123,43 +215,70 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Processes for OnCpus<'_, F> {
     }
 
     fn request(&mut self, process: &mut CpuSpace<C>, request: Request<'_>) -> io::Result<u64> {
-        let space = &process.space;
-        match request {
+        let space = &*process.space;
+        let protect = |address, len, protection| {
+            space
+                .protect(Address::new(address), len as u64, protection)
+                .map(|()| address)
+        };
+        let advise = |address, len, advice| {
+            space
+                .advise(Address::new(address), len as u64, advice)
+                .map(|()| address)
+        };
+        let remap = |address, len, new_len, how| {
+            space
+                .remap(Address::new(address), len as u64, new_len as u64, how)
+                .map(Address::get)
+        };
+        Ok(match request {
             Request::Protect {
                 address,
                 len,
                 access,
-            } => {
-                let protection = match access {
-                    Access::ReadOnly => Protection::READ,
-                    Access::ReadWrite => Protection::READ_WRITE,
-                };
-                space.protect(Address::new(address), len as u64, protection)?;
-                Ok(address)
-            }
+            } => match access {
+                Access::ReadOnly => protect(address, len, Protection::READ)?,
+                Access::ReadWrite => protect(address, len, Protection::READ_WRITE)?,
+            },
+            Request::ProtectNone { address, len } => protect(address, len, Protection::NONE)?,
             Request::Remap { address, len } => {
-                let len = len as u64;
-                let target = process.map(Placement::Anywhere, len, Mapping::Private)?;
-                Ok(space
-                    .remap(Address::new(address), len, len, Remap::To(target))?
-                    .get())
+                let target = process.map(Placement::Anywhere, len as u64, Mapping::Private)?;
+                remap(address, len, len, Remap::To(target))?
             }
+            Request::Grow {
+                address,
+                len,
+                new_len,
+            } => remap(address, len, new_len, Remap::MayMove)?,
+            Request::Unmap { address, len } => {
+                space.unmap(Address::new(address), len as u64)?;
+                address
+            }
+            Request::Discard { address, len } => advise(address, len, Advice::DontNeed)?,
+            Request::FreeLazily { address, len } => {
+                advise(address, len, lazy_free().ok_or(io::ErrorKind::Unsupported)?)?
+            }
+            Request::DontFork { address, len } => advise(address, len, Advice::DontFork)?,
+            Request::DoFork { address, len } => advise(address, len, Advice::DoFork)?,
+            // To the manager, a heap is a private mapping.
+            Request::GrowHeap { len } => self.map(process, len, Backing::Base)?,
             Request::MapFile { contents, sharing } => {
-                let file = self.manager.file()?;
-                file.write(0, contents)?;
-                let mapping = match sharing {
-                    Sharing::Private => Mapping::PrivateFile(&file, 0),
-                    Sharing::Shared => Mapping::SharedFile(&file, 0),
-                };
-                Ok(process
-                    .map(Placement::Anywhere, contents.len() as u64, mapping)?
-                    .get())
+                process.map_file(self.manager, contents, sharing)?.get()
             }
-            Request::LimitMemory { pages } => {
-                space.set_fork_copy_limit(pages.map(|pages| pages as u64 * PAGE_SIZE))?;
-                Ok(0)
+            Request::Store { address, bytes, by } => {
+                match by {
+                    Storer::Kernel => space.write(Address::new(address), bytes)?,
+                    // They share the address space, so the manager cannot tell them from the process.
+                    Storer::Thread | Storer::VforkChild => self.write(process, address, bytes)?,
+                }
+                address
             }
-        }
+            Request::LimitMemory { .. } | Request::MapDevice { .. } => space.arrange(request)?,
+            Request::StartFork => {
+                process.start_fork((self.new_cpu)()?)?;
+                0
+            }
+        })
     }
 }
 

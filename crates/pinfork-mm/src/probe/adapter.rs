@@ -1,21 +1,17 @@
 //! The experiment's operations as the guest's system calls.
 
+use alloc::vec::Vec;
+
 use super::guest::{Guest, LAUNCHER, Result, system_call};
+use super::linux::{
+    ENOMEM, MADV_DOFORK, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, MADV_HUGEPAGE, MAP_FIXED,
+    MAP_HUGE_SHIFT, MAP_HUGETLB, MAP_PRIVATE, MAP_PRIVATE_ANONYMOUS, MAP_SHARED, MREMAP_FIXED,
+    MREMAP_MAYMOVE, PROT_NONE, PROT_READ, PROT_READ_WRITE,
+};
 use super::sys::{DATA, DATA_LEN, number};
-use super::{Pinner, ProbeError, Runner};
+use super::{Pinner, ProbeError, Runner, survey};
 use crate::{Access, Backing, Feature, Identity, Processes, Request, Sharing, Subject};
 
-const PROT_READ: u64 = 1;
-const PROT_READ_WRITE: u64 = 3;
-const MAP_SHARED: u64 = 1;
-const MAP_PRIVATE: u64 = 2;
-const MAP_FIXED: u64 = 0x10;
-const MAP_PRIVATE_ANONYMOUS: u64 = MAP_PRIVATE | 0x20;
-const MAP_HUGETLB: u64 = 0x4_0000;
-const MAP_HUGE_SHIFT: u32 = 26;
-const MREMAP_MAYMOVE_FIXED: u64 = 3;
-const MADV_HUGEPAGE: u64 = 14;
-const ENOMEM: i32 = 12;
 const NO_FILE: u64 = u64::MAX;
 
 /// A running probe guest, as a subject of the experiment. Dropping it ends the guest.
@@ -23,6 +19,7 @@ const NO_FILE: u64 = u64::MAX;
 pub struct Probe<S: Runner> {
     guest: Guest<S>,
     has_hugetlb: bool,
+    lacking: Vec<Feature>,
 }
 
 /// One of the probe guest's processes.
@@ -40,27 +37,29 @@ impl ProbeSpace {
 }
 
 impl<S: Runner> Probe<S> {
-    /// Takes over the guest that has just been launched in `sandbox`.
-    pub fn new(sandbox: S) -> core::result::Result<Self, ProbeError<S::Error>> {
+    /// Takes over the guest that has just been launched, and finds out which calls it has.
+    pub fn new(runner: S) -> core::result::Result<Self, ProbeError<S::Error>> {
         let mut probe = Self {
-            guest: Guest::new(sandbox)?,
+            guest: Guest::new(runner)?,
             has_hugetlb: true,
+            lacking: Vec::new(),
         };
         probe.has_hugetlb = probe.finds_hugetlb()?;
+        probe.lacking = survey::lacking(&mut probe)?;
         Ok(probe)
     }
 
     /// The kernel that runs the guest.
     pub fn runner(&self) -> &S {
-        &self.guest.sandbox
+        &self.guest.runner
     }
 
     /// As [`runner`](Self::runner). The guest's input and output are not yours to use.
     pub fn runner_mut(&mut self) -> &mut S {
-        &mut self.guest.sandbox
+        &mut self.guest.runner
     }
 
-    fn space(&self, seat: usize) -> ProbeSpace {
+    pub(super) fn space(&self, seat: usize) -> ProbeSpace {
         ProbeSpace {
             seat,
             pid: self.guest.pid(seat),
@@ -96,6 +95,29 @@ impl<S: Runner> Probe<S> {
     fn mmap_aligned(&mut self, seat: usize, len: usize, page: usize, flags: u64) -> Result<S, u64> {
         let room = self.mmap(seat, 0, len + page, flags, NO_FILE)?;
         Ok(room.checked_next_multiple_of(page as u64).unwrap_or(room))
+    }
+
+    /// Returns the address of the new pages, or `None` if the heap did not grow.
+    pub(super) fn grow_heap(&mut self, seat: usize, len: usize) -> Result<S, Option<u64>> {
+        let page = self.page_size(Backing::Base).unwrap_or(1) as u64;
+        let old_end = self.call(seat, "brk", number::BRK, [0])?;
+        let start = old_end.checked_next_multiple_of(page).unwrap_or(old_end);
+        let end = start.saturating_add(len as u64);
+        let new_end = self.call(seat, "brk", number::BRK, [end])?;
+        Ok((new_end == end).then_some(start))
+    }
+
+    fn mprotect(&mut self, seat: usize, at: u64, len: usize, protection: u64) -> Result<S, u64> {
+        self.call(
+            seat,
+            "mprotect",
+            number::MPROTECT,
+            [at, len as u64, protection],
+        )
+    }
+
+    fn madvise(&mut self, seat: usize, at: u64, len: usize, advice: u64) -> Result<S, u64> {
+        self.call(seat, "madvise", number::MADVISE, [at, len as u64, advice])
     }
 
     fn munmap(&mut self, seat: usize, at: u64, len: usize) -> Result<S> {
@@ -139,11 +161,11 @@ impl<S: Runner> Processes for Probe<S> {
     type Error = ProbeError<S::Error>;
 
     fn lacks(&self, feature: Feature) -> bool {
-        self.guest.sandbox.lacks(feature)
+        self.lacking.contains(&feature)
     }
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
-        (self.guest.sandbox.page_size(backing))
+        (self.guest.runner.page_size(backing))
             .filter(|_| backing != Backing::Hugetlb || self.has_hugetlb)
     }
 
@@ -168,8 +190,7 @@ impl<S: Runner> Processes for Probe<S> {
             Backing::TransparentHuge => {
                 let start = self.mmap_aligned(seat, len, page, MAP_PRIVATE_ANONYMOUS)?;
                 // A kernel that refuses the advice gives what it gives any large mapping.
-                let advice = [start, len as u64, MADV_HUGEPAGE];
-                match self.call(seat, "madvise", number::MADVISE, advice) {
+                match self.madvise(seat, start, len, MADV_HUGEPAGE) {
                     Ok(_) | Err(ProbeError::Call { .. }) => Ok(start),
                     Err(error) => Err(error),
                 }
@@ -209,31 +230,42 @@ impl<S: Runner> Processes for Probe<S> {
                 address,
                 len,
                 access,
-            } => {
-                let protection = match access {
-                    Access::ReadOnly => PROT_READ,
-                    Access::ReadWrite => PROT_READ_WRITE,
-                };
-                self.call(
-                    seat,
-                    "mprotect",
-                    number::MPROTECT,
-                    [address, len as u64, protection],
-                )
-            }
+            } => match access {
+                Access::ReadOnly => self.mprotect(seat, address, len, PROT_READ),
+                Access::ReadWrite => self.mprotect(seat, address, len, PROT_READ_WRITE),
+            },
+            Request::ProtectNone { address, len } => self.mprotect(seat, address, len, PROT_NONE),
             Request::Remap { address, len } => {
                 let target = self.mmap(seat, 0, len, MAP_PRIVATE_ANONYMOUS, NO_FILE)?;
-                let arguments = [
-                    address,
-                    len as u64,
-                    len as u64,
-                    MREMAP_MAYMOVE_FIXED,
-                    target,
-                ];
+                let flags = MREMAP_MAYMOVE | MREMAP_FIXED;
+                let arguments = [address, len as u64, len as u64, flags, target];
                 self.call(seat, "mremap", number::MREMAP, arguments)
             }
+            Request::Grow {
+                address,
+                len,
+                new_len,
+            } => {
+                let arguments = [address, len as u64, new_len as u64, MREMAP_MAYMOVE];
+                self.call(seat, "mremap", number::MREMAP, arguments)
+            }
+            Request::Unmap { address, len } => self.munmap(seat, address, len).map(|()| address),
+            Request::Discard { address, len } => self.madvise(seat, address, len, MADV_DONTNEED),
+            Request::FreeLazily { address, len } => self.madvise(seat, address, len, MADV_FREE),
+            Request::DontFork { address, len } => self.madvise(seat, address, len, MADV_DONTFORK),
+            Request::DoFork { address, len } => self.madvise(seat, address, len, MADV_DOFORK),
+            Request::GrowHeap { len } => {
+                let (call, errno) = ("brk", ENOMEM);
+                self.grow_heap(seat, len)?
+                    .ok_or(ProbeError::Call { call, errno })
+            }
             Request::MapFile { contents, sharing } => self.map_file(seat, contents, sharing),
-            Request::LimitMemory { .. } => self
+            Request::Store { address, bytes, by } => self
+                .guest
+                .store_by(by, seat, address, bytes)
+                .map(|()| address),
+            Request::StartFork => self.guest.start_fork(seat).map(|()| 0),
+            Request::LimitMemory { .. } | Request::MapDevice { .. } => self
                 .runner_mut()
                 .request(process.pid, request)
                 .map_err(ProbeError::Sandbox),
@@ -245,7 +277,7 @@ impl<S: Pinner> Subject for Probe<S> {
     type Pin = S::Pin;
 
     fn identity(&self) -> Identity {
-        self.guest.sandbox.identity()
+        self.guest.runner.identity()
     }
 
     fn pin(
@@ -256,18 +288,18 @@ impl<S: Pinner> Subject for Probe<S> {
         access: Access,
     ) -> Result<S, S::Pin> {
         let pid = self.guest.pid(of.seat);
-        (self.guest.sandbox.pin(pid, at, len, access)).map_err(ProbeError::Sandbox)
+        (self.guest.runner.pin(pid, at, len, access)).map_err(ProbeError::Sandbox)
     }
 
     fn device_read(&mut self, pin: &mut S::Pin, offset: usize, bytes: &mut [u8]) -> Result<S> {
-        (self.guest.sandbox.device_read(pin, offset, bytes)).map_err(ProbeError::Sandbox)
+        (self.guest.runner.device_read(pin, offset, bytes)).map_err(ProbeError::Sandbox)
     }
 
     fn device_write(&mut self, pin: &mut S::Pin, offset: usize, bytes: &[u8]) -> Result<S> {
-        (self.guest.sandbox.device_write(pin, offset, bytes)).map_err(ProbeError::Sandbox)
+        (self.guest.runner.device_write(pin, offset, bytes)).map_err(ProbeError::Sandbox)
     }
 
     fn unpin(&mut self, pin: S::Pin) -> Result<S> {
-        self.guest.sandbox.unpin(pin).map_err(ProbeError::Sandbox)
+        self.guest.runner.unpin(pin).map_err(ProbeError::Sandbox)
     }
 }

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::sys::{BUFFER, BUFFER_LEN, ELF_MACHINE, code};
+use super::sys::{BUFFER, ELF_MACHINE, MEMORY_LEN, code};
 
 /// Where the file is mapped, which is where linkers put a static program.
 const TEXT: u64 = 0x40_0000;
@@ -30,7 +30,7 @@ pub fn program() -> Vec<u8> {
 
     for (flags, address, in_file, in_memory) in [
         (READ_EXECUTE, TEXT, file_len, file_len),
-        (READ_WRITE, BUFFER, 0, BUFFER_LEN as u64),
+        (READ_WRITE, BUFFER, 0, MEMORY_LEN),
     ] {
         // Elf64_Phdr
         file.extend([PT_LOAD, flags].map(u32::to_le_bytes).concat());

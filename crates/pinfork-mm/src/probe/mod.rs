@@ -17,12 +17,16 @@
 //! ```
 //!
 //! The guest needs no C library, stack or file. It calls `read`, `write`, `pipe2`, `getpid`,
-//! `clone(SIGCHLD)`, `wait4`, `exit_group`, `mmap` and `munmap`. It also tries `mprotect`, `mremap`,
-//! `madvise`, and `memfd_create` with `close`, any of which may give `ENOSYS`.
+//! `clone(SIGCHLD)`, `wait4`, `exit_group`, `mmap` and `munmap`. It maps files from
+//! `memfd_create`, with `close`. It also tries `mprotect`, `mremap`, `madvise`, `brk`, and a `clone`
+//! that makes a thread or is a `vfork`. It does without any of those that the kernel refuses with
+//! `ENOSYS`, `EINVAL`, `EOPNOTSUPP` or `EPERM`.
 
 mod adapter;
 mod guest;
 mod image;
+mod linux;
+mod survey;
 mod sys;
 
 use core::fmt::Display;
@@ -48,6 +52,9 @@ pub trait Runner {
     fn exchange(&mut self, request: &[u8], reply: &mut [u8]) -> Result<(), Self::Error>;
 
     /// Declares that no guest can ever use `feature`, as [`Processes`](crate::Processes::lacks) does.
+    ///
+    /// This is asked only about `Fork`, `SharedFiles`, `PrivateFiles`, `MemoryLimit` and
+    /// `DeviceMappings`. The guest finds out the others for itself.
     fn lacks(&self, feature: Feature) -> bool;
 
     /// The size of a page, as [`Processes`](crate::Processes::page_size) has it.
@@ -56,7 +63,8 @@ pub trait Runner {
     fn page_size(&self, backing: Backing) -> Option<usize>;
 
     /// Carries out for process `pid` a request that no system call makes:
-    /// [`LimitMemory`](Request::LimitMemory), unless the kernel lacks its feature.
+    /// [`LimitMemory`](Request::LimitMemory) or [`MapDevice`](Request::MapDevice), unless the kernel
+    /// lacks its feature.
     fn request(&mut self, pid: u32, request: Request<'_>) -> Result<u64, Self::Error>;
 }
 

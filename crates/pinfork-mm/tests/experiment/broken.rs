@@ -1,17 +1,19 @@
-//! Broken memory managers of every kind, none of which is confirmed.
+//! Broken memory managers of every kind, none of which is confirmed. Unless a test says otherwise,
+//! it runs the brief experiment, as sandboxes do.
 
 use pinfork_mm::{Experiment, Refutation, Step, Verdict, confirm};
 
-use crate::faults::{self, Fault};
+use crate::briefly;
 use crate::toy::Toy;
+use crate::toy::faults::{self, Fault};
 
+/// It has no more features than its fault needs.
 fn broken(fault: Fault) -> Toy {
-    let mut toy = Toy::default();
-    toy.fault = Some(fault);
-    if !faults::IN_NEWER_OPERATIONS.contains(&fault) {
-        toy.lacks = crate::ALL_BUT_FORK;
+    if faults::IN_OTHER_CALLS.contains(&fault) || faults::IN_RACES.contains(&fault) {
+        Toy::broken(fault)
+    } else {
+        Toy::broken(fault).minimal()
     }
-    toy
 }
 
 fn refutation(fault: Fault) -> Option<Refutation> {
@@ -24,16 +26,19 @@ fn refutation(fault: Fault) -> Option<Refutation> {
 #[test]
 fn a_long_round_over_a_large_area_is_cut_down_too() {
     let found = refutation(Fault::CopiesAtMost2MiB).unwrap();
-    // Two areas and a pin on each, a fork, a store and a load.
-    assert_eq!(found.sequence().len(), 7, "{found}");
+    // A mapping, a pin, a fork, a store and a load.
+    assert_eq!(found.sequence().len(), 5, "{found}");
 }
 
 fn assert_all_refuted(faults: &[Fault]) {
-    let missed: Vec<_> = faults
-        .iter()
-        .filter(|&&f| refutation(f).is_none())
-        .collect();
+    let mut missed = faults.to_vec();
+    missed.retain(|&fault| briefly(&mut broken(fault)).verdict().name() != "refuted");
     assert!(missed.is_empty(), "{missed:?}");
+}
+
+#[test]
+fn the_classic_faults_are_refuted() {
+    assert_all_refuted(faults::CLASSIC);
 }
 
 #[test]
@@ -67,56 +72,66 @@ fn faults_with_counts_and_sizes_are_refuted() {
 }
 
 #[test]
-fn faults_in_the_newer_operations_are_refuted_by_their_steps() {
-    let found = faults::IN_NEWER_OPERATIONS.iter();
-    let steps: Vec<_> = found.map(|&f| refutation(f).map(|r| r.step())).collect();
-    let expected = [
-        Step::Remap,
-        Step::Protect,
-        Step::Protect,
-        Step::Walk,
-        Step::SplitMapping,
-        Step::SharedFile,
-        Step::PrivateFile,
-        Step::PrivateFile,
-        Step::ForkWithoutMemory,
-        Step::ForkWithoutMemory,
-        Step::ReplacedPages,
-        Step::ReplacedPages,
-    ];
-    assert_eq!(steps, expected.map(Some));
+fn faults_in_the_other_calls_that_guests_make_are_refuted() {
+    assert_all_refuted(faults::IN_OTHER_CALLS);
 }
 
 #[test]
-fn a_device_that_follows_addresses_is_refuted_whatever_it_lacks() {
-    let mut toy = broken(Fault::DeviceFollowsAddresses);
-    toy.lacks = crate::ALL_BUT_FORK;
-    let report = Experiment::default().brief().run(&mut toy);
-    assert_eq!(report.verdict().name(), "refuted");
+fn the_whole_experiment_refutes_faults_that_wait_for_a_large_count_or_size() {
+    let mut missed = faults::IN_LARGE_COUNTS_AND_SIZES.to_vec();
+    missed.retain(|&fault| refutation(fault).is_none());
+    assert!(missed.is_empty(), "{missed:?}");
 }
 
 #[test]
-fn a_refutation_by_the_walk_is_cut_down_to_what_matters_and_is_reproducible() {
+fn only_the_races_refute_a_fork_that_lets_a_pin_in_or_loses_a_store() {
+    for &fault in faults::IN_RACES {
+        let step = refutation(fault).map(|found| found.step());
+        assert_eq!(step, Some(Step::Races), "{fault:?}");
+    }
+}
+
+#[test]
+fn a_refutation_among_the_crossed_cases_is_cut_down_at_start_up_too() {
+    let report = briefly(&mut broken(Fault::FailedPinClearsWhatItTook));
+    let Verdict::Refuted(found) = report.verdict() else {
+        panic!("{report:#?}");
+    };
+    assert_eq!(found.step(), Step::CrossedCases);
+    assert!(found.sequence().len() <= 10, "{found}");
+}
+
+#[test]
+fn a_refutation_is_cut_down_to_what_matters_and_is_reproducible() {
     let found = refutation(Fault::UnpinMatchesTheStart).unwrap();
-    assert_eq!(found.step(), Step::Walk);
     // Map, pin twice, unpin, fork, store and load.
     assert_eq!(found.sequence().len(), 7, "{found}");
     assert!(found.to_string().contains(&found.sequence().join("; ")));
-    assert_eq!(
-        refutation(Fault::UnpinMatchesTheStart).as_ref(),
-        Some(&found)
-    );
-
-    let other = Experiment::default().seed(1);
-    let other = other.run(&mut broken(Fault::UnpinMatchesTheStart));
-    assert!(matches!(other.verdict(), Verdict::Refuted(other) if *other != found));
+    assert_eq!(refutation(Fault::UnpinMatchesTheStart), Some(found));
 }
 
 #[test]
-fn a_thousand_pins_are_cut_down_to_the_one_too_many() {
+fn another_seed_takes_another_walk() {
+    let calls = |seed| {
+        let mut toy = Toy::default();
+        assert!(
+            Experiment::default()
+                .seed(seed)
+                .run(&mut toy)
+                .verdict()
+                .evidence()
+                .is_some()
+        );
+        toy.calls
+    };
+    assert_ne!(calls(0), calls(1));
+}
+
+#[test]
+fn hundreds_of_pins_are_cut_down_to_the_one_too_many() {
     let found = refutation(Fault::TableOf16Pins).unwrap();
     let pins = found.sequence().iter().filter(|op| op.contains(" pins "));
-    assert_eq!((pins.count(), found.sequence().len()), (17, 21));
+    assert_eq!((pins.count(), found.sequence().len()), (17, 23));
 }
 
 #[test]
@@ -135,4 +150,5 @@ fn a_refutation_by_a_short_step_has_its_sequence_too() {
             "the device loads through pin 0",
         ]
     );
+    assert!(!found.has_fork());
 }

@@ -1,27 +1,19 @@
 //! The experiment against subjects that are broken on purpose.
 
 mod broken;
-mod faults;
-mod first_release;
+mod classic;
 #[cfg(feature = "manager")]
 mod on_the_manager;
 mod refusals;
+mod slips;
 mod toy;
 
-use first_release::{Bug, CAUGHT_FIRST_BY, Model, ONLY_CAUGHT_BY};
 use pinfork_mm::{
     Access, Backing, Evidence, Experiment, Feature, Gap, Identity, Outcome, Processes, Report,
     Request, Step, Subject, Verdict, confirm,
 };
 use toy::Toy;
-
-const ALL_BUT_FORK: &[Feature] = &[
-    Feature::Protect,
-    Feature::Remap,
-    Feature::SharedFiles,
-    Feature::PrivateFiles,
-    Feature::MemoryLimit,
-];
+use toy::faults::Fault;
 
 fn briefly(subject: &mut impl Subject) -> Report {
     Experiment::default().brief().run(subject)
@@ -37,13 +29,6 @@ fn names(gaps: &[Gap]) -> Vec<&str> {
     gaps.iter().filter_map(Gap::step).map(Step::name).collect()
 }
 
-fn refuting_steps(report: &Report) -> Vec<Step> {
-    let refuting = report
-        .steps()
-        .filter(|(_, o)| matches!(o, Outcome::Refuted(_)));
-    refuting.map(|(step, _)| step).collect()
-}
-
 #[test]
 fn a_sound_subject_passes_every_step_whatever_the_seed() {
     for seed in 0..2 {
@@ -56,56 +41,97 @@ fn a_sound_subject_passes_every_step_whatever_the_seed() {
 }
 
 #[test]
-fn the_brief_experiment_runs_every_step_in_few_forks_and_says_so() {
+fn the_brief_experiment_runs_all_but_the_walk_and_the_races_in_few_forks_and_says_so() {
     let mut toy = Toy::default();
     let report = briefly(&mut toy);
-    assert!(report.steps().all(|(_, o)| *o == Outcome::Passed));
-    assert!(report.verdict().evidence().is_some() && toy.forks < 60);
-    assert!(matches!(report.assumed(), [gap] if gap.to_string().contains("brief")));
+    assert_eq!(names(evidence(&report).assumed()), ["walk", "races"]);
+    assert!(matches!(report.assumed(), [_, _, gap] if gap.to_string().contains("brief")));
+    assert!(
+        toy.forks < 70 && toy.most_pins < 500,
+        "{} forks, {} pins",
+        toy.forks,
+        toy.most_pins
+    );
+}
+
+#[test]
+fn steps_and_features_keep_their_names() {
+    let report = briefly(&mut Toy::default());
+    let steps: Vec<_> = report.steps().map(|(step, _)| step.name()).collect();
+    assert_eq!(
+        steps.join(" "),
+        "no-fork parent-writes device-writes pin-after-fork read-only-pin \
+         read-only-pin-after-fork two-forks partial-pin overlapping-pins scattered-pins \
+         child-exits transparent-huge-page hugetlb-page pins-in-children replaced-pages protect \
+         split-mapping remap shared-file private-file fork-without-memory pin-shapes \
+         crossed-cases walk many-pins large-pins many-forks races"
+    );
+    let report = briefly(&mut Toy::default().minimal());
+    let lacking = "the subject lacks protect, remap, shared-files, private-files, memory-limit, \
+        unmap, protect-none, dont-fork, discard, free-lazily, grow, heap, device-mappings, \
+        kernel-stores, threads, vfork";
+    assert!(
+        report
+            .assumed()
+            .iter()
+            .any(|gap| gap.to_string() == lacking)
+    );
+}
+
+#[test]
+fn a_sound_kernel_is_confirmed_whichever_feature_it_lacks() {
+    for &feature in Feature::ALL {
+        let mut toy = Toy::default();
+        toy.lacks = vec![feature];
+        assert_eq!(
+            briefly(&mut toy).verdict().name(),
+            "confirmed",
+            "{feature:?}"
+        );
+    }
 }
 
 #[test]
 fn what_a_kernel_declares_that_it_lacks_is_assumed() {
-    let mut toy = Toy::default();
-    toy.lacks = ALL_BUT_FORK;
+    let mut toy = Toy::default().minimal();
     let evidence = evidence(&briefly(&mut toy));
     assert_eq!(
         names(evidence.assumed()).join(" "),
-        "protect split-mapping remap shared-file private-file fork-without-memory"
+        "protect split-mapping remap shared-file private-file fork-without-memory walk races"
     );
 }
 
 #[test]
 fn a_kernel_with_no_fork_earns_evidence() {
     let mut toy = Toy::default();
-    toy.lacks = &[Feature::Fork];
+    toy.lacks = vec![Feature::Fork];
     let report = confirm(&mut toy);
     assert!(evidence(&report).stands());
     assert_eq!(report.assumed().len(), report.steps().len() - 1);
 }
 
 #[test]
-fn a_limit_is_reported_and_hides_no_fault_below_it() {
-    let mut toy = Toy::default();
-    toy.max_pins = Some(20);
-    let evidence = evidence(&briefly(&mut toy));
+fn a_limit_on_pins_is_reported_and_hides_no_fault_below_it() {
+    let limited = |mut toy: Toy, pins| {
+        toy.max_pins = Some(pins);
+        confirm(&mut toy)
+    };
     assert_eq!(
-        evidence.assumed()[0].to_string(),
+        evidence(&limited(Toy::default(), 500)).assumed()[0].to_string(),
         "many-pins: the subject has a limit: pinning failed: too many pins"
     );
-    toy.fault = Some(faults::Fault::TableOf16Pins);
-    assert_eq!(briefly(&mut toy).verdict().name(), "refuted");
+    let faulty = limited(Toy::broken(Fault::TableOf256Mappings), 500);
+    assert_eq!(faulty.verdict().name(), "refuted");
 
-    // So few leave too little of the walk.
-    (toy.fault, toy.max_pins) = (None, Some(2));
-    assert_eq!(confirm(&mut toy).verdict().name(), "unconfirmed");
+    // So few would leave most of the cases untried.
+    assert_eq!(limited(Toy::default(), 20).verdict().name(), "unconfirmed");
 }
 
 #[test]
 fn evidence_names_its_subject_but_never_the_host() {
     let named = |identity| {
         let mut toy = Toy::default();
-        (toy.identity, toy.lacks) = (identity, &[Feature::Fork]);
+        (toy.identity, toy.lacks) = (identity, vec![Feature::Fork]);
         evidence(&confirm(&mut toy))
     };
     let own = Identity::unique();
@@ -115,83 +141,38 @@ fn evidence_names_its_subject_but_never_the_host() {
 }
 
 #[test]
-fn each_basic_step_is_alone_among_them_in_catching_some_bug() {
-    for (step, bug) in ONLY_CAUGHT_BY {
-        let report = confirm(&mut Model::new(Some(bug)));
-        let mut refuting = refuting_steps(&report);
-        refuting.retain(|&step| !matches!(step, Step::PinsInChildren | Step::ReplacedPages));
-        assert_eq!(refuting, [step], "{bug:?}");
-        assert!(matches!(report.verdict(), Verdict::Refuted(found) if found.step() == step));
-    }
-}
-
-#[test]
-fn steps_that_share_their_forks_still_catch_their_bugs() {
-    for (step, bug) in ONLY_CAUGHT_BY {
-        let report = briefly(&mut Model::new(Some(bug)));
-        assert!(refuting_steps(&report).contains(&step), "{bug:?}");
-    }
-    for (_, bug) in CAUGHT_FIRST_BY {
-        let report = briefly(&mut Model::new(Some(bug)));
-        assert_eq!(report.verdict().name(), "refuted", "{bug:?}");
-    }
-}
-
-#[test]
-fn the_classic_bugs_are_refuted_by_the_step_made_for_them() {
-    for (step, bug) in CAUGHT_FIRST_BY {
-        let report = confirm(&mut Model::new(Some(bug)));
-        assert_eq!(refuting_steps(&report).first(), Some(&step), "{bug:?}");
-        assert!(report.verdict().evidence().is_none());
-    }
-}
-
-#[test]
-fn a_refutation_shows_the_bytes_that_differed() {
-    let report = confirm(&mut Model::new(Some(Bug::ForkGivesTheChildZeros)));
-    let Verdict::Refuted(refutation) = report.verdict() else {
-        panic!("{report:#?}");
-    };
-    assert_eq!((refutation.offset(), refutation.found()), (0, &[0; 8][..]));
-    assert_eq!(refutation.expected(), [17, 18, 19, 20, 21, 22, 23, 24]);
-    assert_eq!(
-        report.verdict().to_string(),
-        "refuted: in step parent-writes, after the parent's store, a child's load gave \
-         0000000000000000 at offset 0 instead of 1112131415161718"
-    );
-}
-
-#[test]
 fn a_passing_error_leaves_it_unconfirmed_and_leaks_nothing() {
-    // Every call of the short steps, and then ever fewer.
-    for call in (1..=190).chain((8..14).map(|power| 1 << power)) {
-        let mut model = Model::new(None);
-        model.fail_at = Some(call);
-        let report = confirm(&mut model);
-        let Verdict::Unconfirmed(obstacle) = report.verdict() else {
-            panic!("call {call}: {report:#?}");
-        };
-        assert!(obstacle.cause().ends_with("failed: the injected failure"));
-        assert_eq!(
-            (model.live_pins, model.live_spaces()),
-            (0, 0),
-            "call {call}"
-        );
+    let mut excused = 0;
+    // The calls of the short steps, and then ever fewer.
+    for call in (1..=280).chain((9..15).map(|power| 1 << power)) {
+        let mut toy = Toy::default();
+        toy.fail_at = Some(call);
+        let report = confirm(&mut toy);
+        match report.verdict() {
+            Verdict::Unconfirmed(obstacle) => {
+                assert!(obstacle.cause().ends_with("failed: the injected failure"));
+            }
+            // A fork that is short of memory may fail.
+            Verdict::Confirmed(_) => excused += 1,
+            verdict => panic!("call {call}: {verdict}"),
+        }
+        assert_eq!((toy.live_pins, toy.live_spaces()), (0, 0), "call {call}");
     }
+    assert!(excused <= 3, "{excused}");
 }
 
 #[test]
 fn a_refutation_outranks_an_earlier_error() {
-    let mut model = Model::new(Some(Bug::PinIsAFlag));
-    model.fail_at = Some(1);
-    assert_eq!(confirm(&mut model).verdict().name(), "refuted");
+    let mut toy = Toy::broken(Fault::PinIsAFlag);
+    toy.fail_at = Some(1);
+    assert_eq!(confirm(&mut toy).verdict().name(), "refuted");
 }
 
 #[test]
 fn huge_pages_that_do_not_exist_are_assumed() {
-    let mut model = Model::new(None);
-    model.has_huge_pages = false;
-    let assumed = evidence(&briefly(&mut model)).assumed().to_vec();
+    let mut toy = Toy::default();
+    toy.lacks_huge_pages = true;
+    let assumed = evidence(&briefly(&mut toy)).assumed().to_vec();
     assert_eq!(
         names(&assumed)[..2],
         ["transparent-huge-page", "hugetlb-page"]
@@ -296,4 +277,10 @@ fn a_subject_that_does_nothing_or_talks_nonsense_is_never_confirmed() {
                 .all(|(_, outcome)| *outcome != Outcome::Passed)
         );
     }
+}
+
+#[test]
+fn results_cross_threads() {
+    fn is_shared<T: Clone + Send + Sync + 'static>() {}
+    is_shared::<(Evidence, Report, Verdict)>();
 }

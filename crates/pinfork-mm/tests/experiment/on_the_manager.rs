@@ -123,8 +123,7 @@ fn a_sound_platform_earns_evidence_that_names_the_manager() {
     let [manager, other] = [(); 2].map(|()| Manager::new(Options::default()).unwrap());
     let report = on_a_platform_that_ignores("nothing", &manager);
     let evidence = report.verdict().evidence().expect("a confirmation");
-    let assumed: Vec<_> = evidence.assumed().iter().map(ToString::to_string).collect();
-    assert_eq!(assumed, ["hugetlb-page: the subject has no such pages"]);
+    assert_eq!(crate::names(evidence.assumed()), ["hugetlb-page"]);
     assert_eq!(evidence.subject(), manager.clone().identity());
     assert_ne!(evidence.subject(), other.identity());
 }

@@ -1,15 +1,9 @@
 //! Refusals that are not the limits of a sound subject, and faults that lie below a limit.
 
-use pinfork_mm::{
-    Access, Backing, Feature, Gap, Identity, Outcome, Processes, Request, Step, Subject,
-};
+use pinfork_mm::{Access, Backing, Feature, Identity, Outcome, Processes, Request, Step, Subject};
 
-use crate::toy::{Pin, Toy};
+use crate::toy::{PAGE, Pin, Result, Toy};
 use crate::{briefly, evidence, names};
-
-const PAGE: usize = 4096;
-
-type Result<T = ()> = std::result::Result<T, &'static str>;
 
 /// What a pin of over 100 pages does to a toy kernel.
 #[derive(Clone, Copy, PartialEq)]
@@ -120,7 +114,10 @@ impl Subject for Troubled {
 #[test]
 fn a_limit_on_the_size_of_a_pin_hides_no_fault_below_it() {
     let sound = briefly(&mut Troubled::new(Trouble::Refused));
-    assert_eq!(names(evidence(&sound).assumed()), ["large-pins"]);
+    assert_eq!(
+        names(evidence(&sound).assumed()),
+        ["walk", "large-pins", "races"]
+    );
     let faulty = briefly(&mut Troubled::new(Trouble::RefusedAndFaultyBelow));
     assert_eq!(faulty.verdict().name(), "refuted");
 }
@@ -138,6 +135,6 @@ fn a_refusal_hides_no_crash_that_follows_it() {
 #[test]
 fn nothing_is_assumed_of_a_subject_that_has_come_to_refuse_everything() {
     let report = briefly(&mut Troubled::new(Trouble::GivesOut));
-    assert_eq!(report.assumed().iter().filter_map(Gap::step).count(), 0);
+    assert_eq!(names(report.assumed()), ["walk"]);
     assert!(report.verdict().to_string().contains("gave out"));
 }

@@ -55,7 +55,8 @@ impl Runner for ByAddress {
     }
 
     fn lacks(&self, feature: Feature) -> bool {
-        self.lacks == Some(feature) || feature == Feature::MemoryLimit
+        self.lacks == Some(feature)
+            || matches!(feature, Feature::MemoryLimit | Feature::DeviceMappings)
     }
 
     fn request(&mut self, _: u32, _: Request<'_>) -> io::Result<u64> {
@@ -168,7 +169,9 @@ fn hugetlb_is_tried_on_any_kernel_that_takes_the_flag() {
     let guest = Launched::new(|program| {
         let mut strace = Command::new("strace");
         strace.args(["-o/dev/null", "-emmap,munmap", "-einject=munmap:retval=0"]);
-        strace.arg("-einject=mmap:retval=0x40000000").arg(program);
+        strace
+            .arg("-einject=mmap:retval=0x40000000:when=1")
+            .arg(program);
         strace
     });
     let probe = Probe::new(ByAddress {

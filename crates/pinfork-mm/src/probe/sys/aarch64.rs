@@ -8,8 +8,10 @@ pub(in crate::probe) mod number {
     pub(in crate::probe) const PIPE2: i64 = 59;
     pub(in crate::probe) const READ: i64 = 63;
     pub(in crate::probe) const WRITE: i64 = 64;
+    pub(in crate::probe) const EXIT: i64 = 93;
     pub(in crate::probe) const EXIT_GROUP: i64 = 94;
     pub(in crate::probe) const GETPID: i64 = 172;
+    pub(in crate::probe) const BRK: i64 = 214;
     pub(in crate::probe) const MUNMAP: i64 = 215;
     pub(in crate::probe) const MREMAP: i64 = 216;
     pub(in crate::probe) const CLONE: i64 = 220;
@@ -20,7 +22,8 @@ pub(in crate::probe) mod number {
     pub(in crate::probe) const MEMFD_CREATE: i64 = 279;
 }
 
-// x19 holds the buffer, and x20 how much has been read or written.
+// x19 holds the buffer, and x20 how much has been read or written. Across a system call, x21 to
+// x25 hold what a helper needs.
 super::assemble!(
     "
     mov x19, {buffer}
@@ -51,11 +54,20 @@ super::assemble!(
 
 4:  ldr x8, [x19, {number}]
     tbnz x8, 63, 5f
+    ldr x21, [x19, {helper}]
+    ldr x22, [x19, {sleep}]
+    ldr x23, [x19, {to}]
+    ldr x24, [x19, {from}]
+    ldr x25, [x19, {count}]
     ldp x0, x1, [x19, {arguments}]
     ldp x2, x3, [x19, {arguments} + 16]
     ldp x4, x5, [x19, {arguments} + 32]
     svc 0
+    cbz x21, 23f
+    cbz x0, 24f
     str x0, [x19, {result}]
+    b 8f
+23: str x0, [x19, {result}]
     cbnz x0, 6f
 
 5:  ldr x0, [x19, {sleep}]
@@ -89,8 +101,39 @@ super::assemble!(
     cmp x0, 0
     b.gt 7b
 
-9:  mov x8, {exit}
+9:  mov x8, {exit_group}
     mov x0, 1
     svc 0
+
+24: cbz x25, 26f
+    ldrb w9, [x24], 1
+    strb w9, [x23], 1
+    sub x25, x25, 1
+    b 24b
+26: cbz x22, 25f
+    mov x8, {clone}
+    mov x0, {sigchld}
+    mov x1, 0
+    svc 0
+    cbnz x0, 25f
+    str x22, [x19, {sleep}]
+    str xzr, [x19, {count}]
+    mov x9, 8
+    str x9, [x19, {reply_len}]
+    b 5b
+
+25: mov x1, {helper_result}
+    add x1, x19, x1
+    str x0, [x1]
+    mov x8, {write}
+    mov x0, x21
+    mov x2, 8
+    svc 0
+    cmp x0, 0
+    b.le 9b
+    mov x8, {exit}
+    mov x0, 0
+    svc 0
+    b 9b
     "
 );

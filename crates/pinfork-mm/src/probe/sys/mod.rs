@@ -1,6 +1,6 @@
 //! The guest's code, which the compiler assembles as data.
 //!
-//! The guest has one loop. It reads a [`Request`] and any data into [`BUFFER`], and then:
+//! The guest has one loop. It reads an [`Order`] and any data into [`BUFFER`], and then:
 //!
 //! 1. writes a byte to the pipe `wake`, if there is one;
 //! 2. makes the system call `number`, unless that is negative, and keeps its `result`;
@@ -8,7 +8,14 @@
 //! 4. copies `count` bytes `from` one address `to` another, with the CPU;
 //! 5. writes `reply_len` bytes, from the result on, to its standard output.
 //!
-//! It exits if one of its own reads or writes fails.
+//! An order with a `helper` pipe is different. Its call is a `clone` that shares the memory, and
+//! the caller skips steps 3 and 4. The new thread or process, which has the order in registers:
+//!
+//! 1. makes the copy;
+//! 2. forks if there is a pipe `sleep`, and its child joins the loop at step 3;
+//! 3. writes 8 bytes, which are the fork's result, to the pipe `helper`, and exits.
+//!
+//! The guest exits if one of its own reads or writes fails.
 
 #![allow(unsafe_code)]
 
@@ -23,18 +30,24 @@ pub(super) use architecture::{ELF_MACHINE, number};
 
 pub(super) const BUFFER: u64 = 0x41_0000;
 pub(super) const BUFFER_LEN: usize = 32 << 10;
-/// The address of the bytes that follow a request, and follow the result in a reply.
-pub(super) const DATA: u64 = BUFFER + size_of::<Request>() as u64;
-pub(super) const DATA_LEN: usize = BUFFER_LEN - size_of::<Request>();
+/// Where a helper keeps its result, out of the way of the next order.
+const HELPER_RESULT: u64 = BUFFER + BUFFER_LEN as u64;
+/// All that the guest writes to, but for what it maps.
+pub(super) const MEMORY_LEN: u64 = BUFFER_LEN as u64 + 16;
+pub(super) const SIGCHLD: u64 = 17;
+/// The address of the bytes that follow an order, and follow the result in a reply.
+pub(super) const DATA: u64 = BUFFER + size_of::<Order>() as u64;
+pub(super) const DATA_LEN: usize = BUFFER_LEN - size_of::<Order>();
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct Request {
+pub(super) struct Order {
     /// With its data.
     pub(super) len: u64,
     pub(super) reply_len: u64,
     pub(super) wake: u64,
     pub(super) sleep: u64,
+    pub(super) helper: u64,
     pub(super) number: i64,
     pub(super) arguments: [u64; 6],
     pub(super) to: u64,
@@ -43,7 +56,7 @@ pub(super) struct Request {
     pub(super) result: i64,
 }
 
-impl Request {
+impl Order {
     /// One that makes no system call.
     pub(super) fn idle() -> Self {
         Self {
@@ -76,16 +89,21 @@ macro_rules! assemble {
             buffer_len = const super::BUFFER_LEN,
             read = const number::READ,
             write = const number::WRITE,
-            exit = const number::EXIT_GROUP,
-            reply_len = const super::offset_of!(super::Request, reply_len),
-            wake = const super::offset_of!(super::Request, wake),
-            sleep = const super::offset_of!(super::Request, sleep),
-            number = const super::offset_of!(super::Request, number),
-            arguments = const super::offset_of!(super::Request, arguments),
-            to = const super::offset_of!(super::Request, to),
-            from = const super::offset_of!(super::Request, from),
-            count = const super::offset_of!(super::Request, count),
-            result = const super::offset_of!(super::Request, result),
+            exit = const number::EXIT,
+            exit_group = const number::EXIT_GROUP,
+            clone = const number::CLONE,
+            sigchld = const super::SIGCHLD,
+            helper_result = const super::HELPER_RESULT - super::BUFFER,
+            helper = const super::offset_of!(super::Order, helper),
+            reply_len = const super::offset_of!(super::Order, reply_len),
+            wake = const super::offset_of!(super::Order, wake),
+            sleep = const super::offset_of!(super::Order, sleep),
+            number = const super::offset_of!(super::Order, number),
+            arguments = const super::offset_of!(super::Order, arguments),
+            to = const super::offset_of!(super::Order, to),
+            from = const super::offset_of!(super::Order, from),
+            count = const super::offset_of!(super::Order, count),
+            result = const super::offset_of!(super::Order, result),
         );
     };
 }

@@ -10,17 +10,20 @@ pub(in crate::probe) mod number {
     pub(in crate::probe) const MMAP: i64 = 9;
     pub(in crate::probe) const MPROTECT: i64 = 10;
     pub(in crate::probe) const MUNMAP: i64 = 11;
+    pub(in crate::probe) const BRK: i64 = 12;
     pub(in crate::probe) const MREMAP: i64 = 25;
     pub(in crate::probe) const MADVISE: i64 = 28;
     pub(in crate::probe) const GETPID: i64 = 39;
     pub(in crate::probe) const CLONE: i64 = 56;
+    pub(in crate::probe) const EXIT: i64 = 60;
     pub(in crate::probe) const WAIT4: i64 = 61;
     pub(in crate::probe) const EXIT_GROUP: i64 = 231;
     pub(in crate::probe) const PIPE2: i64 = 293;
     pub(in crate::probe) const MEMFD_CREATE: i64 = 319;
 }
 
-// rbx holds the buffer, and rbp how much has been read or written.
+// rbx holds the buffer, and rbp how much has been read or written. Across a system call, r12 to
+// r15 and rbp hold what a helper needs.
 super::assemble!(
     "
     mov ebx, {buffer}
@@ -52,6 +55,11 @@ super::assemble!(
 4:  mov rax, [rbx + {number}]
     test rax, rax
     js 5f
+    mov r12, [rbx + {helper}]
+    mov r13, [rbx + {sleep}]
+    mov r14, [rbx + {to}]
+    mov r15, [rbx + {from}]
+    mov rbp, [rbx + {count}]
     mov rdi, [rbx + {arguments}]
     mov rsi, [rbx + {arguments} + 8]
     mov rdx, [rbx + {arguments} + 16]
@@ -59,7 +67,13 @@ super::assemble!(
     mov r8, [rbx + {arguments} + 32]
     mov r9, [rbx + {arguments} + 40]
     syscall
+    test r12, r12
+    jz 23f
+    test rax, rax
+    jz 24f
     mov [rbx + {result}], rax
+    jmp 8f
+23: mov [rbx + {result}], rax
     test rax, rax
     jnz 6f
 
@@ -78,7 +92,7 @@ super::assemble!(
     mov rcx, [rbx + {count}]
     rep movsb
 
-    xor ebp, ebp
+8:  xor ebp, ebp
 7:  mov eax, {write}
     mov edi, 1
     lea rsi, [rbx + rbp + {result}]
@@ -90,8 +104,38 @@ super::assemble!(
     test rax, rax
     jg 7b
 
-9:  mov eax, {exit}
+9:  mov eax, {exit_group}
     mov edi, 1
     syscall
+
+24: mov rdi, r14
+    mov rsi, r15
+    mov rcx, rbp
+    rep movsb
+    test r13, r13
+    jz 25f
+    mov eax, {clone}
+    mov edi, {sigchld}
+    xor esi, esi
+    syscall
+    test rax, rax
+    jnz 25f
+    mov [rbx + {sleep}], r13
+    mov [rbx + {count}], rax
+    mov qword ptr [rbx + {reply_len}], 8
+    jmp 5b
+
+25: lea rsi, [rbx + {helper_result}]
+    mov [rsi], rax
+    mov eax, {write}
+    mov rdi, r12
+    mov edx, 8
+    syscall
+    test rax, rax
+    jle 9b
+    mov eax, {exit}
+    xor edi, edi
+    syscall
+    jmp 9b
     "
 );

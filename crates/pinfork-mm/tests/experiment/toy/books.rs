@@ -1,61 +1,27 @@
-//! The ways in which [`Toy`](crate::toy::Toy) can be broken, and what its fork makes of its pins.
+//! The toy's records of its pins, and what its fork makes of them.
 
 use std::ops::Range;
 
-use crate::toy::{Kind, Process, TABLE, Toy};
-
-macro_rules! faults {
-    ($($list:ident: $($fault:ident),+;)+) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Fault { $($($fault),+),+ }
-        $(pub(crate) const $list: &[Fault] = &[$(Fault::$fault),+];)+
-    };
-}
-
-// All but the last list show through the methods of the first release.
-faults! {
-    IN_DESCENDANTS: OnlyTheFirstProcessCopies, GrandchildrenDoNotCopy, NinthGenerationDoesNotCopy,
-        OrphansDoNotCopy, ChildsPinDoesNotUnshare, ChildsUnpinReachesItsParent,
-        ChildsExitUnpinsWhatItPinnedInItsParent, ChildsReadOnlyPinIsIgnored;
-    IN_OLD_STATE: PinsAreListedAtTheFirstFork, PinsAreListedWhenTheirNumberChanges,
-        PinAfterAnExitLeavesThePageCopyOnWrite, SecondExitForgetsThePins, CopiesAreReused,
-        ForkCounterWraps, FourthChildGetsNoCopies, RepinnedPageIsNotMarked,
-        PinAfterTheLastUnpinIsNotMarked;
-    IN_UNPIN: UnpinTakesTheNewestRecord, UnpinTakesTheOldestRecord, UnpinMatchesTheStart,
-        UnpinMatchesTheEnd, UnpinMatchesTheLength, UnpinTakesAllEqualRecords,
-        UnpinTakesRecordsInsideIt, PinOverwritesARecordWithItsStart, ReadOnlyUnpinClearsTheCount;
-    IN_THE_ZERO_PAGE: WritablePinHoldsTheZeroPage, PinHoldsAZeroPageThatWasRead,
-        ChildsPinHoldsTheZeroPage, ForkSharesPinnedZeros, ChildGetsZerosUnlessTheCpuStored;
-    IN_POSITION: OnlyThePinsFirstMapping, OnlyThePinsFirstTable, LastEntryOfATableIsMissed,
-        FirstEntryOfATableIsMissed, OnlyTheFirstPinnedMapping, OnlyThreeRecords,
-        InnerPinEndsTheOuter, RecordsMustBeSorted, BitmapOf64Pages, OnlyThePinsFirstHugePage,
-        PinWithinAPageIsEmpty, ChildGetsOnlyThePinnedBytes;
-    IN_COUNTS_AND_SIZES: CountWrapsAt256, CountSaturatesAt255, CountWrapsAt1024, TableOf16Pins,
-        TableOf1024Pins, TableOf256Mappings, CopiesAtMost2MiB, CopiesAtMost16MiB,
-        LargePinDoesNotUnshare, SharersWrapAt256, LastBatchOfALargePinIsDropped;
-    IN_NEWER_OPERATIONS: RecordsStayBehindAtRemap, ProtectMakesCopyOnWrite,
-        ForkSkipsReadOnlyPages, ReadOnlyPinOfReadOnlyPagesDoesNotUnshare, SplitLosesTheMark,
-        ForkCopiesSharedFiles, PinHoldsTheFilesPage, ForkSkipsPrivateFiles, NoMemoryMeansSharing,
-        FailedForkLeavesCopyOnWrite, ReplaceFreesPinnedFrames, DeviceFollowsAddresses;
-}
+use super::faults::{Fault, IN_UNPIN};
+use super::{Kind, PAGE, Process, TABLE, Toy};
 
 /// One pin in a process's books.
 #[derive(Clone, Debug)]
-pub(crate) struct Record {
-    pub(crate) id: usize,
-    pub(crate) pages: Range<usize>,
-    pub(crate) bytes: Range<usize>,
+pub(super) struct Record {
+    pub(super) id: usize,
+    pub(super) pages: Range<usize>,
+    pub(super) bytes: Range<usize>,
 }
 
-impl Toy {
-    /// Takes `gone` out of the books of a process, or something else instead.
-    pub(crate) fn strike_out(&self, records: &mut Vec<Record>, gone: &Record) {
+impl Record {
+    /// Takes this out of the books of a process, or something else instead.
+    pub(super) fn strike_out(&self, records: &mut Vec<Self>, fault: Option<Fault>) {
         let mut first = |matches: &dyn Fn(&Range<usize>) -> bool| {
             let index = records.iter().position(|record| matches(&record.pages));
             index.map(|index| records.remove(index));
         };
-        let pages = &gone.pages;
-        match self.fault {
+        let pages = &self.pages;
+        match fault {
             Some(Fault::UnpinTakesTheOldestRecord) => {
                 first(&|p| p.end > pages.start && p.start < pages.end)
             }
@@ -65,14 +31,16 @@ impl Toy {
             Some(Fault::UnpinTakesTheNewestRecord) => _ = records.pop(),
             Some(Fault::UnpinTakesAllEqualRecords) => records.retain(|r| r.pages != *pages),
             Some(Fault::UnpinTakesRecordsInsideIt) => records.retain(|r| {
-                r.id != gone.id && (r.pages.start <= pages.start || r.pages.end >= pages.end)
+                r.id != self.id && (r.pages.start <= pages.start || r.pages.end >= pages.end)
             }),
-            _ => records.retain(|record| record.id != gone.id),
+            _ => records.retain(|record| record.id != self.id),
         }
     }
+}
 
+impl Toy {
     /// The pages of `parent` that its fork takes for pinned.
-    pub(crate) fn seen_as_pinned(&self, parent: &Process) -> Vec<usize> {
+    pub(super) fn seen_as_pinned(&self, parent: &Process) -> Vec<usize> {
         let is_pinned = |&page: &usize| {
             let frame = parent.pages[page].map(|page| &self.frames[page.frame]);
             frame.is_some_and(|frame| frame.pins > 0)
@@ -111,10 +79,20 @@ impl Toy {
                 Fault::CountWrapsAt1024 => !frame.pins.is_multiple_of(1024),
                 Fault::CopiesAtMost2MiB => seen <= 512,
                 Fault::CopiesAtMost16MiB => seen <= 4096,
-                Fault::ForkSkipsReadOnlyPages => page.writable,
+                Fault::ForkSkipsReadOnlyPages => page.is_writable(),
                 Fault::SplitLosesTheMark => !page.was_split_off,
                 Fault::ForkSkipsPrivateFiles => page.kind != Kind::PrivateFile,
-                Fault::DeviceFollowsAddresses => false,
+                Fault::DeviceFollowsAddresses | Fault::PlainCopyOnWrite => false,
+                Fault::ForkIgnoresReadOnlyPins => frame.writable_pins > 0,
+                Fault::CopiesForOneChildAtATime => self.processes.len() == 1,
+                Fault::HugetlbIsAlwaysCopyOnWrite => page.kind != Kind::Hugetlb,
+                Fault::LooksOnlyAtTheHeadOfAHugePage => {
+                    page.kind != Kind::TransparentHuge || is_pinned(&page.mapping)
+                }
+                Fault::ForkStopsAfterOnePinnedRange => {
+                    let mut earlier = (page.mapping..number).skip_while(|page| !is_pinned(page));
+                    earlier.all(|page| is_pinned(&page))
+                }
                 _ => true,
             }
         });
@@ -146,9 +124,12 @@ impl Toy {
                 pages.start + pages.clone().take_while(same).count()
             }),
             Fault::OnlyThePinsFirstTable => cut(&|pages| (pages.start + 1).next_multiple_of(TABLE)),
-            Fault::OnlyThePinsFirstHugePage => cut(&|pages| match page(pages.start).kind {
-                Kind::Huge => (pages.start + 1).next_multiple_of(TABLE),
-                _ => pages.end,
+            Fault::OnlyThePinsFirstHugePage => cut(&|pages| {
+                if page(pages.start).is_huge() {
+                    (pages.start + 1).next_multiple_of(TABLE)
+                } else {
+                    pages.end
+                }
             }),
             Fault::LastBatchOfALargePinIsDropped => cut(&|pages| match pages.len() {
                 ..512 => pages.end,
@@ -164,7 +145,7 @@ impl Toy {
             }
             Fault::PinWithinAPageIsEmpty => {
                 let mut lengths = records.iter().map(|record| record.bytes.len());
-                ranges.retain(|_| lengths.next() >= Some(4096));
+                ranges.retain(|_| lengths.next() >= Some(PAGE));
             }
             Fault::OnlyThreeRecords => ranges.truncate(3),
             Fault::TableOf16Pins => ranges.truncate(16),

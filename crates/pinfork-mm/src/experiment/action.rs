@@ -1,13 +1,13 @@
-//! The calls that a failure or a refutation names.
+//! The actions that a failure or a refutation names.
 
 use core::fmt;
 
-/// A call to the subject.
+/// Something that the subject was asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Call {
+pub(crate) enum Action {
     NewSpace,
     Map,
-    /// Replace, protect or remap.
+    /// Any [`Change`](super::op::Change).
     Change,
     Pin,
     Unpin,
@@ -22,7 +22,7 @@ pub(crate) enum Call {
     ChildLoad,
 }
 
-impl fmt::Display for Call {
+impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::NewSpace => "making a space",
