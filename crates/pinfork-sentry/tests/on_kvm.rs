@@ -14,18 +14,38 @@ const SCRIPT: &str = r#"
     try; try --no-tlb-flush
 "#;
 
+/// Runs `script` in the VM, with the example as `$0`. `None` if the example has not been built.
+fn on_kvm(script: &str, seconds: &str) -> Option<String> {
+    let example = Path::new(env!("CARGO_BIN_EXE_pinfork-sentry")).with_file_name("examples/on_kvm");
+    if !example.exists() {
+        cannot_run("it needs `cargo build -p pinfork-sentry --example on_kvm`");
+        return None;
+    }
+    let mut vm = vm();
+    vm.args([
+        "-n", "0", "-t", seconds, "-l", "kvm_amd", "sh", "-c", script,
+    ]);
+    Some(run(vm.arg(example)).success())
+}
+
+#[test]
+#[ignore = "takes minutes: tests/run outside"]
+fn the_whole_experiment_confirms_the_manager_on_kvm() {
+    require!(Need::Vm);
+    if let Some(output) = on_kvm(r#""$0" --whole 2>&1"#, "3000") {
+        assert!(
+            output.contains("confirmed: pinned") && output.contains("COPY_ON_FORK=1"),
+            "{output}"
+        );
+    }
+}
+
 #[test]
 fn the_guest_hears_1_only_on_sound_page_tables() {
     require!(Need::Vm);
-    let example = Path::new(env!("CARGO_BIN_EXE_pinfork-sentry")).with_file_name("examples/on_kvm");
-    if !example.exists() {
-        return cannot_run("it needs `cargo build -p pinfork-sentry --example on_kvm`");
-    }
-    let mut vm = vm();
-    let output = run(vm
-        .args(["-n", "0", "-l", "kvm_amd", "sh", "-c", SCRIPT])
-        .arg(example))
-    .success();
+    let Some(output) = on_kvm(SCRIPT, "600") else {
+        return;
+    };
     let runs = output.split("== ").skip(1).collect::<Vec<_>>();
     let (one, zero) = ("COPY_ON_FORK=1\nstatus 0\n", "COPY_ON_FORK=0\nstatus 0\n");
     let expected = [

@@ -87,7 +87,10 @@ pub(super) fn large_pins(
     areas.push((((17 << 20) / page_size).min(66_000), Layout::Large));
     if experiment.brief {
         areas = vec![(1100, Layout::Large)];
-        areas.extend(huge.iter().map(|&kind| (6, Layout::AcrossHugePages(kind))));
+        // The host seldom has two huge pages to spare.
+        if experiment.reach == Reach::AnyProcess {
+            areas.extend(huge.iter().map(|&kind| (6, Layout::AcrossHugePages(kind))));
+        }
     }
     let mut scripts = Vec::new();
     for (count, layout) in areas {

@@ -1,6 +1,5 @@
 //! The experiment on the host kernel: which steps run, and with which pin source.
 
-use std::cell::OnceCell;
 use std::sync::Arc;
 
 use rustix::param::page_size;
@@ -11,6 +10,7 @@ use super::subject::{Error, Host, Patience};
 use super::sys::child::next_child_is_init;
 use super::sys::mapping::Pinnable;
 use super::{HostPin, PinSources, Property, Provenance, Span};
+use crate::experiment::failure::StepResult;
 use crate::experiment::report::{Finding, Findings};
 use crate::{Access, Experiment, Gap, Identity, Obstacle, Report, Step, Verdict};
 
@@ -64,8 +64,9 @@ impl HostReport {
 ///
 /// The pins come from the first source that works, and a step that it cannot try goes to one that
 /// can. Linux 5.12 and later is [assumed](Report::assumed) to pass the steps that none can try, and
-/// the long ones, which only [`confirm_thoroughly`] runs there. An older kernel is refuted or
-/// unconfirmed. Memory that a GPU driver pins is not covered.
+/// the long ones, which only [`confirm_thoroughly`] runs there. So is an older kernel that says
+/// `COPY_ON_FORK=1` itself, which is asked over `NETLINK_RDMA`. Any other is refuted or unconfirmed.
+/// Memory that a GPU driver pins is not covered.
 ///
 /// Any thread may call it. It runs no fork handler, raises no `SIGCHLD`, and leaves no child,
 /// descriptor or pin behind. Still, call it early:
@@ -77,21 +78,18 @@ impl HostReport {
 /// - When the kernel frees an io_uring, shortly afterwards, it interrupts the calling thread once.
 ///   A call that is never restarted, such as `epoll_wait`, may then fail with `EINTR`.
 pub fn confirm(sources: &PinSources) -> HostReport {
-    run(sources, false)
+    run(sources, false, &Kernel::running())
 }
 
 /// As [`confirm`], with many pins, large pins, many forks and a walk too: about 80 forks in all.
 ///
 /// Use it where the "host" may be a sandbox, whose `uname` vouches for nothing.
 pub fn confirm_thoroughly(sources: &PinSources) -> HostReport {
-    run(sources, true)
+    run(sources, true, &Kernel::running())
 }
 
-fn run(sources: &PinSources, thorough: bool) -> HostReport {
-    let (sources, kernel) = (
-        sources.clone().require(Property::HoldsFrames),
-        Kernel::running(),
-    );
+pub(super) fn run(sources: &PinSources, thorough: bool, kernel: &Kernel) -> HostReport {
+    let sources = sources.clone().require(Property::HoldsFrames);
     let is_short = !thorough && kernel.is_trusted();
     let mut steps = Step::ALL.to_vec();
     steps.retain(|&step| BEYOND_REACH.iter().all(|(other, _)| *other != step));
@@ -105,7 +103,7 @@ fn run(sources: &PinSources, thorough: bool) -> HostReport {
     let mut findings = match first {
         Ok(first) => {
             let later = sources.after(&provenance);
-            run_steps(first, &later, &steps, &kernel, &mut handed_on)
+            run_steps(first, &later, &steps, kernel, &mut handed_on)
         }
         Err(error) => {
             let obstacle = Obstacle::new(error.to_string(), advice(&error));
@@ -145,36 +143,52 @@ fn run_steps(
     kernel: &Kernel,
     handed_on: &mut Vec<(Step, String)>,
 ) -> Findings {
-    // Together the steps wait for no locked memory, as one that finds none is run again alone.
-    let mut together = steps.to_vec();
-    together.retain(|&step| can_pin_for(&first.control, step));
-    let patience = std::mem::take(&mut first.host.patience);
-    let mut shared = Experiment::ON_THE_HOST.try_together(&mut first.host, &together);
-    first.host.patience = patience;
-
-    let mut later: Vec<_> = later.iter().map(|one| (one, OnceCell::new())).collect();
+    let mut shared = first.try_together(steps);
+    let mut later: Vec<_> = later.iter().map(LaterSource::new).collect();
     let Pinner { mut host, control } = first;
     Findings::of(&Experiment::ON_THE_HOST, &mut host, steps, |host, step| {
         let tried = match shared.iter().position(|(other, _)| *other == step) {
             Some(index) => kernel.interpret(step, shared.swap_remove(index).1),
             None => attempt(host, &control, step, kernel),
         };
-        tried.unwrap_or_else(|untried| {
-            for (source, pinner) in later.iter_mut().filter(|_| untried.is_about_the_source) {
-                let open = || Pinner::open(source, Patience::default(), &mut Provenance::default());
-                pinner.get_or_init(|| open().ok());
-                // A later source that fails leaves the verdict as it would be without that source.
-                if let Some(Some(pinner)) = pinner.get_mut()
-                    && let Ok(found @ (Finding::Passed | Finding::Refuted(..))) =
-                        attempt(&mut pinner.host, &pinner.control, step, kernel)
-                {
-                    handed_on.extend(source.names().map(|name| (step, name.to_owned())));
-                    return found;
+        let untried = match tried {
+            Ok(finding) => return finding,
+            Err(untried) => untried,
+        };
+        if untried.is_about_the_source {
+            for source in &mut later {
+                if let Some(finding) = source.attempt(step, kernel) {
+                    handed_on.extend(source.chain.names().map(|name| (step, name.to_owned())));
+                    return finding;
                 }
             }
-            kernel.excuse(step, &untried)
-        })
+        }
+        kernel.excuse(step, &untried)
     })
+}
+
+/// A source that stands by for the steps that the first cannot try. It is opened when needed.
+struct LaterSource<'a> {
+    chain: &'a PinSources,
+    opened: Option<Result<Pinner, Error>>,
+}
+
+impl<'a> LaterSource<'a> {
+    fn new(chain: &'a PinSources) -> Self {
+        Self {
+            chain,
+            opened: None,
+        }
+    }
+
+    /// `None` unless the step ran to its end. A later source that fails leaves the verdict as it
+    /// would be without that source.
+    fn attempt(&mut self, step: Step, kernel: &Kernel) -> Option<Finding> {
+        let open = || Pinner::open(self.chain, Patience::default(), &mut Provenance::default());
+        let pinner = self.opened.get_or_insert_with(open).as_mut().ok()?;
+        let finding = attempt(&mut pinner.host, &pinner.control, step, kernel).ok()?;
+        matches!(finding, Finding::Passed | Finding::Refuted(..)).then_some(finding)
+    }
 }
 
 /// The host, with one pin source that has been seen to hold frames.
@@ -209,6 +223,17 @@ impl Pinner {
         let sources = sources.clone().narrowed_to(provenance);
         let host = Host { sources, patience };
         Ok(Self { host, control })
+    }
+
+    /// Runs those of `steps` that can share their forks. They wait for no locked memory, since one
+    /// that finds none is run again alone.
+    fn try_together(&mut self, steps: &[Step]) -> Vec<(Step, StepResult<Host>)> {
+        let mut steps = steps.to_vec();
+        steps.retain(|&step| can_pin_for(&self.control, step));
+        let patience = std::mem::take(&mut self.host.patience);
+        let results = Experiment::ON_THE_HOST.try_together(&mut self.host, &steps);
+        self.host.patience = patience;
+        results
     }
 }
 

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::PinErrorKind;
+use super::claims::says_copy_on_fork;
 use super::subject::{Error, memlock_limit};
 use crate::experiment::action::Action;
 use crate::experiment::failure::Failure;
@@ -21,7 +22,7 @@ const LOSES_PINS_WITHOUT_FORK: Range<Version> = TRUSTED_SINCE..(5, 19);
 pub(super) struct Untried {
     why: String,
     /// Something ran out or is absent, as it often is on Linux. Otherwise a call was refused that
-    /// Linux grants, so its version vouches for nothing.
+    /// today's Linux grants.
     is_shortage: bool,
     /// Another pin source might do better.
     pub(super) is_about_the_source: bool,
@@ -40,30 +41,36 @@ impl Untried {
 pub(super) struct Kernel {
     /// What `uname -r` prints.
     release: String,
+    /// The version that it is judged as.
+    version: Version,
     /// It has shown the fault of [`LOSES_PINS_WITHOUT_FORK`].
     loses_protected_pins: Cell<bool>,
 }
 
 impl Kernel {
     pub(super) fn running() -> Self {
-        Self::of(&rustix::system::uname().release().to_string_lossy())
+        let uname = rustix::system::uname();
+        Self::of(&uname.release().to_string_lossy(), says_copy_on_fork)
     }
 
-    fn of(release: &str) -> Self {
+    /// Linux's source forbids a backport of `COPY_ON_FORK` without the fixes to fork
+    /// (`nldev_sys_get_doit`). So an old kernel that says 1, as RHEL 8's would, counts as 5.12.
+    pub(super) fn of(release: &str, says_copy_on_fork: impl FnOnce() -> bool) -> Self {
+        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+        let mut next = || numbers.next()?.ok();
+        let mut version = next().zip(next()).unwrap_or_default();
+        if version < TRUSTED_SINCE && says_copy_on_fork() {
+            version = TRUSTED_SINCE;
+        }
         Self {
             release: release.to_owned(),
+            version,
             loses_protected_pins: Cell::new(false),
         }
     }
 
-    fn version(&self) -> Version {
-        let mut numbers = (self.release.split(|c: char| !c.is_ascii_digit())).map(str::parse);
-        let mut next = || numbers.next()?.ok();
-        next().zip(next()).unwrap_or_default()
-    }
-
     pub(super) fn is_trusted(&self) -> bool {
-        self.version() >= TRUSTED_SINCE
+        self.version >= TRUSTED_SINCE
     }
 
     /// The one for the next step, which leaves out of the walk what is known to fail.
@@ -79,7 +86,7 @@ impl Kernel {
         step: Step,
         result: Result<(), Failure<Error>>,
     ) -> Result<Finding, Untried> {
-        if step == Step::Protect && LOSES_PINS_WITHOUT_FORK.contains(&self.version()) {
+        if step == Step::Protect && LOSES_PINS_WITHOUT_FORK.contains(&self.version) {
             let is_lost = result.as_ref().is_err_and(Failure::is_refuted_without_fork);
             self.loses_protected_pins.set(is_lost);
         }
@@ -110,7 +117,9 @@ impl Kernel {
     /// What follows when no source could try `step`.
     pub(super) fn excuse(&self, step: Step, untried: &Untried) -> Finding {
         let ((major, minor), why) = (TRUSTED_SINCE, &untried.why);
-        if self.is_trusted() && untried.is_shortage {
+        // These lack some calls that the steps make, such as io_uring's pins on files.
+        let is_early = LOSES_PINS_WITHOUT_FORK.contains(&self.version);
+        if is_early || self.is_trusted() && untried.is_shortage {
             return Finding::Assumed(format!(
                 "{why}; Linux has handled the case since {major}.{minor}"
             ));
@@ -133,7 +142,10 @@ impl Kernel {
                 "a step could not be tried ({why}), and Linux {} is too old to be trusted without it",
                 self.release.escape_debug()
             ),
-            format!("use Linux {major}.{minor} or later"),
+            format!(
+                "use Linux {major}.{minor} or later. An older kernel is trusted only if it says \
+                 COPY_ON_FORK=1 itself, as one with those fixes backported does once ib_core is loaded"
+            ),
         )
     }
 }
@@ -215,7 +227,7 @@ mod tests {
 
     fn failed_with(errno: i32, step: Step, call: Action, release: &str) -> Finding {
         let error = Rc::new(io::Error::from_raw_os_error(errno).into());
-        let kernel = Kernel::of(release);
+        let kernel = Kernel::of(release, || false);
         let tried = kernel.interpret(step, Err(Failure::Error(call, error)));
         tried.unwrap_or_else(|untried| kernel.excuse(step, &untried))
     }
@@ -255,6 +267,27 @@ mod tests {
     }
 
     #[test]
+    fn linux_5_12_to_5_18_is_excused_a_call_that_it_does_not_have() {
+        for release in ["5.12.0", "5.18.19"] {
+            let found = failed_with(libc::EOPNOTSUPP, Step::SharedFile, Action::Pin, release);
+            assert!(matches!(found, Finding::Assumed(_)), "{release}");
+        }
+    }
+
+    #[test]
+    fn an_old_kernel_that_says_1_is_judged_as_linux_5_12_and_a_new_one_is_not_asked() {
+        let backport = Kernel::of("4.18.0-553.el8", || true);
+        let untried = Untried::by_the_source("no such page could be had");
+        let found = backport.excuse(Step::HugetlbPage, &untried);
+        assert!(matches!(found, Finding::Assumed(_)));
+        let wrong_byte = backport.interpret(Step::Protect, Err(Failure::of_protect(true)));
+        assert!(matches!(wrong_byte, Ok(Finding::Refuted(..))));
+
+        let new = Kernel::of("6.1.0", || panic!("it was asked"));
+        assert_eq!(new.version, (6, 1));
+    }
+
+    #[test]
     fn no_version_excuses_any_other_failure() {
         for (step, call) in [
             (Step::ParentWrites, Action::Map),
@@ -272,7 +305,7 @@ mod tests {
     #[test]
     fn only_linux_5_12_to_5_18_is_forgiven_a_pin_that_protect_alone_loses() {
         let refuted = |release, needs_a_fork| {
-            let kernel = Kernel::of(release);
+            let kernel = Kernel::of(release, || false);
             [
                 (Step::Protect, needs_a_fork),
                 (Step::SplitMapping, true),

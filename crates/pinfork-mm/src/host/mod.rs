@@ -14,6 +14,7 @@
 //! ```
 
 mod chain;
+mod claims;
 mod confirm;
 mod error;
 mod fallback;
@@ -27,6 +28,7 @@ mod sys;
 mod tests;
 
 pub use chain::{PinSources, UnknownSource};
+pub use claims::is_gvisor;
 pub use confirm::{HostReport, confirm, confirm_thoroughly};
 pub use error::{PinError, PinErrorKind};
 pub use fallback::Fallback;

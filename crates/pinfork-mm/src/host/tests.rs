@@ -171,3 +171,42 @@ fn locked_memory_warns_once_and_says_so_when_asked() {
     }
     assert_eq!(warnings.0.load(Ordering::Relaxed), 1);
 }
+
+/// No kernel from 5.12 to 5.18 is in Debian. 5.10 has their fault, and lacks the same calls.
+#[test]
+#[ignore = "needs another Debian suite: tests/run outside"]
+fn linux_5_10_passes_the_walk_when_it_is_taken_for_5_15() {
+    use pinfork_testkit::{Need, require, run, vm};
+
+    use super::kernel::Kernel;
+    use crate::{Outcome, Step};
+
+    if !rustix::system::uname()
+        .release()
+        .to_bytes()
+        .starts_with(b"5.10.")
+    {
+        require!(Need::Vm);
+        let mut boot = vm();
+        boot.args(["-n", "0", "-k", "bullseye-security"]);
+        boot.arg(std::env::current_exe().unwrap());
+        boot.args([
+            "--ignored",
+            "--exact",
+            std::thread::current().name().unwrap(),
+        ]);
+        return assert!(run(&mut boot).success().contains("1 passed"));
+    }
+    let found = super::confirm::run(&only("io_uring"), true, &Kernel::of("5.15.0", || false));
+    assert!(found.verdict().evidence().is_some(), "{found:#?}");
+    let outcome = |wanted| {
+        found
+            .report()
+            .steps()
+            .find(|(step, _)| *step == wanted)
+            .unwrap()
+            .1
+    };
+    assert!(matches!(outcome(Step::Protect), Outcome::Skipped(_)));
+    assert_eq!(outcome(Step::Walk), &Outcome::Passed, "{found:#?}");
+}

@@ -268,7 +268,7 @@ impl<S: Runner> Processes for Probe<S> {
             Request::LimitMemory { .. } | Request::MapDevice { .. } => self
                 .runner_mut()
                 .request(process.pid, request)
-                .map_err(ProbeError::Sandbox),
+                .map_err(ProbeError::Runner),
         }
     }
 }
@@ -288,18 +288,18 @@ impl<S: Pinner> Subject for Probe<S> {
         access: Access,
     ) -> Result<S, S::Pin> {
         let pid = self.guest.pid(of.seat);
-        (self.guest.runner.pin(pid, at, len, access)).map_err(ProbeError::Sandbox)
+        (self.guest.runner.pin(pid, at, len, access)).map_err(ProbeError::Runner)
     }
 
     fn device_read(&mut self, pin: &mut S::Pin, offset: usize, bytes: &mut [u8]) -> Result<S> {
-        (self.guest.runner.device_read(pin, offset, bytes)).map_err(ProbeError::Sandbox)
+        (self.guest.runner.device_read(pin, offset, bytes)).map_err(ProbeError::Runner)
     }
 
     fn device_write(&mut self, pin: &mut S::Pin, offset: usize, bytes: &[u8]) -> Result<S> {
-        (self.guest.runner.device_write(pin, offset, bytes)).map_err(ProbeError::Sandbox)
+        (self.guest.runner.device_write(pin, offset, bytes)).map_err(ProbeError::Runner)
     }
 
     fn unpin(&mut self, pin: S::Pin) -> Result<S> {
-        self.guest.runner.unpin(pin).map_err(ProbeError::Sandbox)
+        self.guest.runner.unpin(pin).map_err(ProbeError::Runner)
     }
 }

@@ -24,7 +24,7 @@ pub(super) const LAUNCHER: usize = 0;
 pub enum ProbeError<E> {
     /// One of the [`Runner`]'s methods failed.
     #[error("{0}")]
-    Sandbox(E),
+    Runner(E),
     /// One of the guest's system calls failed.
     #[error("the guest's {call} gave errno {errno}")]
     #[non_exhaustive]
@@ -293,7 +293,7 @@ impl<S: Runner> Guest<S> {
         order.reply_len = reply.len() as u64;
         let sent = (self.runner).exchange(&[order.as_bytes(), data].concat(), reply);
         self.is_lost = sent.is_err();
-        sent.map_err(ProbeError::Sandbox)
+        sent.map_err(ProbeError::Runner)
     }
 }
 

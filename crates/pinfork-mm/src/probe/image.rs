@@ -11,7 +11,7 @@ const SEGMENT_LEN: u16 = 56;
 /// The largest page of either architecture.
 const ALIGNMENT: u64 = 64 << 10;
 
-/// The probe guest, as a static ELF executable of under 1 KiB for this architecture.
+/// The probe guest, as a static ELF executable of about 1 KiB for this architecture.
 pub fn program() -> Vec<u8> {
     const ET_EXEC: u16 = 2;
     const PT_LOAD: u32 = 1;

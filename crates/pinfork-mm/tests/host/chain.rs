@@ -218,3 +218,55 @@ fn names_are_taken_as_people_type_them() {
     );
     assert!(only("verbs,vmsplice").contains("vmsplice alone"));
 }
+
+/// A source whose device fails.
+struct OnFire;
+
+impl PinSource for OnFire {
+    fn name(&self) -> &str {
+        "on_fire"
+    }
+    fn has(&self, property: Property) -> bool {
+        property == Property::HoldsFrames
+    }
+    fn pin(&self, _: Span, _: Access) -> Result<Box<dyn DevicePin>, PinError> {
+        Ok(Box::new(Self))
+    }
+}
+
+impl DevicePin for OnFire {
+    fn read(&mut self, _: usize, _: &mut [u8]) -> io::Result<()> {
+        Err(io::Error::other("the card is on fire"))
+    }
+    fn write(&mut self, _: usize, _: &[u8]) -> io::Result<()> {
+        Err(io::Error::other("the card is on fire"))
+    }
+}
+
+#[test]
+fn a_device_that_fails_blocks_every_step_and_is_quoted() {
+    let found = host::confirm(
+        &PinSources::default()
+            .with(OnFire)
+            .only(["on_fire"])
+            .unwrap(),
+    );
+    let Verdict::Unconfirmed(obstacle) = found.verdict() else {
+        panic!("{found:#?}");
+    };
+    assert!(obstacle.cause().contains("on fire") && !obstacle.advice().is_empty());
+    let mut outcomes = found.report().steps().map(|(_, outcome)| outcome);
+    assert!(outcomes.all(|outcome| matches!(outcome, pinfork_mm::Outcome::Blocked(_))));
+    let lost = found
+        .provenance()
+        .lost()
+        .iter()
+        .map(|property| property.name());
+    assert!(lost.eq(["read-only", "shared-descriptors"]));
+}
+
+#[test]
+fn chains_and_their_results_cross_threads() {
+    fn is_shared<T: Clone + Send + Sync + 'static>() {}
+    is_shared::<(HostReport, PinSources, PinError, Span)>();
+}

@@ -26,7 +26,7 @@ fn assert_confirmed() {
 }
 
 #[test]
-fn it_leaves_no_child_signal_descriptor_thread_mapping_or_pin() {
+fn the_experiment_leaves_no_child_signal_descriptor_thread_mapping_or_pin() {
     alone(|| {
         let state = || {
             let status = fs::read_to_string("/proc/thread-self/status").unwrap();
@@ -62,7 +62,7 @@ fn it_leaves_no_child_signal_descriptor_thread_mapping_or_pin() {
 }
 
 #[test]
-fn it_works_with_sigchld_ignored() {
+fn the_experiment_works_with_sigchld_ignored() {
     alone(|| {
         sys::ignore_sigchld();
         assert_confirmed();
@@ -70,7 +70,7 @@ fn it_works_with_sigchld_ignored() {
 }
 
 #[test]
-fn a_limit_on_file_sizes_does_not_kill_it() {
+fn a_limit_on_file_sizes_does_not_kill_the_process_that_confirms() {
     alone(|| {
         let own = getrlimit(Resource::Fsize);
         for current in [Some(0), Some(4096)] {
@@ -83,7 +83,7 @@ fn a_limit_on_file_sizes_does_not_kill_it() {
 }
 
 #[test]
-fn it_does_not_end_a_new_pid_namespace() {
+fn the_experiment_does_not_end_a_new_pid_namespace() {
     require!(Need::Root);
     alone(|| {
         assert!(sys::in_child(|| {

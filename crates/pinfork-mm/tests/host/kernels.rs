@@ -9,14 +9,25 @@ use pinfork_testkit::{Need, require, run, vm};
 use crate::{ALONE, confirm, is_alone};
 
 fn on_the_kernel_of(suite: &str, test: impl FnOnce()) {
+    in_the_vm(&["-k", suite], test);
+}
+
+/// `start` is the VM's options, and then any command that is to start the test.
+fn in_the_vm(start: &[&str], test: impl FnOnce()) {
     if is_alone() {
         return test();
     }
     require!(Need::Vm, Need::Package("ibverbs-providers"));
     let mut boot = vm();
-    boot.args(["-n", "1", "-k", suite, "env", &format!("{ALONE}=1")]);
+    boot.args(["-n", "1"])
+        .args(start)
+        .args(["env", &format!("{ALONE}=1")]);
     boot.arg(env::current_exe().unwrap());
-    boot.args(["--ignored", "--exact", thread::current().name().unwrap()]);
+    boot.args([
+        "--include-ignored",
+        "--exact",
+        thread::current().name().unwrap(),
+    ]);
     assert!(run(&mut boot).success().contains("1 passed"));
 }
 
@@ -32,8 +43,7 @@ fn linux_5_10_is_refuted_with_no_hugetlb_pool() {
                 panic!("{found:#?}");
             };
             assert_eq!(refutation.step(), Step::Protect);
-            let sequence = refutation.sequence().join("; ");
-            assert!(!sequence.contains("forks"), "{sequence}");
+            assert!(!refutation.has_fork(), "{:?}", refutation.sequence());
         }
     });
 }
@@ -67,5 +77,27 @@ fn the_newest_linux_with_a_pool_and_a_device_skips_no_step() {
             );
             assert_eq!(found.source_of(Step::ReadOnlyPin), Some("verbs"));
         }
+    });
+}
+
+#[test]
+fn a_kernel_that_says_1_under_an_old_version_is_confirmed_with_no_hugetlb_pool() {
+    in_the_vm(&["setarch", "--uname-2.6"], || {
+        assert!(
+            rustix::system::uname()
+                .release()
+                .to_bytes()
+                .starts_with(b"2.6.")
+        );
+        let pool = fs::read_to_string("/proc/sys/vm/nr_hugepages");
+        assert_eq!(pool.unwrap(), "0\n");
+        let found = confirm("io_uring");
+        let evidence = found
+            .verdict()
+            .evidence()
+            .unwrap_or_else(|| panic!("{found:#?}"));
+        let mut assumed = evidence.assumed().iter().map(|gap| gap.step());
+        assert!(assumed.any(|step| step == Some(Step::HugetlbPage)));
+        assert_eq!(confirm("vmsplice").verdict().name(), "refuted");
     });
 }

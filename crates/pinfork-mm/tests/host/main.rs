@@ -70,7 +70,11 @@ fn the_long_steps_are_assumed_at_start_up_and_run_by_the_thorough_experiment() {
         return;
     }
     let is_assumed = |found: &HostReport, step| {
-        let mut assumed = found.verdict().evidence().unwrap().assumed().iter();
+        let evidence = found.verdict().evidence();
+        let mut assumed = evidence
+            .unwrap_or_else(|| panic!("{}", found.verdict()))
+            .assumed()
+            .iter();
         assumed.any(|gap| gap.step() == Some(step))
     };
     let (short, sources) = (confirm("io_uring"), PinSources::default());

@@ -11,8 +11,8 @@ use std::process::Command;
 
 use pinfork_mm::probe::{Pinner, Probe, ProbeError, Runner};
 use pinfork_mm::{
-    Access, Backing, Feature, Identity, Outcome, Processes, Request, Step, Subject, Verdict,
-    confirm,
+    Access, Backing, Feature, Identity, Outcome, Processes, Request, Step, Storer, Subject,
+    Verdict, confirm,
 };
 use pinfork_testkit::{Need, require};
 
@@ -130,7 +130,7 @@ fn a_guest_that_dies_is_asked_nothing_more() {
     let mut probe = Probe::new(sandbox).unwrap();
     let mut only = probe.new_space().unwrap();
     let died = probe.read(&mut only, 0, &mut [0]);
-    assert!(matches!(died, Err(ProbeError::Sandbox(_))));
+    assert!(matches!(died, Err(ProbeError::Runner(_))));
     assert!(matches!(probe.fork(&mut only), Err(ProbeError::Lost)));
 }
 
@@ -179,4 +179,61 @@ fn hugetlb_is_tried_on_any_kernel_that_takes_the_flag() {
         ..ByAddress::of(guest)
     });
     assert_eq!(probe.unwrap().page_size(Backing::Hugetlb), Some(2 << 20));
+}
+
+#[test]
+fn every_call_of_the_probe_guest_has_its_effect_on_linux() {
+    let mut probe = Probe::new(ByAddress::launch()).unwrap();
+    let mut lacking = Feature::ALL.to_vec();
+    lacking.retain(|&feature| probe.lacks(feature));
+    assert_eq!(lacking, [Feature::MemoryLimit, Feature::DeviceMappings]);
+
+    let mut parent = probe.new_space().unwrap();
+    let address = probe
+        .request(&mut parent, Request::GrowHeap { len: 1 << 17 })
+        .unwrap();
+    for (by, byte) in [Storer::Kernel, Storer::Thread, Storer::VforkChild]
+        .into_iter()
+        .zip(1..)
+    {
+        let (bytes, mut found) = (&vec![byte; 70_000], vec![0; 70_000]);
+        probe
+            .request(&mut parent, Request::Store { address, bytes, by })
+            .unwrap();
+        probe.request(&mut parent, Request::StartFork).unwrap();
+        probe.write(&mut parent, address + 80_000, &[byte]).unwrap();
+        let mut child = probe.fork(&mut parent).unwrap();
+        probe.write(&mut parent, address, &[0]).unwrap();
+        probe.read(&mut child, address, &mut found).unwrap();
+        assert!(found == *bytes, "{by:?}");
+        probe.exit(child).unwrap();
+    }
+}
+
+#[test]
+fn calls_that_a_kernel_refuses_or_ignores_are_found_lacking() {
+    require!(Need::Program("strace"));
+    let guest = Launched::new(|program| {
+        let mut strace = Command::new("strace");
+        strace.args([
+            "-o/dev/null",
+            "-emremap,madvise,brk",
+            "-einject=mremap:error=ENOSYS",
+        ]);
+        strace.args(["-einject=madvise,brk:retval=0"]).arg(program);
+        strace
+    });
+    let probe = Probe::new(ByAddress::of(guest)).unwrap();
+    let lacking = Feature::ALL.iter().filter(|&&feature| probe.lacks(feature));
+    let lacking: Vec<_> = lacking.map(|feature| feature.name()).collect();
+    assert_eq!(
+        lacking.join(" "),
+        "remap memory-limit discard grow heap device-mappings"
+    );
+}
+
+#[test]
+fn a_guest_that_never_starts_is_an_error_with_the_runners_cause() {
+    let started = Probe::new(ByAddress::of(Launched::new(|_| Command::new("true"))));
+    assert!(matches!(started, Err(ProbeError::Runner(_))));
 }

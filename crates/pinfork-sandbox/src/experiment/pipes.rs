@@ -23,13 +23,17 @@ pub trait Pipes<K: Kernel> {
     fn guest(&self, pid: u32) -> Option<Guest<K>>;
 
     /// Declares that no guest can ever use `feature`. All others must work.
+    ///
+    /// This is asked only about `Fork`, `SharedFiles`, `PrivateFiles`, `MemoryLimit` and
+    /// `DeviceMappings`. The probe guest finds out the others by making their calls.
     fn lacks(&self, feature: Feature) -> bool;
 
     /// The size in bytes of a page of `backing`, or `None` if no guest can get such pages.
     fn page_size(&self, backing: Backing) -> Option<usize>;
 
-    /// Carries out for process `pid` a request that no system call makes, such as
-    /// [`Request::LimitMemory`]. It is never one whose feature the kernel lacks.
+    /// Carries out for process `pid` a request that no system call makes: [`Request::LimitMemory`]
+    /// or [`Request::MapDevice`], unless the kernel lacks its feature. On pinfork's manager, pass it
+    /// to [`AddressSpace::arrange`](pinfork_mm::manager::AddressSpace::arrange).
     fn request(&mut self, pid: u32, request: Request<'_>) -> io::Result<u64>;
 }
 

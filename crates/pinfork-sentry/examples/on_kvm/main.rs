@@ -30,6 +30,9 @@ struct Args {
     /// Share pinned pages at fork, as Linux did before 5.9
     #[arg(long)]
     plain_cow: bool,
+    /// Run the whole experiment, as a kernel's own tests should, in place of the brief one
+    #[arg(long)]
+    whole: bool,
     #[command(flatten)]
     bugs: Bugs,
 }
@@ -82,7 +85,11 @@ fn run(args: &Args) -> Result<ExitCode> {
     // Being lazy, it leaves the experiment to us, so that we can show the verdict.
     let lazy = pinfork_sandbox::Options::default().lazy();
     let sandbox = Sandbox::with_options(Managed::new(manager, machine), Devices::host()?, lazy)?;
-    let report = sandbox.confirm(&Experiment::default().brief())?;
+    let mut experiment = Experiment::default();
+    if !args.whole {
+        experiment = experiment.brief();
+    }
+    let report = sandbox.confirm(&experiment)?;
     eprintln!("{}", report.verdict());
 
     let status = kernel::run(&sandbox)?;
