@@ -4,9 +4,9 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::op::{FIRST, Layout, Op, Pages};
+use super::op::{Change, FIRST, Layout, Op, Pages};
 use super::writer::Writer;
-use crate::Access;
+use crate::{Access, Sharing};
 
 /// The pages that a pair of pins lies in.
 const BLOCK: usize = 3;
@@ -38,6 +38,7 @@ pub(super) fn script() -> Vec<Op> {
     }
     pin_pairs(&mut w);
     pin_parts_of_pages(&mut w);
+    pin_scattered_frames(&mut w);
     let first_child = w.fork(FIRST);
     for area in &pinned_late {
         w.pin(area);
@@ -98,6 +99,20 @@ fn pin_parts_of_pages(w: &mut Writer) {
         w.pin_as(&area.part(pages), Access::ReadWrite, true);
     }
     w.unpin_newest();
+}
+
+/// Pins whose frames no manager can move side by side: because other pins hold them apart, or
+/// because some are a file's.
+fn pin_scattered_frames(w: &mut Writer) {
+    for layout in [Layout::Plain, Layout::File(Sharing::Shared)] {
+        let area = w.map(FIRST, 3, layout);
+        w.store(&area);
+        area.each().for_each(|page| w.pin(&page));
+        let middle = area.part(1..2);
+        w.change(&middle, Change::Replace);
+        w.pin(&middle);
+        w.pin(&area);
+    }
 }
 
 /// A fork may keep what it found for the next one. So between two forks, only the device stores,

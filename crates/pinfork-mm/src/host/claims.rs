@@ -1,6 +1,5 @@
-//! What the running kernel says about itself.
+//! Asking the running kernel what it says of its own fork.
 
-use std::ffi::CStr;
 use std::io;
 use std::time::Duration;
 
@@ -11,13 +10,6 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, 
 
 /// A kernel has answered by the time the send returns. This is for a responder in user space.
 const TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Whether the "kernel" that runs this process is gVisor.
-pub fn is_gvisor() -> bool {
-    /// It makes up a build date, which is always the same.
-    const VERSION: &CStr = c"#1 SMP Sun Jan 10 15:06:54 PST 2016";
-    rustix::system::uname().version() == VERSION
-}
 
 /// Whether it answers `SYS_GET` with `COPY_ON_FORK=1`.
 pub(super) fn says_copy_on_fork() -> bool {

@@ -28,7 +28,6 @@ mod sys;
 mod tests;
 
 pub use chain::{PinSources, UnknownSource};
-pub use claims::is_gvisor;
 pub use confirm::{HostReport, confirm, confirm_thoroughly};
 pub use error::{PinError, PinErrorKind};
 pub use fallback::Fallback;

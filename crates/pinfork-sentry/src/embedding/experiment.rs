@@ -8,7 +8,6 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pinfork_sandbox::manager::PAGE_SIZE;
 use pinfork_sandbox::{Backing, Feature, Machine, Managed, Pipes, Request, Trial, TrialResult};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -137,14 +136,8 @@ impl Pipes<Managed<Stubs>> for ProbeGuest {
     }
 
     fn request(&mut self, pid: u32, request: Request<'_>) -> io::Result<u64> {
-        let Request::LimitMemory { pages } = request else {
-            return Err(io::ErrorKind::Unsupported.into());
-        };
         let guest = self.guest(pid).ok_or(io::ErrorKind::NotFound)?;
-        guest
-            .space()
-            .set_fork_copy_limit(pages.map(|pages| pages as u64 * PAGE_SIZE))?;
-        Ok(0)
+        guest.space().arrange(request)
     }
 }
 
