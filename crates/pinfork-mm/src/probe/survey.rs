@@ -16,17 +16,19 @@ pub(super) fn lacking<R: Runner>(probe: &mut Probe<R>) -> Result<R, Vec<Feature>
     let mut lacking = Vec::new();
     for &feature in Feature::ALL {
         let is_declared = || probe.runner().lacks(feature);
+        let is_file = matches!(feature, Feature::SharedFiles | Feature::PrivateFiles);
         let lacks = match (feature, page_size) {
             (Feature::Fork | Feature::MemoryLimit | Feature::DeviceMappings, _) => is_declared(),
             // Without `memfd_create`, guests may still map other files. Only the embedder knows.
-            (Feature::SharedFiles | Feature::PrivateFiles, _) if !is_declared() => false,
+            // If it declares that they cannot, any refusal bears that out.
+            _ if is_file && !is_declared() => false,
             // The experiment will get no further than its first step.
             (_, None) => true,
             _ if lacking.contains(&Feature::Fork) => true,
             (_, Some(page_size)) => match works(probe, feature, page_size) {
                 Ok(works) => !works,
                 Err(ProbeError::Call { errno, .. }) => {
-                    matches!(errno, ENOSYS | EINVAL | EOPNOTSUPP | EPERM)
+                    is_file || matches!(errno, ENOSYS | EINVAL | EOPNOTSUPP | EPERM)
                 }
                 Err(error) => return Err(error),
             },

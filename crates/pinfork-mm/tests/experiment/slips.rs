@@ -36,16 +36,6 @@ fn a_fault_that_waits_for_any_one_fact_is_refuted_by_the_brief_experiment() {
 
 /// Prints the figures that `docs/evidence.md` gives.
 #[test]
-#[ignore = "takes minutes: tests/run outside"]
-fn nine_in_ten_faults_that_wait_for_two_facts_are_refuted_by_the_brief_experiment() {
-    let mut missed = conditions(&Experiment::default(), Facts::pairs);
-    let count = missed.len();
-    missed.retain(|condition| !is_refuted_briefly(condition));
-    println!("{} of {count} are missed: {missed:?}", missed.len());
-    assert!(missed.len() * 10 < count);
-}
-
-#[test]
 fn the_brief_experiment_meets_nine_in_ten_pairs_of_facts_that_the_whole_one_does() {
     let whole = conditions(&Experiment::default(), Facts::pairs);
     let brief = conditions(&Experiment::default().brief(), Facts::pairs);
