@@ -32,6 +32,30 @@
 // No list, so that libibverbs looks in sysfs.
 #define PINFORK_DEVICES_UNLISTED 3
 
+// Open devices and files of events.
+#define PINFORK_LIMIT_FILES 0
+
+// Protection domains, regions, queues and the like.
+#define PINFORK_LIMIT_OBJECTS 1
+
+// Guests' memory that is pinned.
+#define PINFORK_LIMIT_PINNED_BYTES 2
+
+// The host kernel's memory in queues.
+#define PINFORK_LIMIT_QUEUE_BYTES 3
+
+// Registered bytes of dma-bufs.
+#define PINFORK_LIMIT_DMA_BUF_BYTES 4
+
+// The inputs and outputs of one call.
+#define PINFORK_LIMIT_REQUEST_BYTES 5
+
+// Ids of rdma_cm.
+#define PINFORK_LIMIT_CONNECTION_IDS 6
+
+// The backlogs of rdma_cm's listeners.
+#define PINFORK_LIMIT_BACKLOG 7
+
 // Ordinary pages.
 #define PINFORK_PAGES_BASE 0
 
@@ -60,8 +84,41 @@
 // `len` pages if `on`, and else lifts that limit.
 #define PINFORK_FEATURE_MEMORY_LIMIT (1 << 5)
 
-// Whatever the experiment knows of and this header does not name. No request is made for it.
-#define PINFORK_FEATURE_OTHERS (1 << 30)
+// `munmap`. Pins keep the pages.
+#define PINFORK_FEATURE_UNMAP (1 << 6)
+
+// `mprotect` with PROT_NONE.
+#define PINFORK_FEATURE_PROTECT_NONE (1 << 7)
+
+// MADV_DONTFORK if `on`, and else MADV_DOFORK.
+#define PINFORK_FEATURE_DONT_FORK (1 << 8)
+
+// MADV_DONTNEED. Pins keep the old pages.
+#define PINFORK_FEATURE_DISCARD (1 << 9)
+
+// MADV_FREE.
+#define PINFORK_FEATURE_FREE_LAZILY (1 << 10)
+
+// `mremap` to `new_len`, with MREMAP_MAYMOVE. A request sets `address`.
+#define PINFORK_FEATURE_GROW (1 << 11)
+
+// `brk`. A request adds `len` bytes to the heap, and sets `address`.
+#define PINFORK_FEATURE_HEAP (1 << 12)
+
+// Mappings of a card's queues. A request maps `len` bytes of anything in the same way, and sets
+// `address`.
+#define PINFORK_FEATURE_DEVICE_MAPPINGS (1 << 13)
+
+// System calls that store to a guest's memory. A request stores `contents` as a `read` would, at
+// an `address` that may be unaligned.
+#define PINFORK_FEATURE_KERNEL_STORES (1 << 14)
+
+// More than one thread. A request has a new thread store `contents`. If `on`, it has that begin a
+// fork instead, and does not wait: the next `fork` of the space waits, and gives that child.
+#define PINFORK_FEATURE_THREADS (1 << 15)
+
+// `vfork`. A request has such a child store `contents`, and exit.
+#define PINFORK_FEATURE_VFORK (1 << 16)
 
 // A guest on x86-64.
 #define PINFORK_ARCH_X86_64 1
@@ -104,6 +161,8 @@ struct pinfork_request {
   uint64_t address;
   // Their length in bytes.
   size_t len;
+  // The length that they are to grow to.
+  size_t new_len;
   // `len` bytes.
   const void *contents;
 };
@@ -126,6 +185,7 @@ struct pinfork_kernel {
   size_t page_sizes[3];
   // The `PINFORK_FEATURE_*` that no guest can ever use. All others must work. A small kernel
   // names the few that it has, as in `~(PINFORK_FEATURE_FORK | PINFORK_FEATURE_PROTECT)`.
+  // The probe guest also tries the system calls itself, and uses those that work.
   uint32_t lacks;
   // Makes an empty address space, for `pinfork_guest_spawn`.
   int (*new_space)(void *context, size_t platform, void **space);
@@ -172,12 +232,22 @@ struct pinfork_kernel {
   int (*store)(void *context, void *space, uint64_t address, const void *bytes, size_t len);
   // Maps new zeros over whole pages, as MAP_FIXED does. Pins keep the old ones.
   int (*replace)(void *context, void *space, uint64_t address, size_t len);
-  // Uses a feature that you do not lack, for the experiment. The probe guest does by itself all
-  // that a system call can. Fail if you do not know the feature. It may be null.
+  // Uses a feature that you do not lack, for the experiment. With the probe guest, that is only
+  // MEMORY_LIMIT or DEVICE_MAPPINGS. Fail if you do not know the feature. It may be null.
   int (*request)(void *context, void *space, struct pinfork_request *request);
 };
 
-// The devices that a sandbox's guests see.
+// Some ports of some IP addresses.
+struct pinfork_network {
+  // Such as "10.1.0.0/16" or "::/0". A null ends a list of networks.
+  const char *prefix;
+  // The lowest port.
+  uint16_t first_port;
+  // The highest.
+  uint16_t last_port;
+};
+
+// The devices that a sandbox's guests see, and what they may do with them.
 struct pinfork_devices {
   // Of this structure.
   size_t size;
@@ -187,20 +257,20 @@ struct pinfork_devices {
   const char *inventory;
   // How many bytes that has.
   size_t inventory_len;
-  // Optional, for `PINFORK_DEVICES_HOST`: hides all but these names. A null ends the list.
+  // The fields from here on are optional, and are for `PINFORK_DEVICES_HOST`.
+  //
+  // Hides all devices but those of these names. A null ends the list.
   const char *const *only;
-};
-
-// What `stat` reports of a node in /dev/infiniband, or of an open file.
-struct pinfork_node {
-  // Such as "uverbs0". It is empty for a file that is no device.
-  char name[32];
-  // `st_mode`.
-  uint32_t mode;
-  // Of `st_rdev`.
-  uint32_t major;
-  // Of `st_rdev`.
-  uint32_t minor;
+  // Where guests may bind, listen and connect from, through rdma_cm. By default, nowhere.
+  const struct pinfork_network *local;
+  // Where they may connect to. They hear requests from any port there. By default, nowhere.
+  const struct pinfork_network *peers;
+  // Other PCI devices for sysfs to show, such as a GPU's "0000:3b:00.0". A null ends the list.
+  const char *const *pci_devices;
+  // 1 if sysfs is to show the host's other network interfaces too.
+  uint64_t shows_interfaces;
+  // What all guests together may use of each `PINFORK_LIMIT_*`, or 0 for the default.
+  uint64_t limits[8];
 };
 
 // One system call of a guest. Set the fields up to `arguments`, and the rest to zero.
@@ -242,6 +312,25 @@ struct pinfork_task {
   struct pinfork_file *(*file)(void *context, int descriptor);
   // Closes what `install` gave, when the guest could not be told of it.
   void (*close)(void *context, int descriptor);
+  // Optional: returns a new host descriptor for the dma-buf behind the guest's `descriptor`, for a
+  // card to register. pinfork closes it. Returns -1 if the guest has no such thing.
+  int (*dma_buf)(void *context, int descriptor);
+};
+
+// What `stat` reports of a node in /dev/infiniband, a path in /sys or an open file.
+struct pinfork_node {
+  // A device's name, such as "uverbs0". It is empty for anything else.
+  char name[32];
+  // `st_mode`.
+  uint32_t mode;
+  // Of a device's `st_rdev`.
+  uint32_t major;
+  // The same.
+  uint32_t minor;
+  // `st_ino`, in /sys.
+  uint64_t inode;
+  // `st_size`, in /sys.
+  uint64_t len;
 };
 
 #ifdef __cplusplus
@@ -273,12 +362,6 @@ int pinfork_sandbox_confirm(const struct pinfork_sandbox *sandbox, char *message
 
 // Makes guests hear 0 for good, as when a check of your own finds that a pinned page has moved.
 int pinfork_sandbox_withdraw(const struct pinfork_sandbox *sandbox, const char *reason, char *message);
-
-// Lists guests' /dev/infiniband. Returns how many nodes it has, and fills in up to `room` of them.
-int pinfork_sandbox_nodes(const struct pinfork_sandbox *sandbox,
-                          struct pinfork_node *nodes,
-                          size_t room,
-                          char *message);
 
 // Frees a sandbox, unless it is null. Its guests and files go on working.
 void pinfork_sandbox_free(struct pinfork_sandbox *sandbox);
@@ -351,6 +434,45 @@ int pinfork_file_mmap(const struct pinfork_file *file,
 
 // Frees a mapping once no guest has any page of it, unless it is null. That too can call `unpin`.
 void pinfork_mapping_free(struct pinfork_mapping *mapping);
+
+// Lists guests' /dev/infiniband. Returns how many nodes it has, and fills in up to `room` of them.
+int pinfork_sandbox_nodes(const struct pinfork_sandbox *sandbox,
+                          struct pinfork_node *nodes,
+                          size_t room,
+                          char *message);
+
+// The guest's `stat` of `path` below /sys, or its `lstat` unless `follows`.
+//
+// This and the next three serve a read-only tree of just the devices that guests see. Show it in
+// place of the host's /sys. They fail with the guest's errno.
+int pinfork_sysfs_stat(const struct pinfork_sandbox *sandbox,
+                       const char *path,
+                       int follows,
+                       struct pinfork_node *node,
+                       char *message);
+
+// Returns the length of a file, and copies up to `room` bytes of it. No NUL is added.
+//
+// Call it at the guest's first `read` and not at `open`: an empty GID slot fails only then.
+int pinfork_sysfs_read(const struct pinfork_sandbox *sandbox,
+                       const char *path,
+                       char *bytes,
+                       size_t room,
+                       char *message);
+
+// The same for the text of a link.
+int pinfork_sysfs_read_link(const struct pinfork_sandbox *sandbox,
+                            const char *path,
+                            char *bytes,
+                            size_t room,
+                            char *message);
+
+// The same for the names in a folder, without "." and "..". Each ends in a NUL.
+int pinfork_sysfs_list(const struct pinfork_sandbox *sandbox,
+                       const char *path,
+                       char *bytes,
+                       size_t room,
+                       char *message);
 
 // Yours to define, without std: returns so many bytes at a multiple of `alignment`, or null.
 extern void *pinfork_allocate(size_t size, size_t alignment);

@@ -11,6 +11,7 @@ use pinfork_provider::{CharDevice, Errno};
 use crate::backend;
 use crate::failure::Result;
 use crate::sys::calls::Progress;
+use crate::sys::paths::{Contents, Node};
 use crate::sys::task::Descriptors;
 
 /// RDMA for the guests of one kernel, in one network namespace.
@@ -81,6 +82,18 @@ impl Sandbox {
 
     pub(crate) fn nodes(&self) -> Vec<CharDevice> {
         on_either!(AnySandbox, &self.0, |sandbox| sandbox.nodes())
+    }
+
+    pub(crate) fn sysfs_stat(&self, path: &str, follows: bool) -> Result<Node> {
+        on_either!(AnySandbox, &self.0, |sandbox| {
+            backend::sysfs_stat(sandbox, path, follows)
+        })
+    }
+
+    pub(crate) fn sysfs_read(&self, path: &str, contents: Contents) -> Result<Vec<u8>> {
+        on_either!(AnySandbox, &self.0, |sandbox| {
+            backend::sysfs_read(sandbox, path, contents)
+        })
     }
 }
 

@@ -31,6 +31,7 @@ pub use self::sys::devices::*;
 pub use self::sys::files::*;
 pub use self::sys::guests::*;
 pub use self::sys::kernel::*;
+pub use self::sys::paths::*;
 pub use self::sys::pointers::PINFORK_MESSAGE_SIZE;
 pub use self::sys::requests::*;
 pub use self::sys::sandboxes::*;

@@ -1,12 +1,14 @@
 //! C programs, built outside the checkout against the installed library.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
+use std::{env, fs};
 
-use pinfork_testkit::{Need, TempDir, compile, deny_in, require, run, scratch};
+use pinfork_testkit::{
+    Need, TempDir, cannot_run, compile, copy_program, deny_in, require, run, scratch, vm,
+};
 
 const CRATE: &str = env!("CARGO_MANIFEST_DIR");
 const TOOLS: [Need; 2] = [Need::Program("pkg-config"), Need::Program("valgrind")];
@@ -25,15 +27,10 @@ impl Installed {
             .env("CARGO_TARGET_DIR", target)
             .env("CARGO_INCREMENTAL", "0");
         run(install.args(options).arg(prefix.path())).success();
-        for file in [
-            "examples/trace.c",
-            "tests/c/embedder.c",
-            "tests/c/toy.c",
-            "tests/c/no_std.c",
-        ] {
-            let file = Path::new(CRATE).join(file);
-            fs::copy(&file, prefix.path().join(file.file_name().unwrap())).unwrap();
-        }
+        let mut copy = Command::new("cp");
+        copy.args(["-r", "examples/.", "tests/c/."])
+            .arg(prefix.path());
+        run(copy.current_dir(CRATE)).success();
         Self(prefix)
     }
 
@@ -114,9 +111,86 @@ fn the_build_without_std_is_as_strict_and_imports_only_four_functions() {
         .into()
     );
     installed.shell(&format!(
-        "{CC} -DNO_STD embedder.c no_std.c $(pkg-config --cflags --libs pinfork) -o embedder"
+        "{CC} -DNO_STD embedder.c no_std.c $(pkg-config --cflags --libs pinfork) -o embedder
+         sed -i s/PINFORK_DEVICES_HOST/PINFORK_DEVICES_UNLISTED/ own_manager/main.c
+         {CC} own_manager/*.c no_std.c $(pkg-config --cflags --libs pinfork) -o in-c"
     ));
     assert_eq!(installed.shell("./embedder"), "all passed\n");
+    // These two launch the probe guest.
+    assert_eq!(installed.shell("./in-c 2>&1"), "in-c: COPY_ON_FORK=1\n");
+    let broken = installed.shell("./in-c --broken-pin 2>&1");
+    assert!(
+        broken.starts_with("in-c: COPY_ON_FORK=0, because it is refuted"),
+        "{broken}"
+    );
+}
+
+/// What `fork_state.c` and `transfer.c` print on a sound kernel.
+const SOUND: &str = r#"IBV_FORK_UNNEEDED
+device sees "from the parent": correct
+parent sees "from the device": correct
+child sees "before fork": correct
+"#;
+
+/// The same where fork overlooks pins. `transfer.c` does not heed the 0, so it shows the loss.
+const BROKEN: &str = r#"IBV_FORK_DISABLED
+device sees "before fork": STALE
+parent sees "from the parent": STALE
+child sees "from the device": STALE
+"#;
+
+/// It has pinfork-sandbox's example too, so that the two share a boot.
+#[test]
+fn the_examples_with_their_own_manager_transfer_after_fork_on_soft_roce() {
+    require!(
+        TOOLS[0],
+        Need::Vm,
+        Need::Package("libibverbs-dev"),
+        Need::Package("libnl-route-3-dev")
+    );
+    let this_test = env::current_exe().unwrap();
+    let in_rust = this_test
+        .parent()
+        .unwrap()
+        .with_file_name("examples/own_manager");
+    if !in_rust.exists() {
+        return cannot_run("it needs `cargo build -p pinfork-sandbox --example own_manager`");
+    }
+    let installed = Installed::new(&["--debug"]);
+    copy_program(in_rust, installed.path("in-rust"));
+    installed.shell(&format!(
+        "{CC} own_manager/*.c $(pkg-config --cflags --libs pinfork) -o in-c
+         {CC} host_devices.c $(pkg-config --cflags --libs pinfork) -o host_devices"
+    ));
+    let flags = [
+        "-static",
+        "-DRDMA_STATIC_PROVIDERS=rxe",
+        "-Wl,--start-group",
+        "-libverbs",
+        "-lrxe-rdmav34",
+        "-Wl,--end-group",
+        "-lnl-route-3",
+        "-lnl-3",
+    ];
+    compile("clients/fork_state.c", installed.path("ask"), &flags);
+    compile(
+        "clients/sentry/transfer.c",
+        installed.path("transfer"),
+        &flags,
+    );
+
+    let script = r#"
+        cd "$0"; export LD_LIBRARY_PATH=lib
+        for kernel in ./in-rust ./in-c; do
+            $kernel ./ask ./transfer
+            $kernel --broken-pin ./ask ./transfer
+        done
+        ./host_devices 192.0.2.1
+    "#;
+    let ran = run(vm().args(["bash", "-c", script]).arg(installed.0.path()));
+    let expected = [SOUND, BROKEN, SOUND, BROKEN, "all passed\n"].concat();
+    assert_eq!(ran.stdout, expected, "{}", ran.stderr);
+    assert_eq!(ran.stderr.matches("because it is refuted").count(), 2);
 }
 
 #[test]

@@ -116,7 +116,8 @@ static void on_kill(void *context) {
 static const struct pinfork_kernel kernel = {
     .size = sizeof kernel,
     .page_sizes = {[PINFORK_PAGES_BASE] = PAGE},
-    .lacks = ~PINFORK_FEATURE_FORK,
+    /* The host maps a device's queues, so the manager's fork never meets such a mapping. */
+    .lacks = ~(PINFORK_FEATURE_FORK | PINFORK_FEATURE_UNMAP | PINFORK_FEATURE_KERNEL_STORES),
     .new_space = on_new_space,
     .fork = on_fork,
     .exit = on_exit_of,

@@ -109,7 +109,7 @@ static long sys_mmap(struct process *process, const uint64_t arguments[6]) {
     int protection = arguments[2], flags = arguments[3];
     if (!(flags & MAP_ANONYMOUS)) {
         struct pinfork_file *file = file_at(process, arguments[4]);
-        if (!file) return -ENODEV;
+        if (!file) return -ENOSYS;
         if (mapping_count == MAX_MAPPINGS) return -ENOMEM;
         int device = pinfork_file_mmap(file, flags, offset, &mappings[mapping_count], NULL);
         if (device < 0) return device;

@@ -1,7 +1,7 @@
 //! A sandbox without `std`: the provider and the experiment, under `pinfork-sandbox`'s rules.
 //!
 //! Guests come only from their sandbox, the experiment pins as the kernel does for a device, and a
-//! refutation withdraws the 1 for good. There is no host, so no device can be opened.
+//! refutation withdraws the 1 for good. There is no host, so there is no device to open, and no sysfs.
 
 mod file;
 mod subject;
@@ -22,6 +22,7 @@ use crate::handles::AnySandbox;
 use crate::processes::{Direct, Launched};
 use crate::sys::callbacks::{Callbacks, Space};
 use crate::sys::devices::Source;
+use crate::sys::paths::{Contents, Node};
 use crate::sys::task::Descriptors;
 
 #[derive(Clone, Debug)]
@@ -60,6 +61,14 @@ pub(crate) fn new_sandbox(kernel: Callbacks, source: Source) -> Result<AnySandbo
 
 pub(crate) fn new_sandbox_on_host(_: Source) -> Result<AnySandbox> {
     Err(Failure::no_host())
+}
+
+pub(crate) fn sysfs_stat(_: &Sandbox, _path: &str, _follows: bool) -> Result<Node> {
+    Err(Errno::ENOENT.into())
+}
+
+pub(crate) fn sysfs_read(_: &Sandbox, _path: &str, _: Contents) -> Result<Vec<u8>> {
+    Err(Errno::ENOENT.into())
 }
 
 pub(crate) fn why_not(sandbox: &Sandbox) -> Option<String> {

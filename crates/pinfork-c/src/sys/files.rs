@@ -5,7 +5,7 @@ use alloc::sync::Arc;
 use core::ffi::{c_char, c_int};
 use core::ptr;
 
-use super::devices::Node;
+use super::paths::Node;
 use super::pointers::{boundary, boxed, check, free, output, shared};
 use crate::{File, Mapping, backend};
 
@@ -73,7 +73,10 @@ pub unsafe extern "C" fn pinfork_file_stat(
         check(node, "node")?;
         let found = match file.node() {
             Some(device) => Node::of_device(device),
-            None => Node::without_device(file.mode()),
+            None => Node {
+                mode: file.mode(),
+                ..Node::default()
+            },
         };
         // SAFETY: as above.
         unsafe { node.write(found) };

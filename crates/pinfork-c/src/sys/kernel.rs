@@ -31,6 +31,7 @@ pub struct Kernel {
     pub page_sizes: [usize; 3],
     /// The `PINFORK_FEATURE_*` that no guest can ever use. All others must work. A small kernel
     /// names the few that it has, as in `~(PINFORK_FEATURE_FORK | PINFORK_FEATURE_PROTECT)`.
+    /// The probe guest also tries the system calls itself, and uses those that work.
     pub lacks: u32,
     /// Makes an empty address space, for `pinfork_guest_spawn`.
     pub new_space: Option<
@@ -162,8 +163,8 @@ pub struct Kernel {
             len: usize,
         ) -> c_int,
     >,
-    /// Uses a feature that you do not lack, for the experiment. The probe guest does by itself all
-    /// that a system call can. Fail if you do not know the feature. It may be null.
+    /// Uses a feature that you do not lack, for the experiment. With the probe guest, that is only
+    /// MEMORY_LIMIT or DEVICE_MAPPINGS. Fail if you do not know the feature. It may be null.
     pub request: Option<
         unsafe extern "C" fn(
             context: *mut c_void,

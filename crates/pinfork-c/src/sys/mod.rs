@@ -17,6 +17,7 @@ pub(crate) mod calls;
 pub(crate) mod task;
 
 pub(crate) mod files;
+pub(crate) mod paths;
 
 pub(crate) mod callbacks;
 pub(crate) mod pin;

@@ -6,9 +6,9 @@ use core::ffi::{c_char, c_int};
 use pinfork_mm::Experiment;
 
 use super::callbacks::Callbacks;
-use super::devices::{DeviceSource, Node, Source};
+use super::devices::{DeviceSource, Source};
 use super::kernel::Kernel;
-use super::pointers::{boundary, boxed, check, free, output, shared, structure, text};
+use super::pointers::{boundary, boxed, free, output, shared, structure, text};
 use crate::{Sandbox, backend};
 
 /// Makes a sandbox whose guests `kernel` forks, and runs the brief experiment on that kernel.
@@ -112,30 +112,6 @@ pub unsafe extern "C" fn pinfork_sandbox_withdraw(
         // A missing reason must not leave a 1 standing.
         sandbox.withdraw(reason.unwrap_or_else(|_| "the embedder withdrew the 1".into()));
         Ok(0)
-    };
-    // SAFETY: as above.
-    unsafe { boundary(message, body) }
-}
-
-/// Lists guests' /dev/infiniband. Returns how many nodes it has, and fills in up to `room` of them.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn pinfork_sandbox_nodes(
-    sandbox: *const Sandbox,
-    nodes: *mut Node,
-    room: usize,
-    message: *mut c_char,
-) -> c_int {
-    let body = |_: &mut String| {
-        // SAFETY: the embedder's pointers are as the header says.
-        let devices = unsafe { shared(sandbox, "sandbox") }?.nodes();
-        if room > 0 {
-            check(nodes, "nodes")?;
-        }
-        for (index, device) in devices.iter().take(room).enumerate() {
-            // SAFETY: the embedder has room for so many.
-            unsafe { nodes.add(index).write(Node::of_device(device)) };
-        }
-        Ok(c_int::try_from(devices.len()).unwrap_or(c_int::MAX))
     };
     // SAFETY: as above.
     unsafe { boundary(message, body) }

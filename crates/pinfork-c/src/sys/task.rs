@@ -2,6 +2,8 @@
 
 use alloc::sync::Arc;
 use core::ffi::{c_int, c_void};
+#[cfg(feature = "std")]
+use std::os::fd::{FromRawFd, OwnedFd};
 
 use pinfork_provider::Errno;
 
@@ -29,16 +31,23 @@ pub struct Task {
     pub file: Option<unsafe extern "C" fn(context: *mut c_void, descriptor: c_int) -> *mut File>,
     /// Closes what `install` gave, when the guest could not be told of it.
     pub close: Option<unsafe extern "C" fn(context: *mut c_void, descriptor: c_int)>,
+    /// Optional: returns a new host descriptor for the dma-buf behind the guest's `descriptor`, for a
+    /// card to register. pinfork closes it. Returns -1 if the guest has no such thing.
+    pub dma_buf: Option<unsafe extern "C" fn(context: *mut c_void, descriptor: c_int) -> c_int>,
 }
 
 /// A [`Task`] that has all its callbacks, for the length of one call.
+#[cfg_attr(
+    not(feature = "std"),
+    expect(dead_code, reason = "the proxy uses the last two")
+)]
 pub(crate) struct Descriptors {
     context: *mut c_void,
     pid: u32,
     install: unsafe extern "C" fn(*mut c_void, *mut File, c_int) -> c_int,
     file: unsafe extern "C" fn(*mut c_void, c_int) -> *mut File,
-    #[cfg_attr(not(feature = "std"), expect(dead_code, reason = "the proxy uses it"))]
     close: unsafe extern "C" fn(*mut c_void, c_int),
+    dma_buf: Option<unsafe extern "C" fn(*mut c_void, c_int) -> c_int>,
 }
 
 impl Descriptors {
@@ -54,6 +63,7 @@ impl Descriptors {
             install: task.install.ok_or_else(|| Failure::null("task->install"))?,
             file: task.file.ok_or_else(|| Failure::null("task->file"))?,
             close: task.close.ok_or_else(|| Failure::null("task->close"))?,
+            dma_buf: task.dma_buf,
         })
     }
 
@@ -86,6 +96,14 @@ impl Descriptors {
         // SAFETY: it is a reference that the embedder has made for us.
         let file = unsafe { Arc::from_raw(file) };
         Some(file.0.clone())
+    }
+
+    #[cfg(feature = "std")]
+    pub(crate) fn dma_buf(&self, descriptor: i32) -> Option<OwnedFd> {
+        // SAFETY: the embedder gave the callback with this context.
+        let copy = unsafe { self.dma_buf?(self.context, descriptor) };
+        // SAFETY: it is a descriptor that the embedder has made for us.
+        (copy >= 0).then(|| unsafe { OwnedFd::from_raw_fd(copy) })
     }
 
     #[cfg(feature = "std")]

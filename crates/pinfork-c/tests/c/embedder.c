@@ -1,58 +1,16 @@
 /* Uses the functions of pinfork.h, rightly and wrongly. With -DNO_STD, it is for that build. */
-#include "toy.c"
+#include "harness.c"
 
-#include <fcntl.h>
 #include <linux/netlink.h>
 #include <poll.h>
 #include <rdma/rdma_netlink.h>
-#include <stdio.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/time.h>
 #include <time.h>
 
-#ifdef __x86_64__
-#define ARCH PINFORK_ARCH_X86_64
-#else
-#define ARCH PINFORK_ARCH_AARCH64
-#endif
+/* A guest's first descriptor, and the length of the reply to SYS_GET. */
+enum { SOCKET = FIRST_DESCRIPTOR, REPLY_LEN = 48 };
 
-#define MUST(condition) \
-    do { if (!(condition)) printf("line %d: %s\nmessage: %s\n", __LINE__, #condition, message), exit(1); } while (0)
-#define SAYS(call, status, text) MUST((call) == (status) && strstr(message, text))
-#define CALL(name, ...) \
-    ((struct pinfork_call){.size = sizeof(struct pinfork_call), .arch = ARCH, .number = SYS_##name, .arguments = {__VA_ARGS__}})
-
-/* The one descriptor that a guest can get, and the length of the reply to SYS_GET. */
-enum { SOCKET = 3, REPLY_LEN = 48 };
-
-static char message[PINFORK_MESSAGE_SIZE];
-
-/* A guest's memory is this process's. */
-static int read_own(void *context, uint64_t address, void *bytes, size_t len) { return !address || !memcpy(bytes, (void *)address, len); }
-static int write_own(void *context, uint64_t address, const void *bytes, size_t len) { return !address || !memcpy((void *)address, bytes, len); }
-static const struct other_memory own_memory = {read_own, write_own};
-#define OWN_MEMORY ((uintptr_t)&own_memory)
-
-static struct pinfork_file *open_file;
-static int closes_on_exec;
-
-static int install(void *context, struct pinfork_file *file, int close_on_exec) {
-    if (open_file) return -EMFILE;
-    open_file = file;
-    closes_on_exec = close_on_exec;
-    return SOCKET;
-}
-
-static struct pinfork_file *find_file(void *context, int descriptor) { return pinfork_file_dup(descriptor == SOCKET ? open_file : NULL); }
-
-static void close_file(void *context, int descriptor) {
-    pinfork_file_close(open_file);
-    open_file = NULL;
-}
-
-static const struct pinfork_task task = {.size = sizeof task, .pid = 7, .install = install, .file = find_file, .close = close_file};
 static const char json[] = "{\"devices\": [{\"name\": \"mlx5_0\"}]}";
 static const struct pinfork_devices described = {sizeof described, PINFORK_DEVICES_INVENTORY, json, sizeof json - 1};
 
@@ -60,17 +18,6 @@ static struct pinfork_sandbox *new_sandbox(struct pinfork_kernel kernel) {
     struct pinfork_sandbox *sandbox;
     MUST(pinfork_sandbox_new(&kernel, &described, &sandbox, message) == 0 && !*message);
     return sandbox;
-}
-
-static struct pinfork_guest *spawn(struct pinfork_sandbox *sandbox, size_t platform) {
-    struct pinfork_guest *guest;
-    MUST(pinfork_guest_spawn(sandbox, platform, &guest, message) == 0);
-    return guest;
-}
-
-static struct pinfork_call run(struct pinfork_guest *guest, struct pinfork_call call, int status) {
-    MUST(pinfork_guest_syscall(guest, &call, &task, message) == status);
-    return call;
 }
 
 static int64_t open_socket(struct pinfork_guest *guest, int type) {
@@ -180,8 +127,8 @@ static void a_child_gets_its_space_from_the_kernel_and_shares_the_files(void) {
     MUST(pinfork_guest_fork(parent, OWN_MEMORY, &child, message) == 0 && toy.spaces == 2);
     struct space *space = pinfork_guest_space(child);
     MUST(space != pinfork_guest_space(parent) && space->other == &own_memory);
-    MUST(pinfork_file_dup(open_file) == open_file);
-    pinfork_file_close(open_file);
+    MUST(pinfork_file_dup(files[SOCKET]) == files[SOCKET]);
+    pinfork_file_close(files[SOCKET]);
     pinfork_guest_free(parent);
     MUST(toy.spaces == 1 && hears(child) == 1);
     close_file(NULL, SOCKET);
@@ -196,17 +143,17 @@ static int is_readable(int descriptor) { return poll(&(struct pollfd){descriptor
 static void a_call_waits_and_is_woken(struct pinfork_guest *guest) {
     char reply[REPLY_LEN];
     struct pinfork_call read = run(guest, CALL(read, SOCKET, (uint64_t)reply, sizeof reply), PINFORK_WAIT);
-    MUST(read.timeout_ns == -1 && read.result == -EINTR && !(pinfork_file_poll(open_file, message) & POLLIN));
+    MUST(read.timeout_ns == -1 && read.result == -EINTR && !(pinfork_file_poll(files[SOCKET], message) & POLLIN));
 #ifdef NO_STD
-    SAYS(pinfork_file_readiness(open_file, message), -EOPNOTSUPP, "call->wake");
+    SAYS(pinfork_file_readiness(files[SOCKET], message), -EOPNOTSUPP, "call->wake");
     MUST(ask(guest).wake & POLLIN);
 #else
-    int readiness = pinfork_file_readiness(open_file, message);
+    int readiness = pinfork_file_readiness(files[SOCKET], message);
     MUST(readiness >= 0 && !is_readable(readiness));
     ask(guest);
-    MUST(is_readable(readiness) && pinfork_file_readiness(open_file, message) == readiness);
+    MUST(is_readable(readiness) && pinfork_file_readiness(files[SOCKET], message) == readiness);
 #endif
-    MUST(pinfork_file_poll(open_file, message) & POLLIN);
+    MUST(pinfork_file_poll(files[SOCKET], message) & POLLIN);
     MUST(run(guest, read, PINFORK_DONE).result == sizeof reply);
 #ifndef NO_STD
     MUST(!is_readable(readiness));
@@ -228,14 +175,15 @@ static void a_wait_ends_with_its_timeout(struct pinfork_guest *guest) {
 static void what_a_guest_does_wrong_is_its_result(struct pinfork_guest *guest) {
     MUST(run(guest, CALL(write, SOCKET, 0, 16), PINFORK_DONE).result == -EFAULT);
     MUST(open_socket(guest, SOCK_STREAM) == -ESOCKTNOSUPPORT);
-    MUST(open_socket(guest, SOCK_RAW) == -EMFILE);
+    MUST(open_socket(guest, SOCK_RAW) == SOCKET + 1 && open_socket(guest, SOCK_RAW) == -EMFILE);
+    close_file(NULL, SOCKET + 1);
     run(guest, CALL(write, SOCKET + 1, 0, 16), PINFORK_NOT_OURS);
     run(guest, CALL(close, SOCKET), PINFORK_NOT_OURS);
     MUST(pinfork_guest_open_device(guest, "uverbs0", O_RDWR, &task, message) == -ENOENT);
     struct pinfork_mapping *mapping;
-    MUST(pinfork_file_mmap(open_file, MAP_SHARED, 0, &mapping, message) == -ENODEV && !mapping);
+    MUST(pinfork_file_mmap(files[SOCKET], MAP_SHARED, 0, &mapping, message) == -ENODEV && !mapping);
     struct pinfork_node node;
-    MUST(pinfork_file_stat(open_file, &node, message) == 0 && S_ISSOCK(node.mode) && !*node.name);
+    MUST(pinfork_file_stat(files[SOCKET], &node, message) == 0 && S_ISSOCK(node.mode) && !*node.name);
 }
 
 static void a_bad_argument_to_a_call_is_an_error_with_a_message(struct pinfork_guest *guest) {
@@ -256,7 +204,7 @@ static void a_bad_argument_to_a_call_is_an_error_with_a_message(struct pinfork_g
     SAYS(pinfork_guest_fork(guest, 0, &child, message), -ENOSYS, "ENOSYS");
     SAYS(pinfork_file_poll(NULL, message), -EINVAL, "file is null");
     SAYS(pinfork_file_readiness(NULL, message), -EINVAL, "file is null");
-    SAYS(pinfork_file_stat(open_file, NULL, message), -EINVAL, "node is null");
+    SAYS(pinfork_file_stat(files[SOCKET], NULL, message), -EINVAL, "node is null");
     SAYS(pinfork_file_mmap(NULL, MAP_SHARED, 0, &mapping, message), -EINVAL, "file is null");
     MUST(!pinfork_guest_space(NULL) && !pinfork_file_dup(NULL));
     pinfork_file_close(NULL);
@@ -313,12 +261,17 @@ static void bad_devices_are_an_error_with_a_message(void) {
     devices.source = PINFORK_DEVICES_UNLISTED;
     devices.only = (const char *[]){"mlx5_0", NULL};
     SAYS(pinfork_sandbox_new(&kernel, &devices, &none, message), -EINVAL, "devices->only");
+    devices.peers = (struct pinfork_network[]){{"::/0", 2, 1}, {NULL}};
+    SAYS(pinfork_sandbox_new(&kernel, &devices, &none, message), -EINVAL, "last_port");
+    devices.peers = NULL;
     devices.source = 0;
     SAYS(pinfork_sandbox_new(&kernel, &devices, &none, message), -EINVAL, "devices->source is 0");
     SAYS(pinfork_sandbox_copy_on_fork(NULL, message), -EINVAL, "sandbox is null");
     SAYS(pinfork_sandbox_confirm(NULL, message), -EINVAL, "sandbox is null");
     SAYS(pinfork_sandbox_withdraw(NULL, "", message), -EINVAL, "sandbox is null");
     SAYS(pinfork_sandbox_nodes(NULL, NULL, 0, message), -EINVAL, "sandbox is null");
+    SAYS(pinfork_sysfs_stat(NULL, "class", 1, NULL, message), -EINVAL, "sandbox is null");
+    SAYS(pinfork_sysfs_list(NULL, "class", NULL, 0, message), -EINVAL, "sandbox is null");
 }
 
 static void a_newer_structure_works_until_it_uses_a_new_field(void) {
@@ -327,6 +280,7 @@ static void a_newer_structure_works_until_it_uses_a_new_field(void) {
     struct pinfork_sandbox *sandbox;
     MUST(pinfork_sandbox_new(&kernel, &newer.devices, &sandbox, message) == 0);
     MUST(pinfork_sandbox_nodes(sandbox, NULL, 0, message) == 0);
+    MUST(pinfork_sysfs_read(sandbox, "class/infiniband/mlx5_0/node_guid", NULL, 0, message) == -ENOENT);
     pinfork_sandbox_free(sandbox);
     newer.later = 1;
     SAYS(pinfork_sandbox_new(&kernel, &newer.devices, &sandbox, message), -E2BIG, "newer");
@@ -345,6 +299,8 @@ static void only_the_build_with_std_has_a_host(void) {
     struct pinfork_guest *guest;
     SAYS(pinfork_guest_spawn(sandbox, 0, &guest, message), -EINVAL, "process id");
     pinfork_sandbox_free(sandbox);
+    devices.local = (struct pinfork_network[]){{"10.1.0.0", 1, 2}, {NULL}};
+    SAYS(pinfork_sandbox_new_on_host(&devices, &sandbox, message), -EINVAL, "is no network");
 #endif
 }
 

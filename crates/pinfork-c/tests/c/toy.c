@@ -33,7 +33,7 @@ struct other_memory {
 };
 
 struct frame { int users, pins, is_shared; struct frame *next_free; };
-struct page { struct frame *frame; int is_read_only; };
+struct page { struct frame *frame; int is_read_only, is_kept_from_children; };
 struct space { struct page *pages; size_t count, fork_limit; struct other_memory *other; };
 struct pin { char *window; size_t count; struct frame *frames[]; };
 
@@ -183,7 +183,7 @@ static int toy_fork(void *context, void *handle, size_t platform, void **result)
     grow(child, parent->count);
     for (size_t i = 0; i < parent->count; i++) {
         struct page page = parent->pages[i];
-        if (!page.frame) continue;
+        if (!page.frame || page.is_kept_from_children) continue;
         if (!page.frame->pins || page.frame->is_shared || toy->flaw == FORK_SHARES_PINNED_PAGES) {
             page.frame->users++;
         } else if (copies++ < parent->fork_limit) {
@@ -201,7 +201,7 @@ static int toy_replace(void *toy, void *handle, uint64_t address, size_t len) {
     struct space *space = handle;
     for (size_t page = address / PAGE; page < (address + len) / PAGE; page++) {
         set_frame(&space->pages[page], new_frame(NULL));
-        space->pages[page].is_read_only = 0;
+        space->pages[page] = (struct page){space->pages[page].frame};
     }
     return 0;
 }
@@ -229,6 +229,32 @@ static int toy_request(void *context, void *handle, struct pinfork_request *requ
     case PINFORK_FEATURE_REMAP:
         request->address = remap(toy, space, first, count);
         return 0;
+    case PINFORK_FEATURE_GROW:
+        request->address = remap(toy, space, first, count);
+        map_file(space, NULL, request->new_len - request->len, 0);
+        return 0;
+    case PINFORK_FEATURE_PROTECT_NONE:
+        for (size_t i = 0; i < count; i++) space->pages[first + i].is_read_only = 1;
+        return 0;
+    case PINFORK_FEATURE_UNMAP:
+        for (size_t i = 0; i < count; i++) set_frame(&space->pages[first + i], NULL);
+        return 0;
+    case PINFORK_FEATURE_DONT_FORK:
+        for (size_t i = 0; i < count; i++) space->pages[first + i].is_kept_from_children = request->on;
+        return 0;
+    case PINFORK_FEATURE_FREE_LAZILY:
+        return 0;
+    case PINFORK_FEATURE_HEAP:
+    case PINFORK_FEATURE_DEVICE_MAPPINGS:
+        request->address = map_file(space, NULL, request->len, request->feature == PINFORK_FEATURE_DEVICE_MAPPINGS);
+        return 0;
+    case PINFORK_FEATURE_KERNEL_STORES:
+    case PINFORK_FEATURE_VFORK:
+        return toy_store(toy, space, request->address, request->contents, request->len);
+    case PINFORK_FEATURE_THREADS:
+        if (!request->on) return toy_store(toy, space, request->address, request->contents, request->len);
+        /* Its other thread is so slow that the fork begins only when it is waited for. */
+        return 0;
     case PINFORK_FEATURE_SHARED_FILES:
     case PINFORK_FEATURE_PRIVATE_FILES:
         request->address = map_file(space, request->contents, request->len, request->feature == PINFORK_FEATURE_SHARED_FILES);
@@ -241,10 +267,8 @@ static int toy_request(void *context, void *handle, struct pinfork_request *requ
     }
 }
 
-/* All that `toy_request` knows. */
-#define TOY_REQUESTS \
-    (PINFORK_FEATURE_PROTECT | PINFORK_FEATURE_REMAP | PINFORK_FEATURE_SHARED_FILES | PINFORK_FEATURE_PRIVATE_FILES | \
-     PINFORK_FEATURE_MEMORY_LIMIT)
+/* The features up to the last, but for fork, which is no request, and for discarding. */
+#define TOY_REQUESTS ((2 * PINFORK_FEATURE_VFORK - 1) & ~(PINFORK_FEATURE_FORK | PINFORK_FEATURE_DISCARD))
 
 struct pinfork_kernel toy_kernel(struct toy *toy) {
     if (!memory) {

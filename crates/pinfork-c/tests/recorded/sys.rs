@@ -142,6 +142,7 @@ impl Open {
             install: Some(install),
             file: Some(find_file),
             close: Some(close),
+            dma_buf: None,
         };
         loop {
             // SAFETY: each pointer is what the header asks for.

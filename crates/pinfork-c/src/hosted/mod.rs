@@ -1,26 +1,29 @@
 //! A kernel written in C, as `pinfork-sandbox` wants it.
 
+mod options;
+
 use alloc::string::String;
-use core::error::Error;
+use alloc::vec::Vec;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
 
 use pinfork_mm::probe::Runner;
 use pinfork_mm::{Access, Backing, Experiment, Feature, Report, Request};
 use pinfork_provider::Errno;
 pub(crate) use pinfork_sandbox::{Call, File};
-use pinfork_sandbox::{
-    Devices, DevicesError, Host, Kernel, Outcome, Pinned, Pipes, Task, Trial, TrialResult,
-};
+use pinfork_sandbox::{Host, Kernel, Outcome, Pinned, Pipes, Task, Trial, TrialResult};
 
-use crate::Mapping;
+use self::options::sandbox_of;
 use crate::failure::{Failure, Result};
 use crate::handles::AnySandbox;
 use crate::processes::{Direct, Launched};
 use crate::sys::callbacks::{Callbacks, Space};
 use crate::sys::calls::Progress;
 use crate::sys::devices::Source;
+use crate::sys::paths::Contents;
 use crate::sys::task::Descriptors;
+use crate::{Mapping, Node};
 
 pub(crate) type Sandbox = pinfork_sandbox::Sandbox<Callbacks>;
 pub(crate) type Guest = pinfork_sandbox::Guest<Callbacks>;
@@ -31,27 +34,6 @@ pub(crate) fn new_sandbox(kernel: Callbacks, source: Source) -> Result<AnySandbo
 
 pub(crate) fn new_sandbox_on_host(source: Source) -> Result<AnySandbox> {
     sandbox_of(Host::new(), source).map(AnySandbox::Host)
-}
-
-fn sandbox_of<K: Kernel>(kernel: K, source: Source) -> Result<pinfork_sandbox::Sandbox<K>> {
-    let devices = match source {
-        Source::Host { only } => {
-            let mut devices = Devices::host().map_err(unreadable)?;
-            if let Some(names) = only {
-                devices.only(names);
-            }
-            devices
-        }
-        Source::Fixed(inventory) => Devices::fixed(inventory),
-    };
-    pinfork_sandbox::Sandbox::new(kernel, devices).map_err(unreadable)
-}
-
-fn unreadable(error: DevicesError) -> Failure {
-    match error.source() {
-        Some(cause) => Failure::new(Errno::EIO, format_args!("{error}: {cause}")),
-        None => Failure::new(Errno::EIO, &error),
-    }
 }
 
 /// The platform of a guest on the host.
@@ -75,6 +57,44 @@ pub(crate) fn confirm<K: Kernel>(
     sandbox.confirm(experiment).map_err(|error| {
         let message = format_args!("the experiment could not start: {error}");
         Failure::new(Errno::EIO, message)
+    })
+}
+
+pub(crate) fn sysfs_stat<K: Kernel>(
+    sandbox: &pinfork_sandbox::Sandbox<K>,
+    path: &str,
+    follows: bool,
+) -> Result<Node> {
+    let tree = sandbox.sysfs();
+    let entry = if follows {
+        tree.resolve(path)?
+    } else {
+        tree.lookup(path)?
+    };
+    Ok(Node {
+        mode: entry.mode(),
+        inode: entry.inode(),
+        len: entry.size(),
+        ..Node::default()
+    })
+}
+
+pub(crate) fn sysfs_read<K: Kernel>(
+    sandbox: &pinfork_sandbox::Sandbox<K>,
+    path: &str,
+    contents: Contents,
+) -> Result<Vec<u8>> {
+    let tree = sandbox.sysfs();
+    Ok(match contents {
+        Contents::File => tree.read(path)?,
+        Contents::Link => tree.read_link(path)?.into_os_string().into_vec(),
+        Contents::Folder => {
+            let mut names = Vec::new();
+            for (name, _) in tree.list(path)? {
+                names.extend(name.bytes().chain([0]));
+            }
+            names
+        }
     })
 }
 
@@ -171,6 +191,10 @@ impl Task for Descriptors {
 
     fn file(&self, descriptor: i32) -> Option<File> {
         Descriptors::file(self, descriptor)
+    }
+
+    fn dma_buf(&self, descriptor: i32) -> Option<OwnedFd> {
+        Descriptors::dma_buf(self, descriptor)
     }
 
     fn close(&mut self, descriptor: i32) {
