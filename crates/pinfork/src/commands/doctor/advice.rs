@@ -82,7 +82,7 @@ impl Findings {
     }
 
     fn when_refuted(&self, refutation: &Refutation) -> Advice {
-        if !refutation.sequence().iter().any(|op| op.contains("fork")) {
+        if !refutation.has_fork() {
             return self.when_refuted_without_fork();
         }
         if !self.hears.is_1() {
