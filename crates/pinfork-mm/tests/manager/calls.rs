@@ -1,8 +1,11 @@
 //! Limits, placement and wild arguments, which the recordings do not reach.
 
+use std::fmt::Debug;
+
 use pinfork_mm::Access;
 use pinfork_mm::manager::{
-    Address, Advice, Error, Fault, Limit, Mapping, Options, PAGE_SIZE, Placement, Protection, Remap,
+    Address, AddressSpace, Advice, Error, Fault, Limit, Manager, Mapping, MemoryFile, Mirror,
+    Options, PAGE_SIZE, Pin, Placement, Protection, Remap,
 };
 
 use crate::{byte, process};
@@ -226,4 +229,33 @@ fn a_short_copy_changes_exactly_its_bytes_at_any_alignment() {
         space.read(base + start as u64, &mut seen[part]).unwrap();
         assert!(seen == expected, "{len} bytes at {start}");
     }
+}
+
+#[test]
+fn linuxs_numbers_are_understood_and_a_bad_access_has_its_signal() {
+    let all = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
+    let protection = Protection::from_bits(all.cast_unsigned()).unwrap();
+    assert_eq!(protection, RW | Protection::EXECUTE);
+    assert_eq!(
+        Protection::from_bits(libc::PROT_GROWSDOWN.cast_unsigned()),
+        None
+    );
+    assert_eq!(Advice::from_number(libc::MADV_REMOVE), Some(Advice::Remove));
+    assert_eq!(Advice::from_number(libc::MADV_WILLNEED), None);
+
+    let (_, space, base) = process(Options::default(), 1);
+    let denied = space.fault(base + 5, Fault::Execute).unwrap_err();
+    assert!(matches!(denied, Error::Protected(_)));
+    assert_eq!(
+        (denied.errno(), denied.signal()),
+        (libc::EFAULT, Some((libc::SIGSEGV, base + 5)))
+    );
+    space.protect(base, 1, protection).unwrap();
+    space.fault(base + 5, Fault::Execute).unwrap();
+}
+
+#[test]
+fn every_handle_can_be_shared_between_threads() {
+    fn shareable<T: Send + Sync + Debug>() {}
+    shareable::<(Manager, MemoryFile, AddressSpace, Pin, Mirror, Options)>();
 }

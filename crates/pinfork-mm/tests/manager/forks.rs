@@ -205,3 +205,21 @@ fn lent_threads_share_a_large_copy_and_a_lender_may_lend_none() {
         }
     }
 }
+
+#[test]
+fn the_counters_add_up_forks_and_copies() {
+    let (manager, space, base) = process(Options::default(), 3);
+    space.write(base, &[1; 3 << 12]).unwrap();
+    let _pin = space.pin(base, 1, Access::ReadWrite).unwrap();
+    let [child, _] = [(); 2].map(|()| space.fork(()).unwrap());
+    child.write(base + PAGE_SIZE, &[2]).unwrap();
+    let now = manager.counters().unwrap();
+    assert_eq!(
+        [
+            now.forks(),
+            now.copied_at_fork_bytes(),
+            now.copied_on_write_bytes()
+        ],
+        [2, 2 * PAGE_SIZE, PAGE_SIZE]
+    );
+}
