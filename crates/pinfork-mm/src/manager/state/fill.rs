@@ -11,8 +11,8 @@ use super::frames::Frames;
 use super::supply::{Grant, Origin, Purpose, runs};
 use crate::manager::address::{BLOCK, count};
 
-/// The frames that a thread takes on at a time: 32 MiB.
-const SHARE: u64 = 16 * BLOCK;
+/// The frames that a thread takes on at a time: 32 MiB, or less for the unit tests' small forks.
+const SHARE: u64 = if cfg!(test) { BLOCK } else { 16 * BLOCK };
 
 impl Frames {
     /// On an error the reserve's frames are still zeros, unless they were for a host's file.

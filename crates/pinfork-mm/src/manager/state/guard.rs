@@ -76,9 +76,11 @@ impl Context<'_> {
 
     /// Lets pages go to the frames of `grants`, or else frees those.
     pub(super) fn allow_moves(&self, grants: &[Grant]) -> Result<()> {
-        let private = grants.iter().filter(|grant| grant.need.file.is_none());
-        let mut left = private.flat_map(|grant| self.space.table.frames(grant.need.pages.clone()));
-        if self.frames.is_guarded() && left.any(|frames| self.frames.is_pinned(frames)) {
+        let leaves_a_pin = |Grant { need, .. }: &Grant| {
+            let is_pinned = |frames| self.frames.is_pinned(frames);
+            need.file.is_none() && self.space.table.has_any(&need.pages, is_pinned)
+        };
+        if self.frames.is_guarded() && grants.iter().any(leaves_a_pin) {
             self.frames
                 .release(grants.iter().map(Grant::frames).collect());
             return Err(self.frames.refuse("a page would have left a pinned frame"));

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::runs::{Runs, Tally};
 use crate::manager::PAGE_SIZE;
-use crate::manager::address::{Pages, moved_to};
+use crate::manager::address::{Pages, intersection, moved_to};
 
 /// Every page that a table can have.
 pub(super) const EVERYTHING: Pages = 0..1 << 52;
@@ -69,6 +69,14 @@ impl Table {
     /// The frames behind `pages`.
     pub(super) fn frames(&self, pages: Pages) -> impl Iterator<Item = Pages> {
         self.within(pages).map(|(run, frame)| moved_to(frame, &run))
+    }
+
+    /// Whether any run of the frames behind `pages` passes `test`.
+    pub(super) fn has_any(&self, pages: &Pages, test: impl Fn(Pages) -> bool) -> bool {
+        self.0.overlapping(pages.clone()).any(|(run, distance)| {
+            let run = intersection(&run, pages);
+            test(moved_to(run.start.wrapping_add(distance), &run))
+        })
     }
 
     pub(super) fn set(&mut self, pages: Pages, frame: Option<u64>) {

@@ -112,17 +112,24 @@ struct Setting {
     step: u64,
     /// The most pages that are recycled.
     recycled: u64,
+    lends_threads: bool,
 }
 
 const SMALL: Setting = Setting {
     new_world: World::new,
     step: 1,
     recycled: 0,
+    lends_threads: false,
 };
 const HUGE: Setting = Setting {
     new_world: World::huge,
     step: BLOCK / 2,
     recycled: 20,
+    lends_threads: false,
+};
+const LENDING: Setting = Setting {
+    lends_threads: true,
+    ..HUGE
 };
 
 /// Returns the bytes that the child or the device sees.
@@ -150,15 +157,20 @@ enum Attempt {
 }
 
 fn attempt(
-    options: Options,
+    mut options: Options,
     host_allocations: Option<u32>,
     Setting {
         new_world,
         recycled,
+        lends_threads,
         ..
     }: Setting,
     operation: Operation,
 ) -> Attempt {
+    if lends_threads {
+        // The failures are counted for each thread, so this one stands in for two.
+        options = options.lend_threads(|copy| (0..2).for_each(|_| copy()));
+    }
     let manager = Manager::new(options.recycle(recycled * PAGE_SIZE)).unwrap();
     let attempt = new_world(&manager).map_or(Attempt::NoWorld, |world| {
         // These include what each platform shows.
@@ -238,6 +250,7 @@ fn fork_past_the_last_address_space_changes_nothing() {
 fn fork_whose_copy_the_host_refuses_changes_nothing() {
     sweep(SMALL, FORK, None, 2);
     sweep(HUGE, FORK, None, 3);
+    sweep(LENDING, FORK, None, 3);
 }
 
 #[test]

@@ -294,10 +294,15 @@ fn the_guard_stops_every_bug_that_shares_or_moves_a_pinned_frame_before_a_byte_i
 }
 
 #[test]
-fn the_brief_experiment_refutes_bugs_that_the_guard_cannot_see() {
+fn the_brief_experiment_refutes_every_bug_that_the_guard_cannot_see() {
     const BUGS: &[Bug] = &[
         Bug::ForkLeavesTheParentWritable,
+        Bug::ForkLeavesOldBytesInRecycledFrames,
+        Bug::FailedPinReleasesOtherPins,
         Bug::UnpinReleasesOverlappingPins,
+        Bug::DiscardReleasesPins,
+        Bug::ExitReleasesPins,
+        Bug::HostAddressIsThatOfTheFirstExtent,
     ];
     assert_caught(BUGS, |bug| {
         matches!(start_up(Some(bug)).verdict(), Verdict::Refuted(_))

@@ -11,7 +11,7 @@ use super::op::{Hint, Kind, Op, Outcome, PAGE, Player, Prot};
 /// One step: what, who, first page, pages, two arguments, and the quirks below.
 pub(crate) type Code = [u8; 7];
 
-/// Enough for a guest that runs through it to earn a window that is filled without the lock.
+/// Three times what a fault shows around its page.
 const ARENA_PAGES: u8 = 48;
 const PROCESSES: u8 = 5;
 const PINS: u8 = 8;
@@ -327,7 +327,8 @@ pub(crate) fn compare_with_model(
         },
         Route::Cpu,
     )?;
-    if huge && setup % 2 == 1 {
+    // With neither that option nor this advice, a run through a block earns its own long windows.
+    if huge && setup % 4 == 1 {
         let advice = Hint::HugePage;
         pair.play(
             Op::Advise {
