@@ -305,11 +305,11 @@ impl<C: Cpu, F: FnMut() -> io::Result<C>> Subject for OnCpus<'_, F> {
     }
 
     fn device_read(&mut self, pin: &mut Pin, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
-        Ok(pin.read(offset as u64, bytes)?)
+        Ok(pin.read_as_driver(offset as u64, bytes)?)
     }
 
     fn device_write(&mut self, pin: &mut Pin, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        Ok(pin.write(offset as u64, bytes)?)
+        Ok(pin.write_as_driver(offset as u64, bytes)?)
     }
 }
 

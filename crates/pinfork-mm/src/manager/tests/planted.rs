@@ -188,7 +188,13 @@ impl Scene {
                 self.manager.trim()
             }
             Bug::HostAddressIsThatOfTheFirstExtent => {
-                self.map(below(1), 1, Mapping::Shared)?;
+                // An old pin keeps the place next to page 0, and pinned frames cannot be gathered.
+                for _ in 0..2 {
+                    self.map(below(1), 1, Mapping::Private)?;
+                    let pin = self.owner.space.pin(below(1), 1, Access::ReadWrite)?;
+                    self.other_pins.push((pin, 0));
+                }
+                self.pin(Access::ReadWrite)?;
                 let pin = (self.owner.space).pin(below(1), 2 * PAGE_SIZE, Access::ReadWrite)?;
                 self.pins.push((pin, PAGE_SIZE));
                 Ok(())
