@@ -66,6 +66,10 @@ impl Frames {
                     .filter(|&(from, _)| !memory.is_zero(from))
                     .try_for_each(|(from, to)| copier.add(from..from + 1, to))?,
                 (Some(source), _) => copier.add(source, grant.frame)?,
+                // A lone page is not worth a page table here, which it may not share with any other.
+                (None, Purpose::Access) if count(&grant.need.pages) == 1 => {
+                    memory.allocate(&grant.frames())?
+                }
                 // Mapped here too, or a driver's first pin of them would take a fault for each.
                 (None, _) => {
                     memory.fault_in_huge(&grant.frames());

@@ -139,6 +139,16 @@ impl Memory {
         next.is_ok_and(|offset| offset < frames.end * PAGE_SIZE)
     }
 
+    /// Has the host allocate `frames`, as small pages.
+    pub(in crate::manager) fn allocate(&self, frames: &Pages) -> io::Result<()> {
+        if self.always_huge {
+            return self.fault_in(frames);
+        }
+        #[cfg(test)]
+        crate::manager::tests::host_allocation()?;
+        self.fallocate(FallocateFlags::empty(), frames)
+    }
+
     /// Has the host allocate `frames`, and map them here so that copying from them takes no faults.
     pub(in crate::manager) fn fault_in(&self, frames: &Pages) -> io::Result<()> {
         self.populate(frames, Advice::LinuxPopulateRead)
