@@ -23,6 +23,7 @@ from pathlib import Path
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = libc.shmat.restype = ctypes.c_void_p
 PAGE = mmap.PAGESIZE
+MAP_HUGETLB = 0x40000
 
 
 def in_child(work: Callable[[], object]) -> int:
@@ -98,7 +99,9 @@ class Processes(Case):
     def test_proc_self_describes_the_caller(self) -> None:
         self.assertEqual(os.readlink("/proc/self/exe"), os.path.realpath(sys.executable))
         self.assertIn(f"PPid:\t{os.getppid()}\n", Path("/proc/self/status").read_text())
-        self.assertEqual(len(Path("/proc/self/stat").read_text().split()), 52)
+        fields = Path("/proc/self/stat").read_text().split()
+        self.assertEqual(len(fields), 52)
+        self.assertAlmostEqual(int(fields[21]) / 100, time.clock_gettime(time.CLOCK_BOOTTIME), delta=900)
         self.assertRegex(Path("/proc/self/maps").read_text(), r"r-xp .* /\S*libc.so.6\n")
 
 
@@ -224,6 +227,7 @@ class Files(Case):
         def test(folder: Path) -> None:
             (folder / "file").write_bytes(b"old")
             file = os.open(folder / "file", os.O_RDWR)
+            self.fails(errno.EINVAL, mmap.mmap, file, 0, mmap.MAP_SHARED | MAP_HUGETLB)
             view = mmap.mmap(file, 0)
             self.assertEqual(exit_code(in_child(lambda: os.pwrite(file, b"new", 0))), 0)
             self.assertEqual(view[:], b"new")

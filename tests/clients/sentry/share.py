@@ -26,7 +26,8 @@ class Share(unittest.TestCase):
         self.assertEqual(os.readlink("link"), "file")
         self.assertEqual((os.stat("link").st_size, os.lstat("link").st_size), (10, 4))
         kinds = {entry.name: (entry.is_file(), entry.is_symlink()) for entry in os.scandir(os.getcwd())}
-        self.assertEqual(kinds, {"file": (True, False), "link": (True, True), "fifo": (False, False), "socket": (False, False)})
+        others = dict.fromkeys(["fifo", "socket"], (False, False))
+        self.assertEqual(kinds, {"file": (True, False), "link": (True, True), **others})
         self.fails(errno.EINVAL, os.readlink, "file")
 
     def test_nothing_can_be_changed(self) -> None:

@@ -169,7 +169,11 @@ impl From<rustix::fs::Stat> for Status {
             group: host.st_gid,
             special_device: host.st_rdev,
             size: host.st_size.cast_unsigned(),
-            block_size: host.st_blksize.cast_unsigned(),
+            // stdio would read `/proc/kallsyms`, as libfabric 1.17 does, with a call for each KiB.
+            block_size: match host.st_blksize.cast_unsigned() {
+                ..PAGE_SIZE => libc::BUFSIZ.into(),
+                size => size,
+            },
             blocks: host.st_blocks.cast_unsigned(),
             accessed: time(host.st_atime, host.st_atime_nsec),
             modified: time(host.st_mtime, host.st_mtime_nsec),

@@ -24,7 +24,7 @@ const SHARED_CLOCKS: [i32; 7] = [
 const CPU_CLOCK_BITS: u32 = 3;
 const CPU_CLOCK_OF_THREAD: i32 = 4;
 
-fn now(clock: i32) -> Result<Duration> {
+pub(super) fn now(clock: i32) -> Result<Duration> {
     if !SHARED_CLOCKS.contains(&clock) {
         return Err(Errno::EINVAL);
     }

@@ -17,7 +17,7 @@ use super::signal::LAST_SIGNAL;
 use crate::stub::GUEST_ADDRESSES;
 
 /// Linux's `USER_HZ`.
-pub(super) const TICKS_PER_SECOND: u32 = 100;
+const TICKS_PER_SECOND: u32 = 100;
 const ARCH_SET_FS: i32 = 0x1002;
 const ARCH_GET_FS: i32 = 0x1003;
 const LINUX_CAPABILITY_VERSION_3: u32 = 0x2008_0522;
@@ -38,7 +38,7 @@ struct SystemInfo {
     unit: u64,
 }
 
-fn ticks(time: Duration) -> u64 {
+pub(super) fn ticks(time: Duration) -> u64 {
     time.saturating_mul(TICKS_PER_SECOND).as_secs()
 }
 

@@ -1,7 +1,9 @@
 //! Real programs in the sentry.
 
 mod calls;
+mod cards;
 mod experiment;
+mod jobs;
 mod rdma;
 mod share;
 

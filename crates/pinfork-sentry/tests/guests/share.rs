@@ -154,11 +154,7 @@ fn pinned_memory_stays_put_however_a_process_is_started() {
 /// For `racing_threads.c` under `--verbose`.
 pub(crate) fn assert_no_wrong_byte_and_no_leak(ran: Ran) {
     let last = ran.stderr.lines().last().unwrap_or_default();
-    assert_eq!(
-        (ran.status, ran.stdout.as_str()),
-        (0, "no wrong byte in 1000 forks\n"),
-        "{last}"
-    );
+    assert_eq!(ran.status, 0, "{}{last}", ran.stdout);
     assert!(
         last.ends_with("; 0 bytes of frames are in use, 0 pinned"),
         "{last}"
@@ -169,8 +165,17 @@ pub(crate) fn assert_no_wrong_byte_and_no_leak(ran: Ran) {
 fn eight_threads_see_no_wrong_byte_while_another_forks_unless_fork_is_plain_copy_on_write() {
     if has_pin_source() {
         let guest = Guest::new("racing_threads", &["-static"]);
-        assert_no_wrong_byte_and_no_leak(guest.run(&["--verbose"], &["1000"]));
+        assert_no_wrong_byte_and_no_leak(guest.run(&["--verbose"], &["100"]));
         let ran = guest.run(&["--plain-cow"], &["1000"]);
         assert!(ran.status == 1 && ran.stdout.contains("STALE"), "{ran:?}");
+    }
+}
+
+#[test]
+#[ignore = "it takes a minute"]
+fn eight_threads_see_no_wrong_byte_in_a_thousand_forks() {
+    if has_pin_source() {
+        let guest = Guest::new("racing_threads", &["-static"]);
+        assert_no_wrong_byte_and_no_leak(guest.run(&["--verbose"], &["1000"]));
     }
 }

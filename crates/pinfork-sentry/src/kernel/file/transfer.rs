@@ -105,7 +105,7 @@ impl Task {
                 Err(errno) => return cut_short(done, errno),
             };
             done += len;
-            if done == room || len < chunk.len() || !open.file.is_regular() {
+            if done == room || len == 0 || !open.file.is_regular() {
                 return Ok(done as u64);
             }
         }

@@ -59,6 +59,17 @@ pub(super) fn look_up(path: &Path, can_change: bool) -> Result<Node> {
     }))
 }
 
+/// What guests may only read, if no name in `path` is a link.
+pub(super) fn look_up_without_links(path: &Path) -> Result<Node> {
+    let status = Status::from(fs::fstat(open_exactly(path, OFlags::PATH, 0)?)?);
+    require(status.kind() != libc::S_IFLNK, Errno::ELOOP)?;
+    Ok(Node::Host(HostNode {
+        path: path.into(),
+        status,
+        can_change: false,
+    }))
+}
+
 /// Makes a file in a folder that guests may change.
 pub(super) fn create(path: &Path, flags: i32, mode: u32) -> Result<HostFile> {
     let how = if flags & libc::O_TMPFILE == libc::O_TMPFILE {

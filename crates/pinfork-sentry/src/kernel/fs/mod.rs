@@ -162,6 +162,9 @@ impl<'a> View<'a> {
             start
         });
         let mut rest: Vec<OsString> = names_reversed(path).collect();
+        if !wants_folder && let Some(found) = self.resolve_at_once(&current, &rest) {
+            return Ok(found);
+        }
         let (mut last, mut links) = (None, 0);
         while let Some(name) = rest.pop() {
             if name == "." {
@@ -213,6 +216,27 @@ impl<'a> View<'a> {
             path: current,
             node: Some(node),
         })
+    }
+
+    /// Most paths name a file that the host shares, by no link and no dot. Those need no walk.
+    fn resolve_at_once(&self, start: &Path, names_reversed: &[OsString]) -> Option<Found> {
+        let settings = &self.kernel.settings;
+        if !settings.shares_host
+            || names_reversed
+                .iter()
+                .any(|name| name == "." || name == "..")
+        {
+            return None;
+        }
+        let mut path = start.to_owned();
+        path.extend(names_reversed.iter().rev());
+        let own = OWN_FOLDERS.iter().map(Path::new);
+        let mut others = own.chain(settings.writable.iter().map(PathBuf::as_path));
+        if others.any(|folder| path.starts_with(folder)) {
+            return None;
+        }
+        let node = Some(host::look_up_without_links(&path).ok()?);
+        Some(Found { path, node })
     }
 
     pub(super) fn is_folder(&self, path: &Path) -> bool {

@@ -6,6 +6,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use pinfork_mm::manager::{PAGE_SIZE, Protection, Region};
 use zerocopy::IntoBytes;
@@ -15,7 +16,7 @@ use crate::kernel::abi::Status;
 use crate::kernel::errno::{Errno, Result, require};
 use crate::kernel::memory::Memory;
 use crate::kernel::process::{Id, Resources, State};
-use crate::kernel::system::TICKS_PER_SECOND;
+use crate::kernel::system::ticks;
 use crate::stub::span;
 
 const OWN_ENTRIES: [&str; 14] = [
@@ -39,6 +40,7 @@ struct Snapshot {
     parent: Id,
     group: Id,
     session: Id,
+    started: Duration,
     threads: Vec<Id>,
     host_id: String,
 }
@@ -103,6 +105,7 @@ impl View<'_> {
             parent: process.parent,
             group: process.group,
             session: process.session,
+            started: process.started,
             threads: table.threads_of(thread.pid).map(|(tid, _)| tid).collect(),
             host_id: thread.host.id().to_string(),
         })
@@ -258,14 +261,14 @@ fn stat(snapshot: &Snapshot, memory: &Memory) -> Result<Vec<u8>> {
         ..
     } = snapshot;
     let (state, threads) = (&snapshot.state[..1], snapshot.threads.len());
-    let ticks = memory.stub.cpu_time()?.as_millis() * u128::from(TICKS_PER_SECOND) / 1000;
+    let (used, started) = (ticks(memory.stub.cpu_time()?), ticks(snapshot.started));
     let (mapped, resident, stack) = (
         mapped_bytes(memory)?,
         resident_pages(snapshot)?,
         memory.program()?.stack,
     );
     let text = format!(
-        "{tid} ({name}) {state} {parent} {group} {session} 0 -1 0 0 0 0 0 {ticks} 0 0 0 20 0 {threads} 0 0 \
+        "{tid} ({name}) {state} {parent} {group} {session} 0 -1 0 0 0 0 0 {used} 0 0 0 20 0 {threads} 0 {started} \
          {mapped} {resident} {} 0 0 {stack}{}\n",
         libc::RLIM_INFINITY,
         " 0".repeat(LAST_FIELDS),

@@ -8,6 +8,7 @@ use super::{MapRequest, Memory};
 use crate::kernel::Task;
 use crate::kernel::abi::{int, size};
 use crate::kernel::errno::{Errno, Result, require};
+use crate::kernel::file::Mappable;
 
 pub(super) const HUGE_PAGE_SIZE: u64 = 2 << 20;
 /// Advice that Linux is free to ignore, or that changes nothing that a guest can observe.
@@ -158,7 +159,11 @@ impl Task {
         let memory = &self.resources.memory;
         let address = if !has(libc::MAP_ANONYMOUS) {
             require(!has(libc::MAP_SYNC), Errno::EOPNOTSUPP)?;
-            memory.map_file(&self.kernel, &*self.file(int(fd))?, request)?
+            let open = self.file(int(fd))?;
+            // UCX tries this flag on any file, with a length that the file does not have.
+            let is_huge = || matches!(open.file.mappable(&request), Ok(Mappable::HugeFrames(_)));
+            require(!has(libc::MAP_HUGETLB) || is_huge(), Errno::EINVAL)?;
+            memory.map_file(&self.kernel, &open, request)?
         } else if has(libc::MAP_HUGETLB) {
             let size_bits = int(flags) & libc::MAP_HUGE_MASK << libc::MAP_HUGE_SHIFT;
             require([0, libc::MAP_HUGE_2MB].contains(&size_bits), Errno::EINVAL)?;

@@ -20,7 +20,7 @@ use super::file::Descriptors;
 use super::memory::Memory;
 use super::signal::{Mask, ProcessSignals, Queue, Timers};
 use super::wait::Bell;
-use super::{Kernel, Task};
+use super::{Kernel, Task, clocks};
 use crate::stub::HostThread;
 pub(super) use clone::{CloneRequest, Seed};
 pub(crate) use exec::Launch;
@@ -100,6 +100,8 @@ pub(super) struct Process {
     pub(super) signals: ProcessSignals,
     pub(super) timers: Timers,
     pub(super) limits: Limits,
+    /// Since the host was booted. With it, UCX tells a process from a later one with the same id.
+    pub(super) started: Duration,
     /// What it gets when its parent ends, or 0.
     pub(super) parent_death_signal: i32,
     /// What its parent gets when it ends, or 0.
@@ -123,6 +125,7 @@ impl Process {
             signals: ProcessSignals::default(),
             timers: Timers::default(),
             limits,
+            started: clocks::now(libc::CLOCK_BOOTTIME).unwrap_or_default(),
             parent_death_signal: 0,
             exit_signal: libc::SIGCHLD,
             unreported: None,
