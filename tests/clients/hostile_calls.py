@@ -89,8 +89,11 @@ except OSError as error:
 print("oversized", errno.errorcode[refusal])
 link.close()
 
-# What was asked before a shutdown is still answered.
+# What was asked after an empty datagram, or before a shutdown, is still answered.
 with rdma() as link:
+    link.send(b"")
+    link.send(SYS_GET)
+    link.recv(4096)
     link.send(SYS_GET)
     link.shutdown(socket.SHUT_WR)
     print("shut down", len(link.recv(4096)) > 16)

@@ -39,7 +39,7 @@ pub(crate) struct Channel {
     error_reply: Option<Vec<u8>>,
     /// Whether the pair had no room for something.
     is_full: bool,
-    /// Whether requests were left unread for the sake of fairness.
+    /// Whether requests may have been left unread, although there is room for their replies.
     has_backlog: bool,
     /// Whether the pair may hold something other than monitor events.
     holds_replies: bool,
@@ -76,7 +76,10 @@ impl Channel {
             self.holds_replies = false;
         }
         self.deliver();
-        self.has_backlog = (0..BATCH).all(|_| self.answer_next(responder));
+        self.has_backlog = false;
+        if (0..BATCH).all(|_| self.answer_next(responder)) {
+            self.has_backlog = true;
+        }
     }
 
     /// Returns false if there is no request, or no room for its replies.
@@ -85,7 +88,13 @@ impl Channel {
             return false;
         }
         let len = match self.end.peek(&mut responder.request) {
-            Ok(0) if self.is_shut_down => return false,
+            // Most likely the guest has just closed its end, which the next event will say. But an
+            // empty datagram looks the same, and requests may follow that.
+            Ok(0) => {
+                self.end.discard();
+                self.has_backlog = !self.is_shut_down;
+                return false;
+            }
             Ok(len) => len,
             Err(_) => return false,
         };

@@ -97,15 +97,24 @@ impl Supervisor {
         while !self.listeners.is_empty() {
             let events = self.wait(wake)?;
             let (listeners, others) = events.split_at(self.listeners.len());
-            // First, so that a call finds done what its thread did before: a send, or a close
-            // that frees a port.
+            let mut notifications = Vec::new();
+            let mut ended = Vec::new();
+            // Before any other work, since a signal can make a call fail until it has been received.
+            for (index, (listener, events)) in self.listeners.iter().zip(listeners).enumerate() {
+                match take_call(listener.as_fd(), *events) {
+                    Ok(notification) => notifications.extend(notification),
+                    Err(Ended) => ended.push(index),
+                }
+            }
+            // A call must find done what its thread did before: a send, or a close that frees a port.
             if !others[0].is_empty() {
                 self.sockets.catch_up();
             }
-            for (index, events) in listeners.iter().enumerate().rev() {
-                if !events.is_empty() && !self.serve_listener(index, *events) {
-                    self.listeners.swap_remove(index);
-                }
+            for notification in notifications {
+                self.sockets.serve(&notification);
+            }
+            for index in ended.into_iter().rev() {
+                self.listeners.swap_remove(index);
             }
             if others.get(1).is_some_and(|events| !events.is_empty()) {
                 return Ok(Stop::Readable);
@@ -131,22 +140,29 @@ impl Supervisor {
             .map(|fd| fd.revents().unwrap_or(PollFlags::POLLERR));
         Ok(events.collect())
     }
+}
 
-    /// Returns whether the listener is of further use.
-    fn serve_listener(&mut self, index: usize, events: PollFlags) -> bool {
-        if !events.contains(PollFlags::POLLIN) {
-            // POLLERR alone means that a signal interrupted the kernel's look at the listener.
-            return events == PollFlags::POLLERR;
+/// The listener is of no further use.
+struct Ended;
+
+fn take_call(
+    listener: BorrowedFd<'_>,
+    events: PollFlags,
+) -> Result<Option<Notification<'_>>, Ended> {
+    // POLLERR alone means that a signal interrupted the kernel's look at the listener.
+    if events.is_empty() || events == PollFlags::POLLERR {
+        return Ok(None);
+    }
+    if !events.contains(PollFlags::POLLIN) {
+        return Err(Ended);
+    }
+    match Notification::receive(listener) {
+        Ok(notification) => Ok(Some(notification)),
+        Err(Errno::ENOENT | Errno::EINTR) => Ok(None),
+        Err(errno) => {
+            tracing::warn!("dropped a descriptor that does not act as a listener: {errno}");
+            Err(Ended)
         }
-        match Notification::receive(self.listeners[index].as_fd()) {
-            Ok(notification) => self.sockets.serve(&notification),
-            Err(Errno::ENOENT | Errno::EINTR) => {}
-            Err(errno) => {
-                tracing::warn!("dropped a descriptor that does not act as a listener: {errno}");
-                return false;
-            }
-        }
-        true
     }
 }
 

@@ -119,8 +119,9 @@ impl Profile {
         self.base(None).map(|b| b.warnings()).unwrap_or_default()
     }
 
-    /// What runtimes will skip without a word: unknown keys, and names that no call can have. Each
-    /// is one sentence, which names the place. Ask the base, since a merge moves and rewrites rules.
+    /// What runtimes will skip without a word: unknown keys, missing numbers and names that no call
+    /// can have. Each is one sentence, which names the place. Ask the base, since a merge moves
+    /// and rewrites rules.
     pub fn typos(&self) -> Vec<String> {
         typos::find(&self.0)
     }

@@ -18,6 +18,7 @@ pub(super) fn find(profile: &Map<String, Value>) -> Vec<String> {
     let rules = profile.get("syscalls").and_then(Value::as_array);
     for (index, rule) in rules.into_iter().flatten().enumerate() {
         typos.check_names(index, rule);
+        typos.check_numbers(index, rule);
     }
     typos.found
 }
@@ -55,6 +56,19 @@ impl<'a> Typos<'a> {
                     }
                 }
                 _ => {}
+            }
+        }
+    }
+
+    fn check_numbers(&mut self, index: usize, rule: &Value) {
+        let conditions = rule["args"].as_array().into_iter().flatten();
+        for (position, condition) in conditions.enumerate() {
+            for key in ["index", "value"] {
+                if condition[key].is_null() {
+                    let place = format!("syscalls[{index}].args[{position}].{key}");
+                    let why = "it is missing or null, which runtimes read as 0; write the number";
+                    self.add(&ProfileError::field(&place, why));
+                }
             }
         }
     }

@@ -149,8 +149,8 @@ fn a_key_that_runtimes_would_skip_is_pointed_out_at_every_depth() {
         (with(r#""names": ["mount"]"#), "names", "its place"),
         (in_rule(r#""arg": []"#), "syscalls[0].arg", r#""args"?"#),
         (
-            in_rule(r#""args": [{"op": "SCMP_CMP_EQ", "valeu": 1}]"#),
-            "syscalls[0].args[0].valeu",
+            in_rule(r#""args": [{"op": "SCMP_CMP_EQ", "index": 0, "value": 1, "value2": 1}]"#),
+            "syscalls[0].args[0].value2",
             r#""value"?"#,
         ),
         (
@@ -175,6 +175,14 @@ fn a_rule_for_no_call_that_can_exist_is_pointed_out() {
     }
     let typos = typos(&profile("ALLOW", &[rule("", "ERRNO", &[])]).to_string());
     assert!(typos[0].starts_with("syscalls[0]: it names no call"));
+}
+
+#[test]
+fn a_number_that_would_be_read_as_0_is_pointed_out() {
+    let mut base = profile("ALLOW", &[rule("bind", "ERRNO", &[(2, "EQ", 16)])]);
+    base["syscalls"][0]["args"][0]["value"].take();
+    let typos = typos(&base.to_string());
+    assert!(typos[0].starts_with("syscalls[0].args[0].value: it is missing or null"));
 }
 
 #[test]
