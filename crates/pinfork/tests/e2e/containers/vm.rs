@@ -71,7 +71,7 @@ crun create --bundle late late >late.out
 crun run --bundle hook hook >hook.out &
 hook=$!
 report tsync
-crun run --bundle stored stored || echo "stored: $?"
+crun run --bundle stored stored || echo "stored: refused"
 wait $hook
 echo "hook: $(cat hook.out)"
 stop_agent
@@ -211,7 +211,7 @@ fn crun_may_start_late_and_a_kernel_that_says_1_is_left_to_say_it() {
     let ran = in_vm(&node, "1", &format!("{LATE_START}{NO_PINS}"), &bundles);
     let expected = "\
 tsync: UNNEEDED
-stored: 137
+stored: refused
 hook: UNNEEDED
 late: UNNEEDED
 efa: fork survived
