@@ -8,12 +8,14 @@
 //! require!(Need::Program("sh"));
 //! ```
 
+mod cases;
 mod deny;
 mod gpu;
 mod need;
 mod output;
 mod tools;
 
+pub use cases::recorded_cases;
 pub use deny::{Deny, deny_in};
 pub use gpu::{cuda_toolkit, stand_in_for_cuda, stand_in_for_gdrcopy};
 pub use need::{Need, available, cannot_run};

@@ -60,7 +60,7 @@ pub fn compile_with_conda(source: &str, output: impl Into<PathBuf>, flags: &[&st
 
 /// A command that boots the VM of `tests/vm/`. Add its options, then what it is to run.
 ///
-/// `-c efa` and `-c mlx5` plug in the modelled cards of `tests/cards/`.
+/// `-c efa`, `-c mlx5` and `-c mlx5-roce` plug in the modelled cards of `tests/cards/`.
 pub fn vm() -> Command {
     let mut command = Command::new(fixture("vm/run-in-linux-vm"));
     command.args(["-t", "900"]);

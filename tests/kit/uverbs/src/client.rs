@@ -72,17 +72,28 @@ pub struct Client<'a, M> {
 
 impl<'a, M: PinMemory> Client<'a, M> {
     pub fn open(proxy: &Proxy, card: &Card, driver: u32, memory: &'a M, pages: u64) -> Self {
-        let (process, (host, node)) = (Descriptors::default(), card.open(driver));
+        let (host, node) = card.open(driver);
+        let file = proxy.open_on(host, &node, &Descriptors::default());
+        Self::on(file.unwrap(), driver, memory, pages)
+    }
+
+    /// On a device that is open already, which may be a real one.
+    pub fn on(file: DeviceFile, driver: u32, memory: &'a M, pages: u64) -> Self {
         Self {
             memory,
-            file: proxy.open_on(host, &node, &process).unwrap(),
-            process,
+            file,
+            process: Descriptors::default(),
             driver,
             by: By::Ioctl,
             request: pages,
             input: pages + 4096,
             output: pages + 8192,
         }
+    }
+
+    /// An output that Linux demands, and that the test does not read.
+    pub fn unread(&self, id: u16, len: usize) -> Attribute {
+        attribute(id, len, self.output.wrapping_add(2048))
     }
 
     /// Another thread, with pages of its own.
@@ -209,6 +220,9 @@ impl<'a, M: PinMemory> Client<'a, M> {
     pub fn register_by_method(&mut self, region: RegMr) -> Result<u32, Errno> {
         let attributes = [
             handle(reg_mr::HANDLE, 0),
+            handle(reg_mr::PD, region.pd),
+            self.unread(reg_mr::LKEY, 4),
+            self.unread(reg_mr::RKEY, 4),
             number(reg_mr::ADDR, region.start),
             number(reg_mr::LENGTH, region.length),
             number(reg_mr::IOVA, region.iova),

@@ -30,7 +30,13 @@ impl<M: PinMemory> Client<'_, M> {
         let channel = NO_CHANNEL;
         match way {
             Way::Method => {
-                let attributes = vec![handle(create_cq::HANDLE, 0), number(create_cq::CQE, cqe)];
+                let attributes = vec![
+                    handle(create_cq::HANDLE, 0),
+                    number(create_cq::CQE, cqe),
+                    number(create_cq::USER_HANDLE, 0_u64),
+                    number(create_cq::COMP_VECTOR, 0_u32),
+                    self.unread(create_cq::RESP_CQE, 4),
+                ];
                 self.queue_by_method(create_cq::METHOD, attributes, private)
             }
             Way::Command => {
@@ -55,13 +61,20 @@ impl<M: PinMemory> Client<'_, M> {
     pub fn create_qp(&mut self, way: Way, qp: ExCreateQp, private: &[u8]) -> Result<u32, Errno> {
         match way {
             Way::Method => {
+                let [pd, send_cq, recv_cq, srq] = qp.handles;
                 let mut attributes = vec![
                     handle(create_qp::HANDLE, 0),
+                    handle(create_qp::PD, pd),
+                    handle(create_qp::SEND_CQ, send_cq),
+                    handle(create_qp::RECV_CQ, recv_cq),
+                    number(create_qp::USER_HANDLE, 0_u64),
+                    self.unread(create_qp::RESP_CAP, size_of::<Capacity>()),
+                    self.unread(create_qp::RESP_QP_NUM, 4),
                     self.input(create_qp::CAP, 0, qp.capacity.as_bytes()),
                     number(create_qp::TYPE, u64::from(qp.kind)),
                 ];
                 if qp.is_srq != 0 {
-                    attributes.push(handle(create_qp::SRQ, 0));
+                    attributes.push(handle(create_qp::SRQ, srq));
                 }
                 if qp.create_flags & CREATE_SOURCE_QPN != 0 {
                     attributes.push(number(create_qp::SOURCE_QPN, qp.source_qpn));
@@ -76,6 +89,7 @@ impl<M: PinMemory> Client<'_, M> {
         }
     }
 
+    /// In the domain whose handle is 0.
     pub fn create_srq(
         &mut self,
         way: Way,
@@ -87,6 +101,11 @@ impl<M: PinMemory> Client<'_, M> {
             Way::Method => {
                 let attributes = vec![
                     handle(create_srq::HANDLE, 0),
+                    handle(create_srq::PD, 0),
+                    number(create_srq::USER_HANDLE, 0_u64),
+                    number(create_srq::LIMIT, 0_u32),
+                    self.unread(create_srq::RESP_MAX_WR, 4),
+                    self.unread(create_srq::RESP_MAX_SGE, 4),
                     number(create_srq::TYPE, u64::from(BASIC_SRQ)),
                     number(create_srq::MAX_WR, max_wr),
                     number(create_srq::MAX_SGE, max_sge),
@@ -128,6 +147,8 @@ impl<M: PinMemory> Client<'_, M> {
     /// ATTACH_MCAST or DETACH_MCAST.
     pub fn multicast(&mut self, number: u32, qp: u32, mlid: u16) -> Result<(), Errno> {
         let group = Membership {
+            // Its first byte makes it a multicast address.
+            gid: [0xff; 16],
             qp,
             mlid,
             ..zeros()
