@@ -128,11 +128,11 @@ fn pingpongs_and_ib_write_bw_complete_with_a_native_peer() {
     }
 }
 
+/// mlx5 takes a dma-buf only on a card with on-demand paging, which its model lacks.
 #[test]
-fn each_card_reads_the_bytes_of_a_udmabuf() {
+fn efa_reads_the_bytes_of_a_udmabuf() {
     require_cards!();
-    let expected = "dma-buf:efa_0:srd: the second page of a dma-buf\n\
-                    dma-buf:mlx5_0:rc: the second page of a dma-buf\n";
+    let expected = "dma-buf:efa_0:srd: the second page of a dma-buf\n";
     assert_eq!(output("dma-buf"), expected);
 }
 

@@ -24,7 +24,8 @@ const LEFT_OUT: [&str; 10] = [
     "mlx5_vfio",
 ];
 
-/// The tests that pass natively on the ConnectX, and need what the proxy refuses on purpose.
+/// The tests that pass natively, and need what the proxy refuses on purpose. The comparison has not
+/// yet been run to its end, so expect it to name some: those of DEVX, XRC and moving a region.
 const REFUSED_ON_MLX5: &[&str] = &[];
 const REFUSED_ON_EFA: &[&str] = &[];
 
