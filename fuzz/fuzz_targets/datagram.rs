@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use pinfork_nldev::{Message, Messages, Writer};
 use pinfork_provider::Inventory;
-use pinfork_testkit_netlink::guest::{Call, Guest};
+use pinfork_testkit_netlink::guest::{Action, Guest};
 
 const SOL_NETLINK: i32 = 270;
 const NETLINK_CAP_ACK: i32 = 10;
@@ -29,10 +29,10 @@ libfuzzer_sys::fuzz_target!(|datagram: &[u8]| {
     ] {
         guest.call(
             socket,
-            &Call::SetOption(SOL_NETLINK, option, 1i32.to_ne_bytes().into()),
+            &Action::SetOption(SOL_NETLINK, option, 1i32.to_ne_bytes().into()),
         );
     }
-    let send = Call::Send(datagram.into(), None, 0);
+    let send = Action::Send(datagram.into(), None, 0);
     (0..3).for_each(|socket| guest.call(socket, &send));
     guest.finish();
 

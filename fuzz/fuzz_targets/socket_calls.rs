@@ -8,7 +8,7 @@
 use std::sync::LazyLock;
 
 use pinfork_provider::Inventory;
-use pinfork_testkit_netlink::guest::{Call, Guest};
+use pinfork_testkit_netlink::guest::{Action, Guest};
 
 /// An experiment takes as long as a thousand other calls.
 const MAX_EXPERIMENTS: usize = 2;
@@ -18,25 +18,25 @@ static INVENTORY: LazyLock<Inventory> = LazyLock::new(|| {
     Inventory::from_json(json).unwrap()
 });
 
-fn next(input: &mut &[u8]) -> Option<(usize, Call)> {
+fn next(input: &mut &[u8]) -> Option<(usize, Action)> {
     let head = input.split_off(..8)?;
     let [a, b, len] = [2, 4, 6].map(|at| u16::from_le_bytes([head[at], head[at + 1]]));
     let bytes = input.split_off(..input.len().min(len.into()))?.to_vec();
     let call = match head[0] {
-        0 => Call::Reopen,
-        1 => Call::Bind(bytes),
-        2 => Call::Connect(bytes),
-        3 => Call::SetOption(a.into(), b.into(), bytes),
-        4 => Call::GetOption(a.into(), b.into(), bytes.len()),
+        0 => Action::Reopen,
+        1 => Action::Bind(bytes),
+        2 => Action::Connect(bytes),
+        3 => Action::SetOption(a.into(), b.into(), bytes),
+        4 => Action::GetOption(a.into(), b.into(), bytes.len()),
         5 => {
             let (to, data) = bytes.split_at(bytes.len().min(b.into()));
-            Call::Send(data.into(), Some(to.into()), a.into())
+            Action::Send(data.into(), Some(to.into()), a.into())
         }
-        6 => Call::Receive(a.into(), b.into(), bytes.len()),
-        7 => Call::KeepDevices(head[2]),
-        8 if a == u16::from_le_bytes(*b"ok") => Call::GiveEvidence,
-        9 => Call::WithdrawEvidence,
-        _ => Call::Send(bytes, None, 0),
+        6 => Action::Receive(a.into(), b.into(), bytes.len()),
+        7 => Action::KeepDevices(head[2]),
+        8 if a == u16::from_le_bytes(*b"ok") => Action::GiveEvidence,
+        9 => Action::WithdrawEvidence,
+        _ => Action::Send(bytes, None, 0),
     };
     Some((head[1].into(), call))
 }
@@ -46,7 +46,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut guest = Guest::new(INVENTORY.clone(), pinfork_testkit_toy::evidence);
     let mut experiments = 0;
     while let Some((socket, call)) = next(&mut input) {
-        experiments += usize::from(matches!(call, Call::GiveEvidence));
+        experiments += usize::from(matches!(call, Action::GiveEvidence));
         if experiments > MAX_EXPERIMENTS {
             break;
         }

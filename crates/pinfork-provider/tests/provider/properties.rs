@@ -10,7 +10,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::cluster;
-use pinfork_testkit_netlink::guest::{Call, Guest};
+use pinfork_testkit_netlink::guest::{Action, Guest};
 use pinfork_testkit_netlink::loopback::as_served;
 
 fn bytes(max: usize) -> impl Strategy<Value = Vec<u8>> {
@@ -66,20 +66,20 @@ fn address() -> impl Strategy<Value = Vec<u8>> {
     prop_oneof![3 => sensible, 1 => bytes(140)]
 }
 
-fn call() -> impl Strategy<Value = Call> {
+fn call() -> impl Strategy<Value = Action> {
     let flags = || prop_oneof![6 => select(&[0, 0, 2, 0x20]), 1 => any::<i32>()];
     let option = || prop_oneof![(Just(1), 0..82), (Just(270), -1..14), any::<(i32, i32)>()];
     let destination = proptest::option::weighted(0.1, address());
     prop_oneof![
-        20 => (datagram(), destination, flags()).prop_map(|(data, to, flags)| Call::Send(data, to, flags)),
-        15 => (select(&[0, 20, 4096, 40_000]), flags(), 0..64usize).prop_map(|(a, b, c)| Call::Receive(a, b, c)),
-        6 => (option(), bytes(20)).prop_map(|((level, name), value)| Call::SetOption(level, name, value)),
-        2 => Just(Call::SetOption(libc::SOL_SOCKET, libc::SO_RCVBUF, vec![0; 4])),
-        2 => (option(), 0..40usize).prop_map(|((level, name), room)| Call::GetOption(level, name, room)),
-        2 => address().prop_map(Call::Bind),
-        1 => address().prop_map(Call::Connect),
-        1 => any::<u8>().prop_map(Call::KeepDevices),
-        1 => select(&[Call::Reopen, Call::GiveEvidence, Call::WithdrawEvidence]),
+        20 => (datagram(), destination, flags()).prop_map(|(data, to, flags)| Action::Send(data, to, flags)),
+        15 => (select(&[0, 20, 4096, 40_000]), flags(), 0..64usize).prop_map(|(a, b, c)| Action::Receive(a, b, c)),
+        6 => (option(), bytes(20)).prop_map(|((level, name), value)| Action::SetOption(level, name, value)),
+        2 => Just(Action::SetOption(libc::SOL_SOCKET, libc::SO_RCVBUF, vec![0; 4])),
+        2 => (option(), 0..40usize).prop_map(|((level, name), room)| Action::GetOption(level, name, room)),
+        2 => address().prop_map(Action::Bind),
+        1 => address().prop_map(Action::Connect),
+        1 => any::<u8>().prop_map(Action::KeepDevices),
+        1 => select(&[Action::Reopen, Action::GiveEvidence, Action::WithdrawEvidence]),
     ]
 }
 

@@ -17,7 +17,7 @@ const POLLIN: i16 = 1;
 const MAX_QUEUED: usize = 425_984 + 33_024;
 
 #[derive(Clone, Debug)]
-pub enum Call {
+pub enum Action {
     Reopen,
     Bind(Vec<u8>),
     Connect(Vec<u8>),
@@ -36,7 +36,7 @@ pub struct Guest {
     provider: Provider,
     inventory: Inventory,
     sockets: [Socket; SOCKETS],
-    /// For [`Call::GiveEvidence`].
+    /// For [`Action::GiveEvidence`].
     evidence: fn(&Identity) -> Evidence,
     given: Option<Evidence>,
 }
@@ -56,23 +56,23 @@ impl Guest {
         }
     }
 
-    pub fn call(&mut self, which: usize, call: &Call) {
+    pub fn call(&mut self, which: usize, call: &Action) {
         let copy_on_fork = self.given.is_some();
         let socket = &mut self.sockets[which % SOCKETS];
         match call {
-            Call::Reopen => *socket = self.provider.socket(2).unwrap(),
-            Call::Bind(address) => {
+            Action::Reopen => *socket = self.provider.socket(2).unwrap(),
+            Action::Bind(address) => {
                 assert!(socket.bind(PID, address).is_err() || socket.port().is_some())
             }
-            Call::Connect(address) => drop(socket.connect(PID, address)),
-            Call::SetOption(level, name, value) => drop(socket.set_option(*level, *name, value)),
-            Call::GetOption(level, name, room) => {
+            Action::Connect(address) => drop(socket.connect(PID, address)),
+            Action::SetOption(level, name, value) => drop(socket.set_option(*level, *name, value)),
+            Action::GetOption(level, name, room) => {
                 let len = socket
                     .get_option(*level, *name, &mut vec![0; *room])
                     .unwrap_or(0);
                 assert!(len <= (*room).max(4));
             }
-            Call::Send(data, to, flags) => {
+            Action::Send(data, to, flags) => {
                 let before = socket.queued().count();
                 let foreseen = socket.check_send(data.len(), to.as_deref(), *flags);
                 let sent = socket.send(Sender::new(PID, &self.kernel), data, to.as_deref(), *flags);
@@ -82,8 +82,8 @@ impl Guest {
                     check_datagram(datagram, socket.port().unwrap(), copy_on_fork);
                 }
             }
-            Call::Receive(room, flags, control) => drop(receive(socket, *room, *flags, *control)),
-            Call::KeepDevices(mask) => {
+            Action::Receive(room, flags, control) => drop(receive(socket, *room, *flags, *control)),
+            Action::KeepDevices(mask) => {
                 let kept = self
                     .inventory
                     .filter(|device| mask >> (device.index() % 8) & 1 != 0);
@@ -95,13 +95,13 @@ impl Guest {
                     assert_eq!(socket.queued().next().is_some(), was_readable);
                 }
             }
-            Call::GiveEvidence => {
+            Action::GiveEvidence => {
                 let evidence = self
                     .given
                     .get_or_insert_with(|| (self.evidence)(&self.kernel));
                 self.provider.set_evidence(evidence.clone()).unwrap();
             }
-            Call::WithdrawEvidence => self.given.take().iter().for_each(Evidence::withdraw),
+            Action::WithdrawEvidence => self.given.take().iter().for_each(Evidence::withdraw),
         }
 
         let mut ports = HashSet::new();

@@ -70,10 +70,10 @@ fn register(value: i32) -> u64 {
     i64::from(value).cast_unsigned()
 }
 
-type Call<'a> = Box<dyn FnMut(c_long, &[u64]) -> Result<u64, Errno> + 'a>;
+type MakeCall<'a> = Box<dyn FnMut(c_long, &[u64]) -> Result<u64, Errno> + 'a>;
 
 struct Guest<'a> {
-    call: Call<'a>,
+    call: MakeCall<'a>,
     memory: &'a Arena,
     pid: u32,
     step: &'a Value,
