@@ -1,4 +1,6 @@
-//! The embedded socket beside its baselines: `cargo bench -p pinfork-provider`.
+//! The embedded socket beside its baselines: `cargo bench -p pinfork-sandbox`.
+
+mod front_door;
 
 use std::hint::black_box;
 use std::io::{BufRead, BufReader, Write};
@@ -14,6 +16,7 @@ use pinfork_nldev::{Command, Header, Writer};
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Device, Inventory, Provider, Sender, Socket};
 use pinfork_testkit_netlink::CountingAllocator;
+use pinfork_testkit_netlink::arena::Arena;
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
@@ -65,10 +68,10 @@ fn sys_get(mut socket: Socket) -> impl FnMut() {
     }
 }
 
-/// As libibverbs asks: `sendmsg` and `recvmsg` with an address, from the registers on.
-fn sys_get_by_system_calls(mut socket: Socket) -> impl FnMut() {
-    let sender = Sender::new(1, &KERNEL);
-    let memory = pinfork_testkit_netlink::arena::Arena::new(8192);
+/// As libibverbs asks: `sendmsg` and `recvmsg` with an address. Each is a call's number, the place of
+/// its `msghdr` in the memory, and its result.
+fn query_as_system_calls() -> (Arena, [(i64, u64, u64); 2]) {
+    let memory = Arena::new(8192);
     let request = memory.put(&message(Header::request(Command::SYS_GET, 0, 1), &[]));
     let name = memory.put_words(&[16, 0]);
     let header = |buffer| memory.put_words(&[name, 12, memory.put_words(buffer), 1, 0, 0, 0]);
@@ -76,6 +79,12 @@ fn sys_get_by_system_calls(mut socket: Socket) -> impl FnMut() {
         (libc::SYS_sendmsg, header(&[request, 16]), 16),
         (libc::SYS_recvmsg, header(&[memory.reserve(4096), 4096]), 48),
     ];
+    (memory, calls)
+}
+
+fn sys_get_by_system_calls(mut socket: Socket) -> impl FnMut() {
+    let sender = Sender::new(1, &KERNEL);
+    let (memory, calls) = query_as_system_calls();
     move || {
         for (number, header, len) in black_box(calls) {
             let call = Call::decode(
@@ -189,7 +198,8 @@ fn main() {
 
     let open = || shared.socket(libc::SOCK_RAW).unwrap();
     let allocations = beside_kernel("SYS_GET", sys_get(open()))
-        + beside_kernel("SYS_GET by system calls", sys_get_by_system_calls(open()));
+        + beside_kernel("SYS_GET by system calls", sys_get_by_system_calls(open()))
+        + beside_kernel("SYS_GET through a Guest", front_door::sys_get());
 
     let times = best(|| two_threads(&shared), two_processes);
     let ratio = times.1 / times.0;
