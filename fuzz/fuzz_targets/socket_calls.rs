@@ -32,7 +32,7 @@ fn next(input: &mut &[u8]) -> Option<(usize, Action)> {
             let (to, data) = bytes.split_at(bytes.len().min(b.into()));
             Action::Send(data.into(), Some(to.into()), a.into())
         }
-        6 => Action::Receive(a.into(), b.into(), bytes.len()),
+        6 => Action::Receive(a.into(), b.into()),
         7 => Action::KeepDevices(head[2]),
         8 if a == u16::from_le_bytes(*b"ok") => Action::GiveEvidence,
         9 => Action::WithdrawEvidence,

@@ -39,10 +39,9 @@ const SEND_OVERHEAD: usize = 32;
 
 /// One open `NETLINK_RDMA` socket, which all descriptors for it share. Dropping it frees its port.
 ///
-/// [`call`](Self::call) runs a guest's raw system call on it. The other methods are the same calls
-/// for an embedder that has copied in their arguments. They take the guest's bytes and flags as they
-/// came, and never block: replies are queued before [`send`](Self::send) returns. Where a method
-/// takes `pid`, that is the caller's process id as the guest knows it, from which Linux picks a port.
+/// [`call`](Self::call) runs a guest's system call on it. [`send`](Self::send) and
+/// [`receive`](Self::receive) move plain bytes, for `splice`, io_uring and the like. None of them
+/// blocks: replies are queued before a send returns.
 #[derive(Debug)]
 // Sockets served by different threads must not share a cache line.
 #[repr(align(128))]
@@ -97,7 +96,7 @@ impl Socket {
     }
 
     /// `bind`, with the bytes of a `sockaddr_nl`.
-    pub fn bind(&mut self, pid: u32, address: &[u8]) -> Result<(), Errno> {
+    pub(crate) fn bind(&mut self, pid: u32, address: &[u8]) -> Result<(), Errno> {
         self.deliver_events();
         let address = Address::decode(address)?;
         if address.groups != 0 {
@@ -121,7 +120,7 @@ impl Socket {
     }
 
     /// `connect`. The kernel is the only peer that an unprivileged process may have.
-    pub fn connect(&mut self, pid: u32, address: &[u8]) -> Result<(), Errno> {
+    pub(crate) fn connect(&mut self, pid: u32, address: &[u8]) -> Result<(), Errno> {
         if address::family(address)? == AF_UNSPEC {
             return Ok(());
         }
@@ -130,7 +129,7 @@ impl Socket {
     }
 
     /// `getsockname`: a `sockaddr_nl`.
-    pub fn local_address(&self) -> [u8; ADDRESS_LEN] {
+    pub(crate) fn local_address(&self) -> [u8; ADDRESS_LEN] {
         let groups = self.options.groups.unwrap_or(0);
         Address {
             port: self.port,
@@ -140,7 +139,7 @@ impl Socket {
     }
 
     /// `getpeername`: the kernel's `sockaddr_nl`, connected or not.
-    pub fn peer_address(&self) -> [u8; ADDRESS_LEN] {
+    pub(crate) fn peer_address(&self) -> [u8; ADDRESS_LEN] {
         Address::KERNEL.encode()
     }
 
@@ -176,18 +175,6 @@ impl Socket {
     ) -> Result<(), Errno> {
         check_envelope(len, destination, flags)?;
         self.autobind(pid)?;
-        self.check_len(len)
-    }
-
-    /// The error that [`send`](Self::send) would give for a datagram of `len` bytes. It changes
-    /// nothing.
-    pub fn check_send(
-        &self,
-        len: usize,
-        destination: Option<&[u8]>,
-        flags: i32,
-    ) -> Result<(), Errno> {
-        check_envelope(len, destination, flags)?;
         self.check_len(len)
     }
 
@@ -243,19 +230,9 @@ impl Socket {
         self.queue.iter()
     }
 
-    /// The [`source`](Received::source) of the first of those.
-    pub fn next_source(&self) -> [u8; ADDRESS_LEN] {
-        Address::source(self.queue.front_group()).encode()
-    }
-
     /// Whether `O_NONBLOCK` is set, which [`call`](Self::call) heeds.
     pub fn is_nonblocking(&self) -> bool {
         self.status_flags & SOCK_NONBLOCK != 0
-    }
-
-    /// Sets `O_NONBLOCK`, for an embedder that runs `fcntl` itself.
-    pub fn set_nonblocking(&mut self, nonblocking: bool) {
-        self.set_status_flag(SOCK_NONBLOCK, nonblocking);
     }
 
     pub(crate) fn set_status_flag(&mut self, flag: i32, on: bool) {
@@ -280,7 +257,7 @@ impl Socket {
 
     /// How long a blocking receive waits before it fails with [`Errno::EAGAIN`], if not for ever.
     #[doc(alias = "SO_RCVTIMEO")]
-    pub fn receive_timeout(&self) -> Option<Duration> {
+    pub(crate) fn receive_timeout(&self) -> Option<Duration> {
         self.options.receive_timeout
     }
 

@@ -90,7 +90,7 @@ fn is_switch(name: i32) -> bool {
 
 impl Socket {
     /// `setsockopt`. Options read at most 16 bytes, so longer values may be cut to 17.
-    pub fn set_option(&mut self, level: i32, name: i32, value: &[u8]) -> Result<(), Errno> {
+    pub(crate) fn set_option(&mut self, level: i32, name: i32, value: &[u8]) -> Result<(), Errno> {
         self.deliver_events();
         match level {
             SOL_SOCKET => self.set_socket_option(name, value),
@@ -102,7 +102,12 @@ impl Socket {
     /// `getsockopt`. It fills the start of `value` and returns `optlen`.
     ///
     /// `NETLINK_LIST_MEMBERSHIPS` returns the length that it needs, which may exceed `value`.
-    pub fn get_option(&mut self, level: i32, name: i32, value: &mut [u8]) -> Result<usize, Errno> {
+    pub(crate) fn get_option(
+        &mut self,
+        level: i32,
+        name: i32,
+        value: &mut [u8],
+    ) -> Result<usize, Errno> {
         self.deliver_events();
         match level {
             SOL_SOCKET => self.get_socket_option(name, value),

@@ -58,7 +58,7 @@ impl Received {
 
     /// What the system call returns: the full length if the guest passed `MSG_TRUNC`, and
     /// otherwise what was copied.
-    pub const fn return_value(&self) -> usize {
+    pub(crate) const fn return_value(&self) -> usize {
         if self.returns_full_len {
             self.full_len
         } else {
@@ -66,37 +66,15 @@ impl Received {
         }
     }
 
-    /// `msg_flags`. For `recvmsg`, read it after [`write_control`](Self::write_control).
-    pub const fn flags(&self) -> i32 {
+    /// `msg_flags`. For `recvmsg`, read it after [`put_control`](Self::put_control).
+    pub(crate) const fn flags(&self) -> i32 {
         self.flags
     }
 
     /// `msg_name`: the kernel's `sockaddr_nl`, with the group of a monitor event. Clients check it,
     /// and its length.
-    pub fn source(&self) -> [u8; ADDRESS_LEN] {
+    pub(crate) fn source(&self) -> [u8; ADDRESS_LEN] {
         Address::source(self.group).encode()
-    }
-
-    /// Whether a `NETLINK_PKTINFO` control message is due.
-    pub const fn has_packet_info(&self) -> bool {
-        self.packet_info
-    }
-
-    /// Whether an `SCM_CREDENTIALS` control message is due.
-    pub const fn has_credentials(&self) -> bool {
-        self.credentials
-    }
-
-    /// Writes the control messages that are due, for a guest of our own word size, and returns
-    /// `msg_controllen`. If they are cut short, [`flags`](Self::flags) gains `MSG_CTRUNC`.
-    pub fn write_control(&mut self, control: &mut [u8]) -> usize {
-        self.put_control(control.len(), |offset, message| {
-            let rest = &mut control[offset..];
-            let space = message.len().next_multiple_of(WORD).min(rest.len());
-            rest[..space].fill(0);
-            rest[..message.len()].copy_from_slice(message);
-            true
-        })
     }
 
     /// Gives `put` each control message that is due and its offset, as far as there is `room`.

@@ -158,7 +158,7 @@ impl Transfer {
 
     /// The start of the address that a send names, as [`Socket::send`](crate::Socket::send)
     /// takes it.
-    pub fn destination(&self) -> Option<&[u8]> {
+    pub(crate) fn destination(&self) -> Option<&[u8]> {
         Some(&*self.destination).filter(|address| !address.is_empty())
     }
 
@@ -169,7 +169,7 @@ impl Transfer {
 
     /// Copies the start of its buffers into `bytes`, until either ends.
     #[inline]
-    pub fn gather(
+    pub(crate) fn gather(
         &self,
         memory: &(impl GuestMemory + ?Sized),
         mut bytes: &mut [u8],

@@ -6,6 +6,7 @@ use std::thread;
 use pinfork_mm::Identity;
 use pinfork_nldev::{AttributeId as Id, Command, Header, Message};
 use pinfork_provider::{Answer, Device, Errno, Inventory, Provider, Sender, Socket};
+use pinfork_testkit_netlink::calls::SetUp;
 
 use crate::{KERNEL, PID, cluster, drain, dump, encode, number, open, sender, start_dump, system};
 
@@ -162,7 +163,7 @@ fn a_guest_that_never_reads_fills_only_its_own_buffer() {
             .unwrap();
     }
     assert_eq!(
-        flooder.check_send(Socket::MAX_REQUEST + 1, None, 0),
+        flooder.send(sender(), &vec![0; Socket::MAX_REQUEST + 1], None, 0),
         Err(Errno::EMSGSIZE)
     );
     let flood = encode(&Message::new(Command::SYS_GET), 0).repeat(Socket::MAX_REQUEST / 16);

@@ -72,7 +72,7 @@ fn call() -> impl Strategy<Value = Action> {
     let destination = proptest::option::weighted(0.1, address());
     prop_oneof![
         20 => (datagram(), destination, flags()).prop_map(|(data, to, flags)| Action::Send(data, to, flags)),
-        15 => (select(&[0, 20, 4096, 40_000]), flags(), 0..64usize).prop_map(|(a, b, c)| Action::Receive(a, b, c)),
+        15 => (select(&[0, 20, 4096, 40_000]), flags()).prop_map(|(room, flags)| Action::Receive(room, flags)),
         6 => (option(), bytes(20)).prop_map(|((level, name), value)| Action::SetOption(level, name, value)),
         2 => Just(Action::SetOption(libc::SOL_SOCKET, libc::SO_RCVBUF, vec![0; 4])),
         2 => (option(), 0..40usize).prop_map(|((level, name), room)| Action::GetOption(level, name, room)),

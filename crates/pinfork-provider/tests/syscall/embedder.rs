@@ -8,6 +8,7 @@ use pinfork_mm::Identity;
 use pinfork_provider::syscall::{Arch, Call, Outcome};
 use pinfork_provider::{Device, Errno, GuestMemory, Inventory, Provider, Socket};
 use pinfork_testkit::{Need, require, run, scratch};
+use pinfork_testkit_netlink::calls::SetUp;
 
 use crate::{SENDER, decode, done, sys_get};
 use pinfork_testkit_netlink::arena::Arena;

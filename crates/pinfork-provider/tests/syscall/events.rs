@@ -6,8 +6,9 @@ use std::task::Wake;
 
 use pinfork_mm::Identity;
 use pinfork_provider::{Device, Errno, Inventory, Provider, Socket};
+use pinfork_testkit_netlink::calls::{KERNEL_ADDRESS, SetUp};
 
-use crate::{PID, SENDER, decode, done, sys_get};
+use crate::{SENDER, decode, done, sys_get};
 use pinfork_testkit_netlink::arena::Arena;
 
 const GROUP: [u8; 4] = 4u32.to_ne_bytes();
@@ -44,7 +45,7 @@ fn member(provider: &Provider) -> (Socket, Arc<Wakes>) {
 
 fn listener(provider: &Provider) -> (Socket, Arc<Wakes>) {
     let (mut socket, wakes) = member(provider);
-    socket.connect(PID, &socket.peer_address()).unwrap();
+    socket.connect(&KERNEL_ADDRESS).unwrap();
     (socket, wakes)
 }
 
@@ -81,18 +82,15 @@ fn an_event_names_its_group_and_keeps_its_place_among_replies() {
     set_devices(&provider, 0);
     set(&mut socket, libc::NETLINK_DROP_MEMBERSHIP, &GROUP);
     let groups = [(); 4].map(|()| {
-        let (name, control, foreseen) =
-            (memory.reserve(12), memory.reserve(24), socket.next_source());
+        let (name, control) = (memory.reserve(12), memory.reserve(24));
         let header = memory.put_words(&[name, 12, 0, 0, control, 24, 0]);
         let received = done(
             &mut socket,
             &mut decode(libc::SYS_recvmsg, &[header]),
             &memory,
         );
-        assert_eq!(
-            (received, memory.get(name, 12)),
-            ((Ok(0), 0), foreseen.into())
-        );
+        assert_eq!(received, (Ok(0), 0));
+        assert_eq!(memory.get(name, 8), KERNEL_ADDRESS[..8]);
         [name + 8, control + 16].map(|at| memory.get(at, 1)[0])
     });
     assert_eq!(groups, [[0, 0], [8, 4], [0, 0], [8, 4]]);

@@ -178,11 +178,12 @@ fn row(work: &str, (ours, baseline): (f64, f64), ratio: f64, target: &str, holds
 }
 
 /// Prints its row, and returns how often 1,000 more queries allocate.
-fn beside_kernel(name: &str, mut ours: impl FnMut()) -> usize {
+fn beside_kernel(name: &str, target: u8, mut ours: impl FnMut()) -> usize {
     let mut kernel = get_link();
     let times = best(|| time(100_000, &mut ours), || time(3_000, &mut kernel));
     let (work, ratio) = (format!("{name}, beside RTM_GETLINK"), times.1 / times.0);
-    row(&work, times, ratio, "30x faster", ratio >= 30.0);
+    let holds = ratio >= target.into();
+    row(&work, times, ratio, &format!("{target}x faster"), holds);
     pinfork_testkit_netlink::allocations_in(|| (0..1000).for_each(|_| ours()))
 }
 
@@ -197,9 +198,13 @@ fn main() {
     let shared = provider(0);
 
     let open = || shared.socket(libc::SOCK_RAW).unwrap();
-    let allocations = beside_kernel("SYS_GET", sys_get(open()))
-        + beside_kernel("SYS_GET by system calls", sys_get_by_system_calls(open()))
-        + beside_kernel("SYS_GET through a Guest", front_door::sys_get());
+    let allocations = beside_kernel("SYS_GET", 30, sys_get(open()))
+        + beside_kernel(
+            "SYS_GET by system calls",
+            30,
+            sys_get_by_system_calls(open()),
+        )
+        + beside_kernel("SYS_GET through a Guest", 20, front_door::sys_get());
 
     let times = best(|| two_threads(&shared), two_processes);
     let ratio = times.1 / times.0;

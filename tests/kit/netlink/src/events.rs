@@ -4,6 +4,8 @@ use pinfork_mm::Identity;
 use pinfork_provider::{Device, Inventory, Port, Provider};
 use serde_json::Value;
 
+use crate::calls::SetUp;
+
 /// One change to the devices: what Linux sent, and what it had afterwards.
 pub struct Step {
     pub datagrams: Vec<Vec<u8>>,
@@ -44,7 +46,7 @@ pub fn heard_when(old: Inventory, new: Inventory) -> Vec<Vec<u8>> {
 
     let provider = Provider::new(&Identity::HOST, old);
     let mut socket = provider.socket(SOCK_RAW).unwrap();
-    socket.bind(1, &IN_THE_NOTIFY_GROUP).unwrap();
+    socket.bind(&IN_THE_NOTIFY_GROUP).unwrap();
     provider.set_inventory(new).unwrap();
     let mut buffer = [0; 4096];
     let next = || {

@@ -9,6 +9,8 @@ use pinfork_mm::{Evidence, Identity};
 use pinfork_nldev::{AttributeId, Header, Message, Messages, Value};
 use pinfork_provider::{Errno, Inventory, Provider, Sender, Socket};
 
+use crate::calls::SetUp;
+
 const SOCKETS: usize = 3;
 const PID: u32 = 7;
 const MSG_PEEK: i32 = 2;
@@ -24,7 +26,7 @@ pub enum Action {
     SetOption(i32, i32, Vec<u8>),
     GetOption(i32, i32, usize),
     Send(Vec<u8>, Option<Vec<u8>>, i32),
-    Receive(usize, i32, usize),
+    Receive(usize, i32),
     /// The embedder keeps the devices whose bits are set.
     KeepDevices(u8),
     GiveEvidence,
@@ -62,9 +64,9 @@ impl Guest {
         match call {
             Action::Reopen => *socket = self.provider.socket(2).unwrap(),
             Action::Bind(address) => {
-                assert!(socket.bind(PID, address).is_err() || socket.port().is_some())
+                assert!(socket.bind(address).is_err() || socket.port().is_some())
             }
-            Action::Connect(address) => drop(socket.connect(PID, address)),
+            Action::Connect(address) => drop(socket.connect(address)),
             Action::SetOption(level, name, value) => drop(socket.set_option(*level, *name, value)),
             Action::GetOption(level, name, room) => {
                 let len = socket
@@ -74,15 +76,14 @@ impl Guest {
             }
             Action::Send(data, to, flags) => {
                 let before = socket.queued().count();
-                let foreseen = socket.check_send(data.len(), to.as_deref(), *flags);
                 let sent = socket.send(Sender::new(PID, &self.kernel), data, to.as_deref(), *flags);
-                assert_eq!(sent, foreseen.map(|()| data.len()));
+                assert!(sent.is_err() || sent == Ok(data.len()));
                 assert!(sent.is_ok() || socket.queued().count() == before);
                 for datagram in socket.queued().skip(before) {
                     check_datagram(datagram, socket.port().unwrap(), copy_on_fork);
                 }
             }
-            Action::Receive(room, flags, control) => drop(receive(socket, *room, *flags, *control)),
+            Action::Receive(room, flags) => drop(receive(socket, *room, *flags)),
             Action::KeepDevices(mask) => {
                 let kept = self
                     .inventory
@@ -126,22 +127,21 @@ impl Guest {
     /// Whatever happened, reading empties every socket and ends every dump.
     pub fn finish(mut self) {
         for socket in &mut self.sockets {
-            let is_empty = |_| receive(socket, 32_768, 0, 0) == Err(Errno::EAGAIN);
+            let is_empty = |_| receive(socket, 32_768, 0) == Err(Errno::EAGAIN);
             assert!((0..10_000).any(is_empty), "an endless dump");
             assert!(!socket.is_dumping());
         }
     }
 }
 
-fn receive(socket: &mut Socket, room: usize, flags: i32, control: usize) -> Result<(), Errno> {
+fn receive(socket: &mut Socket, room: usize, flags: i32) -> Result<(), Errno> {
     let front = socket.queued().next().map(<[u8]>::to_vec);
     let before = socket.queued().count();
     let mut buffer = vec![0; room];
-    let mut received = socket.receive(&mut buffer, flags)?;
+    let received = socket.receive(&mut buffer, flags)?;
     let front = front.unwrap();
     assert_eq!(received.full_len(), front.len());
     assert_eq!(buffer[..received.copied()], front[..front.len().min(room)]);
-    assert!(received.write_control(&mut vec![0; control]) <= control);
     let left = before - usize::from(flags & MSG_PEEK == 0);
     assert!((left..=left + 1).contains(&socket.queued().count()));
     if let Some(next_of_dump) = socket.queued().nth(left) {

@@ -7,6 +7,7 @@
 )]
 
 pub mod arena;
+pub mod calls;
 pub mod client;
 pub mod events;
 pub mod guest;
