@@ -1,6 +1,6 @@
 //! The findings for a program. Members may be added, but none is ever removed or renamed.
 
-use pinfork_mm::Verdict;
+use pinfork_mm::{Outcome, Report, Verdict};
 use serde_json::{Map, Value, json};
 
 use super::findings::{Answer, Findings, NOT_COVERED, describe};
@@ -40,6 +40,7 @@ pub(super) fn render(findings: &Findings, gpu: Option<&GpuFindings>) -> Value {
         "lost": provenance.lost().iter().map(|lost| lost.name()).collect::<Value>(),
         "passed_over": passed_over.collect::<Value>(),
         "steps": steps.collect::<Value>(),
+        "left_out": left_out(report),
         "assumed": report.assumed().iter().map(ToString::to_string).collect::<Value>(),
         "not_covered": [NOT_COVERED],
         "kernel": {"release": findings.kernel_release, "answer": answer, "reason": silence},
@@ -100,4 +101,13 @@ fn job(findings: &Findings, job: &Job) -> Value {
         "hidden_from_children": job.hidden,
         "huge_pages": huge_pages.collect::<Value>(),
     })
+}
+
+/// The steps that could not be finished, any of which rules out a confirmation.
+fn left_out(report: &Report) -> Value {
+    let blocked = report.steps().filter_map(|(step, outcome)| match outcome {
+        Outcome::Blocked(obstacle) => Some(format!("{}: {}", step.name(), obstacle.cause())),
+        _ => None,
+    });
+    blocked.collect()
 }
