@@ -23,3 +23,11 @@ fn each_bug_that_is_planted_in_the_platform_is_refuted_at_the_start() {
         assert!(is_refuted(&ran), "{bug}: {ran:?}");
     }
 }
+
+/// That can wreck the probe guest itself before it shows a wrong byte, which leaves no verdict.
+#[test]
+fn a_platform_whose_child_keeps_its_parents_frames_earns_no_1() {
+    let options = ["--experiment", "brief", "--plant-bug", "child-keeps-frames"];
+    let ran = Guest::new("calls", &["-static"]).run(&options, &["0"]);
+    assert!(ran.stderr.contains("COPY_ON_FORK=0"), "{ran:?}");
+}
