@@ -10,7 +10,7 @@ use super::{RUNC, wait_until};
 use crate::PINFORK;
 
 /// A stored profile of an earlier format, for this node's agent.
-pub(super) fn stored(node: &Node, name: &str) -> Value {
+fn stored(node: &Node, name: &str) -> Value {
     let text = fs::read(fixture(&format!("recordings/profiles-{name}.json"))).unwrap();
     let mut profile: Value = serde_json::from_slice(&text).unwrap();
     profile["listenerPath"] = json!(node.socket());

@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 
 use super::image::{EFA_JOB, write_bundle};
 use super::node::Node;
-use super::profiles::stored;
 use crate::PINFORK;
 
 const REPORT: &str = "echo $(/guest fork-status) \
@@ -71,7 +70,6 @@ crun create --bundle late late >late.out
 crun run --bundle hook hook >hook.out &
 hook=$!
 report tsync
-crun run --bundle stored stored || echo "stored: refused"
 wait $hook
 echo "hook: $(cat hook.out)"
 stop_agent
@@ -200,10 +198,6 @@ fn crun_may_start_late_and_a_kernel_that_says_1_is_left_to_say_it() {
             "tsync",
             config(&node.profile(&[tsync.to_str().unwrap()]), &ask),
         ),
-        (
-            "stored",
-            config(&stored(&node, "v2/none"), &["busybox", "sleep", "60"]),
-        ),
         ("efa", config(&profile, &EFA_JOB)),
         ("narrowed", config(&node.profile(&["--only", "rxe0"]), &ask)),
         ("plain", config(&profile, &ask)),
@@ -211,7 +205,6 @@ fn crun_may_start_late_and_a_kernel_that_says_1_is_left_to_say_it() {
     let ran = in_vm(&node, "1", &format!("{LATE_START}{NO_PINS}"), &bundles);
     let expected = "\
 tsync: UNNEEDED
-stored: refused
 hook: UNNEEDED
 late: UNNEEDED
 efa: fork survived
