@@ -32,7 +32,9 @@ fn names(gaps: &[Gap]) -> Vec<&str> {
 #[test]
 fn a_sound_subject_passes_every_step_whatever_the_seed() {
     for seed in 0..2 {
-        let report = Experiment::default().seed(seed).run(&mut Toy::default());
+        let mut toy = Toy::default();
+        let report = Experiment::default().seed(seed).run(&mut toy);
+        println!("the whole experiment made {} forks", toy.forks);
         let mut outcomes = report.steps().map(|(_, outcome)| outcome);
         assert!(outcomes.all(|o| *o == Outcome::Passed), "{report:#?}");
         let evidence = evidence(&report);
@@ -44,6 +46,7 @@ fn a_sound_subject_passes_every_step_whatever_the_seed() {
 fn the_brief_experiment_runs_all_but_the_walk_and_the_races_in_few_forks_and_says_so() {
     let mut toy = Toy::default();
     let report = briefly(&mut toy);
+    println!("{} forks, and {} pins at once", toy.forks, toy.most_pins);
     assert_eq!(names(evidence(&report).assumed()), ["walk", "races"]);
     assert!(matches!(report.assumed(), [_, _, gap] if gap.to_string().contains("brief")));
     assert!(
