@@ -55,7 +55,7 @@ pub fn confirm<S: Subject + ?Sized>(subject: &mut S) -> Report {
     Experiment::default().run(subject)
 }
 
-/// How to run the experiment. By default it makes about 2,000 forks, always the same.
+/// How to run the experiment. By default it makes about 1,900 forks, always the same.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Experiment {

@@ -27,7 +27,7 @@ impl Counters {
         self.reserved * PAGE_SIZE
     }
 
-    /// Bytes of frames that are [kept](super::Manager::recycle) for the next fork.
+    /// Bytes of frames that are [kept](super::Options::recycle) for the next fork.
     pub fn recycled_bytes(&self) -> u64 {
         self.recycled * PAGE_SIZE
     }

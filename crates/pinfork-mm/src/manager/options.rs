@@ -180,7 +180,7 @@ impl Options {
     }
 
     /// Makes fork share pinned pages, as Linux did before 5.9. **This corrupts DMA.** It exists to
-    /// show the bug, and [`Manager::confirm`](super::Manager::confirm) refutes such a manager.
+    /// show the bug, and the experiment refutes such a manager.
     pub fn plain_copy_on_write(mut self) -> Self {
         self.early_copy = false;
         self
