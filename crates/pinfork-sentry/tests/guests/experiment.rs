@@ -3,7 +3,6 @@
 use crate::{Guest, is_refuted};
 
 #[test]
-#[ignore = "it takes minutes"]
 fn the_whole_experiment_confirms_and_leaves_no_frame_behind() {
     let options = ["--verbose", "--experiment", "whole"];
     let ran = Guest::new("calls", &["-static"]).run(&options, &["0"]);
