@@ -21,7 +21,7 @@ static INVENTORY: LazyLock<Inventory> = LazyLock::new(|| {
 
 libfuzzer_sys::fuzz_target!(|datagram: &[u8]| {
     // Socket 0 is plain, 1 has extended acknowledgements, and 2 has them capped.
-    let mut guest = Guest::new(INVENTORY.clone(), || unreachable!());
+    let mut guest = Guest::new(INVENTORY.clone(), |_| unreachable!());
     for (socket, option) in [
         (1, NETLINK_EXT_ACK),
         (2, NETLINK_EXT_ACK),
