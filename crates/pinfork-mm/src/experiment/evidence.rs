@@ -55,7 +55,7 @@ impl Evidence {
 
     /// Takes back this evidence and all its clones, for good. Providers that hold it then say 0.
     ///
-    /// A client keeps a 1 that it has already heard, so this protects only those that ask later.
+    /// libfabric keeps a 1 that it has already heard, so this protects only those that ask later.
     pub fn withdraw(&self) {
         self.stands.store(false, Ordering::Release);
     }
