@@ -227,6 +227,7 @@ fn launch(kernel: &Arc<Kernel>, path: &Path, arguments: &Arguments) -> Result<()
         },
         files: HostFile::standard_streams()?,
         umask: Some(own_umask),
+        pins_on_host: true,
     })
 }
 

@@ -63,6 +63,8 @@ impl ProbeGuest {
                 HostFile::pipe_end(output, libc::O_WRONLY),
             ],
             umask: None,
+            // The experiment pins megabytes, which a small memlock limit must not turn into a 0.
+            pins_on_host: false,
         };
         let kernel = Kernel::new(embedding, Settings::default())?;
         kernel.launch(launch).map_err(io::Error::other)?;

@@ -34,6 +34,8 @@ pub(crate) struct Launch {
     /// Its descriptors, from 0.
     pub(crate) files: Vec<Arc<OpenFile>>,
     pub(crate) umask: Option<u32>,
+    /// Whether its pins reach a driver, so that the host charges them to the sentry.
+    pub(crate) pins_on_host: bool,
 }
 
 /// A thread's name after it has started the program at `path`.
@@ -55,7 +57,7 @@ impl Kernel {
         {
             view.working_folder = folder;
         }
-        let (name, limits) = (name_of(&launch.path), Limits::first());
+        let (name, limits) = (name_of(&launch.path), Limits::first(launch.pins_on_host));
         let invocation = Invocation {
             path: launch.path,
             arguments: launch.arguments,

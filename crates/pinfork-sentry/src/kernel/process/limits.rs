@@ -25,8 +25,8 @@ struct Limit {
 pub(in crate::kernel) struct Limits([Limit; COUNT]);
 
 impl Limits {
-    /// The first process's. Its memlock limit is the sentry's, to which the host charges every pin.
-    pub(super) fn first() -> Self {
+    /// The first process's. If the host charges its pins to the sentry, it has that memlock limit.
+    pub(super) fn first(pins_on_host: bool) -> Self {
         let of_sentry = |resource| getrlimit(resource).current.unwrap_or(libc::RLIM_INFINITY);
         let descriptors = of_sentry(Resource::Nofile).min(MAX_DESCRIPTORS as u64);
         let memlock = of_sentry(Resource::Memlock);
@@ -36,7 +36,7 @@ impl Limits {
                 Ok(libc::RLIMIT_CORE) => (0, libc::RLIM_INFINITY),
                 Ok(libc::RLIMIT_NPROC) => (MAX_TASKS as u64, MAX_TASKS as u64),
                 Ok(libc::RLIMIT_NOFILE) => (descriptors.min(DEFAULT_DESCRIPTORS), descriptors),
-                Ok(libc::RLIMIT_MEMLOCK) => (memlock, memlock),
+                Ok(libc::RLIMIT_MEMLOCK) if pins_on_host => (memlock, memlock),
                 _ => (libc::RLIM_INFINITY, libc::RLIM_INFINITY),
             };
             Limit { soft, hard }
