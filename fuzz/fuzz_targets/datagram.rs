@@ -3,7 +3,6 @@
 
 #![no_main]
 
-#[expect(dead_code, reason = "socket_calls makes the other calls")]
 use std::sync::LazyLock;
 
 use pinfork_nldev::{Message, Messages, Writer};

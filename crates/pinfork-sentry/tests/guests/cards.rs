@@ -5,9 +5,11 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use pinfork_testkit::{Need, Ran, compile_with_conda, fixture, require, run, scratch, vm};
+use pinfork_testkit::{
+    Need, Ran, compile_with_conda, fixture, recorded_cases, require, run, scratch, vm,
+};
 
-use crate::{CORRECT, SENTRY, copy_stripped, recorded_cases};
+use crate::{CORRECT, SENTRY, copy_stripped};
 
 /// Each case of `tests/clients/sentry/on-cards`, by name.
 static RESULTS: LazyLock<BTreeMap<String, Ran>> = LazyLock::new(|| {

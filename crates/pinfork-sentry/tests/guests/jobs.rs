@@ -5,9 +5,9 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use pinfork_testkit::{Need, Ran, compile, fixture, require, run, scratch, vm};
+use pinfork_testkit::{Need, Ran, compile, fixture, recorded_cases, require, run, scratch, vm};
 
-use crate::{SENTRY, copy_stripped, is_refuted, recorded_cases};
+use crate::{SENTRY, copy_stripped, is_refuted};
 
 const JOBS: [&str; 14] = [
     "checkpoint-bare",

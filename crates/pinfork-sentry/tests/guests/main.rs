@@ -7,8 +7,6 @@ mod jobs;
 mod rdma;
 mod share;
 
-use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -63,25 +61,4 @@ fn is_refuted(ran: &Ran) -> bool {
 fn copy_stripped(program: &Path, folder: &Path) {
     let copy = folder.join(program.file_name().unwrap());
     run(Command::new("strip").arg(program).arg("-o").arg(copy)).success();
-}
-
-/// What `tests/clients/sentry/record.sh` has left in `folder`, by the name of each case.
-fn recorded_cases(folder: &Path) -> BTreeMap<String, Ran> {
-    let paths = fs::read_dir(folder)
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
-    let statuses = paths.filter(|path| {
-        path.extension()
-            .is_some_and(|extension| extension == "status")
-    });
-    let cases = statuses.map(|path| {
-        let read = |extension| fs::read_to_string(path.with_extension(extension)).unwrap();
-        let ran = Ran {
-            status: read("status").trim().parse().unwrap(),
-            stdout: read("out"),
-            stderr: read("err"),
-        };
-        (path.file_stem().unwrap().to_str().unwrap().to_owned(), ran)
-    });
-    cases.collect()
 }

@@ -6,10 +6,12 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{fs, thread};
 
-use pinfork_testkit::{Need, Ran, cannot_run, compile, fixture, require, run, scratch, vm};
+use pinfork_testkit::{
+    Need, Ran, cannot_run, compile, fixture, recorded_cases, require, run, scratch, vm,
+};
 use serde_json::Value;
 
-use crate::{CORRECT, SENTRY, STALE, copy_stripped, recorded_cases};
+use crate::{CORRECT, SENTRY, STALE, copy_stripped};
 
 const RDMA_CORE_TESTS: &str = "/usr/share/doc/rdma-core/tests";
 /// The bytes in the two regions of `lifetimes.c`.
