@@ -7,12 +7,12 @@ use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use pinfork_provider::{CharDevice, Errno};
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::OFlags;
 use zerocopy::IntoBytes;
 
 use super::confine::wildcard_like;
 use super::{CmHost, CmPointer, abi};
-use crate::sys::errno;
+use crate::sys::open_node;
 
 pub(super) struct Node(OwnedFd);
 
@@ -21,16 +21,7 @@ impl Node {
         if node.abi() != abi::ABI_VERSION {
             return Err(Errno::EOPNOTSUPP);
         }
-        let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = rustix::fs::open("/dev/infiniband/rdma_cm", flags, Mode::empty());
-        let file = file.map_err(errno)?;
-        let found = rustix::fs::fstat(&file).map_err(errno)?;
-        if FileType::from_raw_mode(found.st_mode) != FileType::CharacterDevice
-            || found.st_rdev != rustix::fs::makedev(node.major(), node.minor())
-        {
-            return Err(Errno::ENODEV);
-        }
-        Ok(Self(file))
+        open_node("/dev/infiniband/rdma_cm", node, OFlags::NONBLOCK).map(Self)
     }
 }
 

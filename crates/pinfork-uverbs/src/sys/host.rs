@@ -46,17 +46,22 @@ impl Node {
             return Err(Errno::ENOENT);
         }
         let path = format!("/dev/infiniband/{}", node.name());
-        let file = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
-        let file = file.map_err(errno)?;
-        // In a container, the name can belong to a device that the guest was not to have.
-        let found = rustix::fs::fstat(&file).map_err(errno)?;
-        if FileType::from_raw_mode(found.st_mode) != FileType::CharacterDevice
-            || found.st_rdev != rustix::fs::makedev(node.major(), node.minor())
-        {
-            return Err(Errno::ENODEV);
-        }
-        Ok(Self(file))
+        open_node(&path, node, OFlags::empty()).map(Self)
     }
+}
+
+/// Opens `path` for reading and writing, if it really is `node`.
+pub(crate) fn open_node(path: &str, node: &CharDevice, flags: OFlags) -> Result<OwnedFd, Errno> {
+    let flags = flags | OFlags::RDWR | OFlags::CLOEXEC;
+    let file = rustix::fs::open(path, flags, Mode::empty()).map_err(errno)?;
+    // In a container, the name can belong to a device that the guest was not to have.
+    let found = rustix::fs::fstat(&file).map_err(errno)?;
+    if FileType::from_raw_mode(found.st_mode) != FileType::CharacterDevice
+        || found.st_rdev != rustix::fs::makedev(node.major(), node.minor())
+    {
+        return Err(Errno::ENODEV);
+    }
+    Ok(file)
 }
 
 impl AsFd for Node {

@@ -6,7 +6,7 @@ mod host;
 mod pinned;
 
 pub use host::Host;
-pub(crate) use host::{Node, submit};
+pub(crate) use host::{Node, open_node, submit};
 pub use pinned::Pinned;
 
 use pinfork_provider::Errno;
