@@ -113,7 +113,7 @@ impl Context {
         self.objects.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// GuestRequest it without the lock, once the driver has let go.
+    /// Call it without the lock, once the driver has let go.
     fn release(&self, backing: InUse) {
         let mut backing = ManuallyDrop::into_inner(backing);
         if let Some(charge) = backing.charge.take() {
