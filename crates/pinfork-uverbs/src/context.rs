@@ -21,7 +21,7 @@ use crate::limits::{Budget, Charge};
 use crate::mappings::Mappings;
 use crate::pin::Backing;
 use crate::privilege::Privileges;
-use crate::request::{Change, Request, Slot};
+use crate::request::{Change, Request};
 use crate::schema::{Object, Verb};
 use crate::sys::submit;
 use crate::{EventFile, Host, Limit};
@@ -125,9 +125,7 @@ impl Context {
     fn create(&self, object: Object, request: &mut Request) -> Result<Made, Errno> {
         let slot = request.new_handle().ok_or(Errno::EINVAL)?;
         // With no room for its handle, the driver would make an object that nothing here tracks.
-        if matches!(slot, Slot::Response(_)) {
-            request.get(slot)?;
-        }
+        request.get(slot)?;
         let charge = self.budget.charge(Limit::Objects, 1)?;
         let mut backing = InUse::new(mem::take(&mut request.backing));
         let mut objects = self.lock();
