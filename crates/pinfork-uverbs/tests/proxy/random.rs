@@ -17,7 +17,7 @@ fn random_guests_get_nothing_through() {
     assert!(requests > 10_000, "only {requests} reached the driver");
 }
 
-/// The fuzzer found this script. It makes a queue with a response too short for its handle.
+/// The fuzzer found this script. It asks for a queue whose handle could not be read back.
 #[test]
 fn no_object_is_made_whose_handle_has_no_room() {
     play(&[
