@@ -101,7 +101,8 @@ impl Channel<'_> {
         if !self.shared.addresses.allows_peer(peer) {
             return Err(denied("connection", peer));
         }
-        self.on_host(key)?;
+        // An earlier resolution may have ended on a hidden device, with its event still unread.
+        self.locate(key)?;
         self.check_unread_resolutions(key)?;
 
         if names_no_device(source) && !names_no_device(peer) {

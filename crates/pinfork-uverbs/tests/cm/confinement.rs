@@ -120,6 +120,17 @@ fn an_id_that_changed_routes_put_on_a_hidden_device_is_of_no_use_before_or_after
 }
 
 #[test]
+fn an_id_that_has_landed_on_a_hidden_device_does_not_resolve_again() {
+    let guest = Guest::default();
+    let id = bound(&guest, WILDCARD);
+    guest.resolve(id, None, PEER).unwrap();
+    guest.linux.finish_resolutions(Some(HIDDEN));
+    assert_eq!(guest.resolve(id, None, PEER), Err(Errno::ENODEV));
+    assert_eq!(guest.next_event(), no_device_for(id));
+    assert_eq!(guest.linux.objects(), 0);
+}
+
+#[test]
 fn a_wildcard_listener_hears_only_allowed_requests_on_visible_devices() {
     let guest = Guest::default();
     let id = listener(&guest, 8);
