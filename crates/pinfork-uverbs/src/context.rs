@@ -124,8 +124,7 @@ impl Context {
 
     fn create(&self, object: Object, request: &mut Request) -> Result<Made, Errno> {
         let slot = request.new_handle().ok_or(Errno::EINVAL)?;
-        // With no room for its handle, the driver would make an object that nothing here tracks.
-        request.get(slot)?;
+        request.make_room(slot)?;
         let charge = self.budget.charge(Limit::Objects, 1)?;
         let mut backing = InUse::new(mem::take(&mut request.backing));
         let mut objects = self.lock();

@@ -226,6 +226,19 @@ impl Request {
         }
     }
 
+    /// Empties `slot`, whose contents Linux ignores, or gives its errno for a request without one.
+    /// An object whose handle could not be read back would be one that the proxy does not track.
+    pub(crate) fn make_room(&mut self, slot: Slot) -> Result<(), Errno> {
+        match slot {
+            Slot::Attribute(id) => {
+                self.attribute(id).ok_or(Errno::EINVAL)?;
+                self.replace(id, 0);
+                Ok(())
+            }
+            Slot::Response(offset) => abi::set(self.response(), offset, 0_u32),
+        }
+    }
+
     /// The new handle or descriptor in `slot`.
     pub(crate) fn get(&mut self, slot: Slot) -> Result<u32, Errno> {
         match slot {

@@ -67,6 +67,29 @@ fn every_other_number_gets_the_errno_for_falling_back() {
 }
 
 #[test]
+fn a_new_object_needs_an_attribute_for_its_handle_whatever_that_holds() {
+    let sandbox = Sandbox::new(Proxy::new());
+    let mut client = sandbox.open(RXE);
+    let cq = [
+        handle(create_cq::HANDLE, -1),
+        number(create_cq::CQE, 1_u32),
+        attribute(UHW_OUT, 16, BUFFER),
+    ];
+    let refused = client.method(create_cq::METHOD, &cq[1..]);
+    assert_eq!(refused.err(), Some(Errno::EINVAL));
+    assert_eq!(sandbox.held(), (0, 0));
+
+    let made = client.method(create_cq::METHOD, &cq).unwrap()[0].data;
+    assert!(
+        sandbox
+            .card
+            .state()
+            .objects
+            .contains_key(&(0, made.try_into().unwrap()))
+    );
+}
+
+#[test]
 fn unknown_attribute_is_dropped_if_optional_and_refused_if_mandatory() {
     let sandbox = Sandbox::new(Proxy::new());
     let mut client = sandbox.open(RXE);
