@@ -211,7 +211,7 @@ struct pinfork_kernel {
   // are the best, since they take your real faults and system calls.
   //
   // Starts `program` like any other, as a guest of `sandbox`, with blocking pipes as its standard
-  // input and output. It is the probe guest: a static Linux program of a few KiB that maps,
+  // input and output. It is the probe guest: a static Linux program of about 1 KiB that maps,
   // loads, stores and forks when told to. You may keep `sandbox` until `kill` returns.
   int (*launch)(void *context, const struct pinfork_sandbox *sandbox, const void *program, size_t len);
   // Puts `request` on its input, and fills `reply` from its output. If one of its processes dies

@@ -44,8 +44,10 @@ impl<K: Kernel> Guest<K> {
     }
 
     /// The guest's `fork`. Copying its descriptors is up to you: a [`File`] is cloned.
+    ///
+    /// A kernel that has earned its 1 by lacking [`Fork`](crate::Feature::Fork) gets `ENOSYS`.
     pub fn fork(&self, platform: K::Platform) -> Result<Self, Errno> {
-        let space = self.sandbox().kernel().fork(self.space(), platform)?;
+        let space = self.sandbox().fork(self.space(), platform)?;
         Ok(Self::new(self.sandbox().clone(), space))
     }
 

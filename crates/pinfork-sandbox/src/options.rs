@@ -39,7 +39,8 @@ impl Options {
     /// Puts off the experiment until somebody asks about copy-on-fork, which most programs never do.
     ///
     /// It then runs inside that guest's [`syscall`](crate::Guest::syscall), so your kernel must be
-    /// able to run other guests from there. Whoever else asks meanwhile waits for it.
+    /// able to run the experiment's guests from there. Whoever else asks or uses that socket
+    /// meanwhile waits for it, so the thread that runs it must serve no other guest until it ends.
     pub fn lazy(self) -> Self {
         Self {
             is_lazy: true,
@@ -65,7 +66,7 @@ impl Options {
     }
 
     /// Lets all guests together have so many `NETLINK_RDMA` sockets. The default is 4,096, and one
-    /// more gets `ENFILE`.
+    /// more gets `ENFILE`. Each that has been slept on holds two descriptors of this process.
     pub fn socket_limit(self, socket_limit: usize) -> Self {
         Self {
             socket_limit,

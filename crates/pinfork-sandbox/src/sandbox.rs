@@ -1,10 +1,11 @@
 //! The one owner of a sandbox's evidence, provider, devices and proxy.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::{fmt, io};
 
 use pinfork_devices::{Devices, Error, SysfsTree};
-use pinfork_mm::{Experiment, Identity, Report};
+use pinfork_mm::{Evidence, Experiment, Identity, Report};
 use pinfork_nldev::{Command, Messages};
 use pinfork_provider::{CharDevice, Device, Errno, Inventory};
 use pinfork_uverbs::{Proxy, RdmaCm};
@@ -13,6 +14,9 @@ use crate::kernel::Sealed;
 use crate::responder::Responder;
 use crate::sysfs::Sysfs;
 use crate::{Answer, Guest, Kernel, Options, Trial};
+
+const FORKS_ALL_THE_SAME: &str =
+    "the kernel told the experiment that it lacks Feature::Fork, and has forked a guest";
 
 /// RDMA for the guests of one [`Kernel`], in one network namespace. Clones are the same sandbox.
 ///
@@ -32,6 +36,9 @@ struct Shared<K> {
     sysfs: Sysfs,
     experiment: Experiment,
     first_experiment: Once,
+    /// Whether the kernel has told an experiment that it has no fork, and whether it has made one.
+    lacks_fork: AtomicBool,
+    has_forked: AtomicBool,
     /// Why the last experiment gave no evidence. Once one has refuted the kernel, it is that one.
     why_not: Mutex<Option<String>>,
 }
@@ -63,6 +70,8 @@ impl<K: Kernel> Sandbox<K> {
             sysfs: Sysfs::new(options.sysfs),
             experiment: options.experiment,
             first_experiment: Once::new(),
+            lacks_fork: AtomicBool::new(false),
+            has_forked: AtomicBool::new(false),
             why_not: Mutex::default(),
         }));
         if !options.is_lazy {
@@ -114,6 +123,10 @@ impl<K: Kernel> Sandbox<K> {
             Err(error) => Some(format!("the experiment could not start: {error}")),
             Ok(report) => match report.verdict().evidence() {
                 None => Some(format!("it is {}", report.verdict())),
+                Some(evidence) if !self.may_hold(evidence) => {
+                    self.0.identity.refute();
+                    Some(FORKS_ALL_THE_SAME.into())
+                }
                 Some(evidence) => {
                     let given = self.responder().provider.set_evidence(evidence.clone());
                     given.err().map(|error| error.to_string())
@@ -125,6 +138,29 @@ impl<K: Kernel> Sandbox<K> {
             *kept = why_not;
         }
         report
+    }
+
+    /// Evidence that assumes no fork rules out forks from now on, and is void after an earlier one.
+    fn may_hold(&self, evidence: &Evidence) -> bool {
+        if !evidence.assumes_no_fork() {
+            return true;
+        }
+        self.0.lacks_fork.store(true, SeqCst);
+        !self.0.has_forked.load(SeqCst)
+    }
+
+    /// Has the kernel fork `parent`, unless the evidence assumes that it cannot.
+    pub(crate) fn fork(&self, parent: &K::Space, platform: K::Platform) -> Result<K::Space, Errno> {
+        if self.0.lacks_fork.load(SeqCst) {
+            return Err(Errno::ENOSYS);
+        }
+        let child = self.kernel().fork(parent, platform)?;
+        self.0.has_forked.store(true, SeqCst);
+        // Another thread's experiment may have ended meanwhile.
+        if self.0.lacks_fork.load(SeqCst) {
+            self.withdraw(FORKS_ALL_THE_SAME);
+        }
+        Ok(child)
     }
 
     /// Makes guests hear 0 for good, as when a check of your own finds that a pinned page has moved.

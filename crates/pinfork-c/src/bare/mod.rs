@@ -12,7 +12,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use pinfork_mm::probe::{self, Probe};
-use pinfork_mm::{Experiment, Identity, Report};
+use pinfork_mm::{Experiment, Feature, Identity, Report};
 use pinfork_provider::{CharDevice, Errno, Provider};
 use spin::mutex::SpinMutex;
 
@@ -149,6 +149,10 @@ impl Guest {
     }
 
     pub(crate) fn fork(&self, platform: usize) -> core::result::Result<Self, Errno> {
+        // A 1 that was earned by lacking fork says nothing about one.
+        if self.sandbox.kernel().lacks(Feature::Fork) && why_not(&self.sandbox).is_none() {
+            return Err(Errno::ENOSYS);
+        }
         Ok(self.sandbox.guest_in(self.space.fork(platform)?))
     }
 

@@ -96,7 +96,7 @@ pub struct Kernel {
     /// are the best, since they take your real faults and system calls.
     ///
     /// Starts `program` like any other, as a guest of `sandbox`, with blocking pipes as its standard
-    /// input and output. It is the probe guest: a static Linux program of a few KiB that maps,
+    /// input and output. It is the probe guest: a static Linux program of about 1 KiB that maps,
     /// loads, stores and forks when told to. You may keep `sandbox` until `kill` returns.
     pub launch: Option<
         unsafe extern "C" fn(

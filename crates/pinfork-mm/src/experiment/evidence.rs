@@ -77,6 +77,11 @@ impl Evidence {
     pub fn assumed(&self) -> &[Gap] {
         &self.assumed
     }
+
+    /// Whether the subject declared that it has no fork. If so, a guest that hears 1 must never fork.
+    pub fn assumes_no_fork(&self) -> bool {
+        self.assumed.iter().any(|gap| gap.reason == super::NO_FORK)
+    }
 }
 
 /// Something that the experiment did not try. Displays as a line for a person.

@@ -1,6 +1,6 @@
 //! Every known way to a 1 over a broken fork gives 0. The crate's docs have those that do not compile.
 
-use pinfork_sandbox::{Experiment, Options, Sandbox, Task, Verdict, manager};
+use pinfork_sandbox::{Errno, Experiment, Options, Sandbox, Task, Verdict, manager};
 
 use crate::own_kernel::{Fault, OwnKernel};
 use crate::process::{Process, managed, no_devices, sound_sandbox};
@@ -48,6 +48,22 @@ fn a_fault_in_the_pin_that_the_proxy_uses_gives_0() {
 #[test]
 fn an_operation_that_is_neither_implemented_nor_declared_lacking_gives_0() {
     assert_0(Fault::ClaimsEveryFeature, "unconfirmed");
+}
+
+#[test]
+fn a_kernel_that_declares_no_fork_gets_a_1_or_a_fork_and_never_both() {
+    let sandbox = sandbox_with(Some(Fault::HidesItsFork));
+    assert_eq!(Process::spawn(&sandbox).hears(), 1);
+    let guest = sandbox.spawn(()).unwrap();
+    assert_eq!(guest.fork(()).err(), Some(Errno::ENOSYS));
+
+    let (kernel, lazy) = (
+        OwnKernel::new(Some(Fault::HidesItsFork)),
+        Options::default().lazy(),
+    );
+    let sandbox = Sandbox::with_options(kernel, no_devices(), lazy).unwrap();
+    sandbox.spawn(()).unwrap().fork(()).unwrap();
+    assert!(why_its_guest_hears_0(&sandbox).contains("has forked a guest"));
 }
 
 #[test]

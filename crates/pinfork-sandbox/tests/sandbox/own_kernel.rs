@@ -22,6 +22,8 @@ pub(crate) enum Fault {
     /// It does not declare that it lacks what it has not implemented.
     ClaimsEveryFeature,
     ExperimentCannotStart,
+    /// Its fork shares pinned pages, and it tells the experiment that it has none.
+    HidesItsFork,
 }
 
 pub(crate) struct OwnKernel {
@@ -54,7 +56,7 @@ impl Kernel for OwnKernel {
     type Platform = ();
 
     fn new_space(&self, (): ()) -> Result<AddressSpace, Errno> {
-        if self.has(Fault::ForkSharesPinnedPages) {
+        if self.has(Fault::ForkSharesPinnedPages) || self.has(Fault::HidesItsFork) {
             self.plain_cow.new_space(())
         } else {
             self.sound.new_space(())
@@ -107,7 +109,11 @@ impl Processes for Calls {
     type Error = Errno;
 
     fn lacks(&self, feature: Feature) -> bool {
-        feature != Feature::Fork && !self.0.kernel().has(Fault::ClaimsEveryFeature)
+        match self.0.kernel().fault.get() {
+            Some(Fault::ClaimsEveryFeature) => false,
+            Some(Fault::HidesItsFork) => true,
+            _ => feature != Feature::Fork,
+        }
     }
 
     fn page_size(&self, backing: Backing) -> Option<usize> {
@@ -131,6 +137,9 @@ impl Processes for Calls {
     }
 
     fn fork(&mut self, parent: &mut Space) -> Result<Space, Errno> {
+        if self.lacks(Feature::Fork) {
+            return Err(Errno::ENOSYS);
+        }
         parent.fork(())
     }
 
