@@ -62,3 +62,7 @@ pub use experiment::request::{Feature, Request, Storer};
 pub use experiment::steps::Step;
 pub use experiment::subject::{Access, Backing, Processes, Sharing, Subject};
 pub use experiment::{Experiment, confirm};
+
+#[cfg(all(doctest, feature = "host"))]
+#[doc = include_str!("../README.md")]
+struct Readme;

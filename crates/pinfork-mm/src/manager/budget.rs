@@ -185,10 +185,15 @@ impl Budget {
         self.capacity
     }
 
+    /// Whether a cgroup limits this process, so that even a store is refused when it is full.
+    pub(super) fn has_cgroup(&self) -> bool {
+        !self.cgroups.is_empty()
+    }
+
     /// Promises as many of `wanted` frames as can be spared just now.
     pub(super) fn promise(&self, wanted: u64, urgency: Urgency) -> Promise<'_> {
         let mut credit = self.credit.lock().unwrap_or_else(PoisonError::into_inner);
-        let frames = if urgency == Urgency::MustNotFail && self.cgroups.is_empty() {
+        let frames = if urgency == Urgency::MustNotFail && !self.has_cgroup() {
             wanted
         } else if wanted <= credit.frames && credit.since.elapsed() < CREDIT_LASTS {
             credit.frames -= wanted;

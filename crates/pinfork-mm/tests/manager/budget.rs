@@ -93,7 +93,7 @@ fn what_does_not_fit_the_cgroup_is_refused() {
     (space.advise(base + 16 * MIB, 16 * MIB, Advice::DontNeed)).unwrap();
 
     // This fork would fit, but for the embedder's own heap.
-    let (_held, heap) = (pin(16 * MIB).unwrap(), vec![1_u8; 20 << 20]);
+    let (held, heap) = (pin(16 * MIB).unwrap(), vec![1_u8; 20 << 20]);
     assert!(matches!(space.fork(()), Err(Error::HostMemory)));
     let mut stores = (0..64 * MIB).step_by(4096);
     let refused = stores.find_map(|offset| space.fault(base + offset, Fault::Write).err());
@@ -101,4 +101,17 @@ fn what_does_not_fit_the_cgroup_is_refused() {
     (space.advise(base + 16 * MIB, 48 * MIB, Advice::DontNeed)).unwrap();
     drop(std::hint::black_box(heap));
     assert_eq!(byte(&space.fork(()).unwrap(), base), 1);
+
+    // A child's copy of pages that are still zeros must be there when it stores to them.
+    drop(held);
+    (space.advise(base, 16 * MIB, Advice::DontNeed)).unwrap();
+    let (_held, heap) = (pin(6 * MIB).unwrap(), vec![1_u8; 20 << 20]);
+    let children: Vec<_> = std::iter::from_fn(|| space.fork(()).ok()).collect();
+    assert!((1..=3).contains(&children.len()), "{}", children.len());
+    for child in &children {
+        for offset in (0..6 * MIB).step_by(4096) {
+            child.write(base + offset, &[1]).unwrap();
+        }
+    }
+    drop(std::hint::black_box(heap));
 }

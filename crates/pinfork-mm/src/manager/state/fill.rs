@@ -10,6 +10,7 @@ use super::copier::Copier;
 use super::frames::Frames;
 use super::supply::{Grant, Origin, Purpose, runs};
 use crate::manager::address::{BLOCK, count};
+use crate::manager::budget::Budget;
 
 /// The frames that a thread takes on at a time: 32 MiB, or less for the unit tests' small forks.
 const SHARE: u64 = if cfg!(test) { BLOCK } else { 16 * BLOCK };
@@ -59,12 +60,15 @@ impl Frames {
     fn fill_holes(&self, grants: &[Grant], purpose: Purpose) -> io::Result<()> {
         let memory = &*self.memory;
         let mut copier = Copier::new(memory);
+        // A store would fill a hole without asking, and in a full cgroup that kills the embedder.
+        let may_leave_holes = !self.budget.as_ref().is_some_and(Budget::has_cgroup);
         for grant in grants {
             match (grant.source(), purpose) {
                 // Much registered memory has never been written, and a hole is a copy of that.
-                (Some(source), Purpose::Fork { .. }) => (source.zip(grant.frames()))
-                    .filter(|&(from, _)| !memory.is_zero(from))
-                    .try_for_each(|(from, to)| copier.add(from..from + 1, to))?,
+                (Some(source), Purpose::Fork { .. }) if may_leave_holes => (source
+                    .zip(grant.frames()))
+                .filter(|&(from, _)| !memory.is_zero(from))
+                .try_for_each(|(from, to)| copier.add(from..from + 1, to))?,
                 (Some(source), _) => copier.add(source, grant.frame)?,
                 // A lone page is not worth a page table here, which it may not share with any other.
                 (None, Purpose::Access) if count(&grant.need.pages) == 1 => {
