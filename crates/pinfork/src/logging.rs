@@ -8,7 +8,7 @@ use tracing_subscriber::fmt::format::{DefaultFields, Writer};
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields, FormattedFields};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::text::Escaped;
+use crate::text::{Escaped, escape_in_json};
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 #[command(next_help_heading = "Logging")]
@@ -42,7 +42,10 @@ impl LogOptions {
             .log_internal_errors(false);
         match self.log_format {
             LogFormat::Text => log.event_format(Line).init(),
-            LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
+            LogFormat::Json => {
+                let log = log.with_writer(|| JsonToStderr).json();
+                log.flatten_event(true).with_span_list(false).init();
+            }
         }
     }
 }
@@ -52,6 +55,21 @@ pub(crate) fn report(error: &anyhow::Error) {
     let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
     if kind != Some(io::ErrorKind::BrokenPipe) {
         tracing::error!("{error:#}");
+    }
+}
+
+/// Takes whole lines of JSON, as the subscriber writes them.
+struct JsonToStderr;
+
+impl io::Write for JsonToStderr {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let escaped = escape_in_json(&String::from_utf8_lossy(line));
+        io::stderr().write_all(escaped.as_bytes())?;
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stderr().flush()
     }
 }
 

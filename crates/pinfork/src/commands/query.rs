@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use pinfork_devices::{Detail, Devices, Netlink, QueryError, query};
 use pinfork_provider::{Device, Inventory, Port, PortState, Protocol};
 
-use crate::text::Escaped;
+use crate::text::{Escaped, escape_in_json};
 
 const COLUMNS: [&str; 9] = [
     "DEVICE",
@@ -43,7 +43,7 @@ impl Args {
              or try `pinfork run -- pinfork query`)",
         )?;
         let text = if self.json {
-            inventory(&mut socket, Detail::Resources)?.to_json()
+            escape_in_json(&inventory(&mut socket, Detail::Resources)?.to_json())
         } else {
             let copy_on_fork = socket
                 .copy_on_fork()

@@ -225,6 +225,13 @@ impl Findings {
     fn way_to_hear_1(&self) -> (String, bool) {
         const AGENT: &str = "run `pinfork agent` on the host and start the container with the \
                              profile from `pinfork profile`";
+        // The agent's only other reason to step aside is a kernel that says 1.
+        if self.server() == Some(Server::StepsAside) {
+            let upgrade = "The agent has left this container to the kernel, since its profile is \
+                           old. Upgrade that with `pinfork profile --socket PATH OLD.json > \
+                           NEW.json`, and create the container again.";
+            return (upgrade.into(), true);
+        }
         let verdict = self.host.verdict();
         let is_from_pinfork = matches!(self.hears, Answer::Says(false))
             && self.server().map_or(self.is_supervised(), |server| {

@@ -33,6 +33,7 @@ pub(super) struct Job {
     pub(super) mappings: Usage,
     /// In bytes.
     pub(super) memlock: Usage,
+    pub(super) descriptor_limit: Option<u64>,
     /// The bytes that it keeps from its children.
     pub(super) hidden: u64,
     pub(super) has_hugetlb: bool,
@@ -136,6 +137,7 @@ impl Job {
                 is_exempt: false,
             },
             memlock,
+            descriptor_limit: number(thread, "limits", "Max open files"),
             hidden: memory.hidden,
             has_hugetlb: memory.has_hugetlb,
             huge_pools: memory.huge_pools(memlock.used),

@@ -26,7 +26,8 @@ pub(super) struct Memory {
 #[derive(Clone, Copy)]
 pub(super) struct HugePool {
     pub(super) page_size: u64,
-    /// Linux counts a job's pinned memory but does not say where it is, so this is an estimate.
+    /// Linux counts a job's pinned memory but does not say where it is, so this is the most
+    /// that can be pinned: a fork copies a whole huge page for one pinned part of it.
     pub(super) pinned: u64,
     pub(super) free: u64,
 }
@@ -102,7 +103,7 @@ impl Memory {
         let pool = |(&page_size, &private): (&u64, &u64)| {
             Some(HugePool {
                 page_size,
-                pinned: private.min(pinned).div_ceil(page_size),
+                pinned: most_pinned(private, page_size, pinned),
                 free: free_huge_pages(page_size)?,
             })
         };
@@ -139,6 +140,11 @@ impl HugePool {
     }
 }
 
+/// How many huge pages, of `private` bytes in all, can have a part of the `pinned` bytes.
+fn most_pinned(private: u64, page_size: u64, pinned: u64) -> u64 {
+    (private / page_size).min(pinned / rustix::param::page_size() as u64)
+}
+
 /// Those that nobody has reserved, and those that the pool may still grow by.
 fn free_huge_pages(page_size: u64) -> Option<u64> {
     let folder = HugePool::folder(page_size);
@@ -154,6 +160,14 @@ fn free_huge_pages(page_size: u64) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_pinned_small_page_may_be_in_a_huge_page_of_its_own() {
+        let (huge, small) = (2 << 20, rustix::param::page_size() as u64);
+        assert_eq!(most_pinned(10 * huge, huge, 6 * small), 6);
+        assert_eq!(most_pinned(10 * huge, huge, 10 * huge), 10);
+        assert_eq!(most_pinned(10 * huge, huge, 0), 0);
+    }
 
     #[test]
     fn only_ordinary_memory_counts_as_hidden() {

@@ -22,6 +22,7 @@ use self::findings::Findings;
 use self::gpu::GpuFindings;
 use self::job::Job;
 use crate::evidence::PinSourceOptions;
+use crate::text::escape_in_json;
 
 /// Find out whether RDMA programs can fork here, and what to do if they abort
 ///
@@ -58,7 +59,7 @@ impl Args {
         // Last, so that no thread or mapping of CUDA's can bear on the verdict.
         let gpu = self.gpu.then(GpuFindings::gather);
         let report = match self.json {
-            true => format!("{:#}\n", json::render(&findings, gpu.as_ref())),
+            true => escape_in_json(&format!("{:#}\n", json::render(&findings, gpu.as_ref()))),
             false => text::render(&findings, gpu.as_ref(), is_verbose),
         };
         io::stdout().write_all(report.as_bytes())?;

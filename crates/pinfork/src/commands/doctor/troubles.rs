@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::findings::Findings;
-use super::job::Job;
+use super::job::{Job, Server};
 use super::libraries::{TRUSTS_SINCE, Verbs};
 use super::memory::{HugePool, KIB};
 use super::text::size;
@@ -33,6 +33,7 @@ impl Findings {
     /// What the job shows, or will certainly meet. The gravest comes first.
     pub(super) fn troubles(&self) -> Vec<Trouble> {
         let mut troubles = Vec::from_iter(self.sure_hiding());
+        troubles.extend(self.hiding_by_a_current_libibverbs());
         troubles.extend(self.limit_troubles());
         troubles.extend(self.possible_hiding());
         troubles
@@ -42,6 +43,7 @@ impl Findings {
     pub(super) fn limit_troubles(&self) -> Vec<Trouble> {
         let mut troubles = Vec::new();
         if let Some(job) = &self.job {
+            troubles.extend(too_few_descriptors(job));
             troubles.extend(job.huge_pools.iter().filter_map(short_pool));
             troubles.extend(many_mappings(job));
         }
@@ -54,6 +56,23 @@ impl Findings {
         let (verbs, hiding) = self.hiding()?;
         self.is_sure(hiding)
             .then(|| self.hiding_trouble(verbs, hiding))
+    }
+
+    /// From rdma-core 51 it hides memory only if it heard no 1 when it was asked to.
+    fn hiding_by_a_current_libibverbs(&self) -> Option<Trouble> {
+        let (job, verbs) = (self.job.as_ref()?, &self.libraries.verbs);
+        let are_current = verbs.iter().all(|verbs| verbs.drops_dontfork == Some(true));
+        if job.hidden == 0 || verbs.is_empty() || !are_current || self.libraries.has_cuda {
+            return None;
+        }
+        Some(Trouble {
+            what: is_hidden(job.hidden),
+            step: "Restart the job where its first query is answered: its libibverbs hides memory \
+                   only if it heard no 1 then, as under a seccomp profile that denies \
+                   NETLINK_RDMA. If memory is still hidden, other code of the job asks for \
+                   MADV_DONTFORK, and children that need that memory must be started with spawn."
+                .into(),
+        })
     }
 
     fn possible_hiding(&self) -> Option<Trouble> {
@@ -100,10 +119,7 @@ impl Findings {
 
     fn hiding_trouble(&self, verbs: &Verbs, hiding: Hiding) -> Trouble {
         let what = match hiding {
-            Hiding::Seen(bytes) => format!(
-                "{} of its memory is hidden from its children, which crash if they touch it",
-                size(bytes)
-            ),
+            Hiding::Seen(bytes) => is_hidden(bytes),
             _ if self.splits_huge_pages() => {
                 "it has hugetlb pages, and registering part of one fails with `Invalid argument` \
                  once ibv_fork_init has been called"
@@ -199,6 +215,29 @@ impl Findings {
 /// The usual defaults are 64 KiB and 8 MiB.
 const AMPLE_MEMLOCK: u64 = KIB * KIB * KIB;
 
+fn is_hidden(bytes: u64) -> String {
+    let size = size(bytes);
+    format!("{size} of its memory is hidden from its children, which crash if they touch it")
+}
+
+/// pinfork serves a socket in full only on certain descriptors, and the first are just below this.
+const FEWEST_DESCRIPTORS: u64 = 256;
+
+fn too_few_descriptors(job: &Job) -> Option<Trouble> {
+    let limit = job.descriptor_limit?;
+    let is_served = matches!(job.server, Some(Server::Answers(_)));
+    (is_served && limit < FEWEST_DESCRIPTORS).then(|| Trouble {
+        what: format!(
+            "with a limit of {limit} open files its libibverbs may get no socket that it can \
+             bind, and then assumes 0"
+        ),
+        step: format!(
+            "Raise the limit on open files to at least {FEWEST_DESCRIPTORS}, with `ulimit -n`, \
+             `--ulimit nofile=` or LimitNOFILE."
+        ),
+    })
+}
+
 fn short_pool(pool: &HugePool) -> Option<Trouble> {
     let HugePool {
         page_size,
@@ -208,7 +247,7 @@ fn short_pool(pool: &HugePool) -> Option<Trouble> {
     let missing = pinned.checked_sub(free).filter(|&missing| missing > 0)?;
     Some(Trouble {
         what: format!(
-            "its forks can fail with `Cannot allocate memory`: it seems that {pinned} private huge \
+            "its forks can fail with `Cannot allocate memory`: up to {pinned} private huge \
              pages are pinned, and {free} are free"
         ),
         step: format!(

@@ -295,11 +295,9 @@ fn hidden_memory_is_blamed_only_on_a_libibverbs_that_hides_it_after_a_1() {
             .to_string()
             .contains("Upgrade rdma-core to 51")
     );
-    assert!(
-        !diagnose(&served, &new)["next_steps"]
-            .to_string()
-            .contains("rdma-core")
-    );
+    let found = diagnose(&served, &new).to_string();
+    assert!(found.contains("hears 1, but 64 KiB of its memory is hidden"));
+    assert!(!found.contains("Upgrade rdma-core"), "{found}");
 
     // A job that does not hear 1 needs both, so the first step has both.
     let zero = [PINFORK, "run", "--pin-sources=vmsplice", "--"];
@@ -308,6 +306,16 @@ fn hidden_memory_is_blamed_only_on_a_libibverbs_that_hides_it_after_a_1() {
         step.contains("The 0 seems to come") && step.contains("Upgrade rdma-core"),
         "{step}"
     );
+}
+
+#[test]
+fn a_served_job_with_no_descriptor_for_its_socket_is_told_to_raise_its_limit() {
+    let folder = scratch();
+    let mut command = pinfork(&["run", "--always-serve", "--", "prlimit", "--nofile=128"]);
+    let found = Job::start(command.arg(build(folder.path(), &[]))).diagnose();
+    let steps = found["next_steps"].to_string();
+    assert!(steps.contains("open files to at least 256"), "{found:#}");
+    assert!(!found["conclusion"].to_string().contains("nothing needs"));
 }
 
 #[test]
