@@ -94,7 +94,7 @@ impl OurEnd {
             tracing::trace!(%errno, "a reply is not delivered");
         }
         // After any other failure, the guest has closed its end or can receive no more.
-        sent != Err(Errno::EAGAIN)
+        !matches!(sent, Err(Errno::EAGAIN | Errno::ENOBUFS | Errno::ENOMEM))
     }
 
     fn begin_burst(&mut self) -> bool {
