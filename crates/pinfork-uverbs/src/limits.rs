@@ -73,6 +73,10 @@ impl Budget {
         self.limits[limit as usize] = value;
     }
 
+    pub(crate) fn limit(&self, limit: Limit) -> u64 {
+        self.limits[limit as usize]
+    }
+
     pub(crate) fn used(&self, limit: Limit) -> u64 {
         self.used[limit as usize].load(Ordering::Relaxed)
     }

@@ -40,6 +40,11 @@ impl Proxy {
         self
     }
 
+    /// The value of `limit` for the files that it opens from here on.
+    pub fn limit(&self, limit: Limit) -> u64 {
+        self.budget.limit(limit)
+    }
+
     /// How much of `limit` the guest holds. It holds none of [`Limit::RequestBytes`].
     pub fn used(&self, limit: Limit) -> u64 {
         self.budget.used(limit)

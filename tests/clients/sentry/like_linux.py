@@ -89,6 +89,32 @@ class Processes(Case):
         self.assertEqual(os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT).si_status, signal.SIGTERM)
         self.assertEqual(exit_code(child), -signal.SIGTERM)
 
+    def test_a_thread_that_makes_many_calls_keeps_and_passes_on_its_affinity(self) -> None:
+        def keep(cpus: set[int]) -> None:
+            os.sched_setaffinity(0, cpus)
+            for _ in range(20):
+                for _ in range(100):
+                    os.getppid()
+                self.assertEqual(os.sched_getaffinity(0), cpus)
+            self.assertEqual(int(subprocess.check_output(["nproc"], env={})), len(cpus))
+
+        every = os.sched_getaffinity(0)
+        for cpus in [every, {min(every)}, {max(every)}]:
+            self.assertEqual(exit_code(in_child(lambda cpus=cpus: keep(cpus))), 0)
+
+    def test_a_signal_frame_does_not_overrun_the_alternate_stack(self) -> None:
+        memory = mmap.mmap(-1, 8 * PAGE)
+        below, size = 7 * PAGE, 2048
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + below
+
+        def take_signal() -> None:
+            libc.sigaltstack((ctypes.c_ulong * 3)(start, 0, size), None)
+            signal.signal(signal.SIGUSR1, lambda *_: None)
+            signal.raise_signal(signal.SIGUSR1)
+
+        self.assertIn(exit_code(in_child(take_signal)), [0, -signal.SIGSEGV])
+        self.assertFalse(any(memory[:below]))
+
     def test_a_lower_limit_on_descriptors_holds(self) -> None:
         def run_out() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
@@ -250,6 +276,10 @@ class Files(Case):
                 self.fails(errno.EAGAIN, fcntl.flock, again, now)
                 fcntl.lockf(file, now)
                 self.assertEqual(exit_code(in_child(lambda: self.fails(errno.EAGAIN, fcntl.lockf, file, now))), 0)
+            with (folder / "lock").open() as reader, (folder / "lock").open("w") as writer:
+                fcntl.lockf(reader, fcntl.LOCK_SH)
+                fcntl.lockf(writer, now)
+                self.fails(errno.EBADF, fcntl.lockf, writer, fcntl.LOCK_SH)
 
         self.in_each_folder(test)
 

@@ -54,6 +54,15 @@ class Share(unittest.TestCase):
         with open("/proc/cpuinfo") as cpus:
             self.assertIn("processor", cpus.read())
 
+    def test_a_descriptor_of_a_path_opens_only_what_the_path_does(self) -> None:
+        def link_to(name: str) -> str:
+            return f"/proc/self/fd/{os.open(name, os.O_PATH)}"
+
+        self.assertEqual(os.read(os.open(link_to("file"), os.O_RDONLY), 2), b"01")
+        self.fails(errno.EACCES, os.open, link_to("fifo"), os.O_RDONLY)
+        with self.assertRaises((PermissionError, FileNotFoundError)):
+            os.open(link_to("/proc/kpageflags"), os.O_RDONLY)
+
     def test_environment_and_clocks(self) -> None:
         self.assertLess(abs(time.time() - float(os.environ["STARTED"])), 600)
         start = time.monotonic()

@@ -52,7 +52,9 @@ impl File for Dma {
             let pin = task
                 .space()
                 .pin(Address::new(address), len, Access::ReadWrite)?;
-            let mirror = Mirror::new(pin, &PinSources::default())?;
+            // The other sources would open a card of the host, even one that guests may not see.
+            let sources = PinSources::default().only(["io_uring"]);
+            let mirror = Mirror::new(pin, &sources.or(Err(Errno::ENODEV))?)?;
             *last_handle += 1;
             mirrors.insert(*last_handle, mirror);
             return Ok(*last_handle);

@@ -20,9 +20,10 @@ use std::thread;
 use anyhow::Context;
 use pinfork_sandbox::manager::{self, Manager, Region};
 use pinfork_sandbox::{
-    Addresses, Answer, CharDevice, Devices, Experiment, Managed, Options, Sandbox, SysfsKind,
-    SysfsOptions,
+    Addresses, Answer, CharDevice, Devices, Experiment, Limit, Managed, Options, Proxy, Sandbox,
+    SysfsKind, SysfsOptions,
 };
+use rustix::process::{Resource, getrlimit};
 
 use crate::kernel::abi::Status;
 use crate::kernel::errno::{Errno, Result};
@@ -51,6 +52,25 @@ pub(crate) struct Embedding {
     has_host_devices: bool,
 }
 
+/// The proxy's default limits suit one job. These grow with the machine, for a node full of ranks.
+fn proxy_for(manager: &Manager) -> anyhow::Result<Proxy> {
+    let memory = manager.limit(manager::Limit::Memory)?;
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let shares = [
+        (Limit::Files, descriptors / 2),
+        (Limit::Objects, memory / (256 << 10)),
+        // A buffer counts once for each card that it is registered with.
+        (Limit::PinnedBytes, memory.saturating_mul(8)),
+        (Limit::QueueBytes, memory / 64),
+    ];
+    Ok(shares
+        .into_iter()
+        .fold(Proxy::new(), |proxy, (limit, share)| {
+            let default = proxy.limit(limit);
+            proxy.with_limit(limit, share.max(default))
+        }))
+}
+
 impl Embedding {
     pub(crate) fn new(choices: Choices) -> anyhow::Result<Self> {
         let mut memory = manager::Options::default()
@@ -76,6 +96,7 @@ impl Embedding {
 
         // Most programs never ask about fork, so the experiment waits for the first that does.
         let mut options = Options::default().experiment(choices.experiment).lazy();
+        options = options.proxy(proxy_for(&manager)?);
         if choices.shares_network {
             options = options
                 .addresses(Addresses::any())

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use rustix::process::getgroups;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -14,7 +14,7 @@ use super::errno::{Errno, Result, require};
 use super::file::CHUNK_LEN;
 use super::process::NAME_LEN;
 use super::signal::LAST_SIGNAL;
-use crate::stub::GUEST_ADDRESSES;
+use crate::stub::{GUEST_ADDRESSES, HostThread};
 
 /// Linux's `USER_HZ`.
 const TICKS_PER_SECOND: u32 = 100;
@@ -145,8 +145,8 @@ impl Task {
         self.read_clock(libc::CLOCK_MONOTONIC).map(ticks)
     }
 
-    /// The host's id for the thread that a call names, where 0 is the caller.
-    fn host_thread(&self, tid: i32) -> Result<Pid> {
+    /// The host's thread for the one that a call names, where 0 is the caller.
+    fn host_thread(&self, tid: i32) -> Result<HostThread> {
         let tid = if tid == 0 {
             self.tid
         } else {
@@ -159,12 +159,11 @@ impl Task {
             .threads
             .get(&tid)
             .ok_or(Errno::ESRCH)?
-            .host
-            .id())
+            .host)
     }
 
     pub(super) fn sched_getaffinity(&self, tid: i32, room: u32, mask_at: u64) -> Result {
-        let set = sched_getaffinity(self.host_thread(tid)?)?;
+        let set = self.cpu.affinity(self.host_thread(tid)?)?;
         let mut mask = vec![0u8; CpuSet::count() / 8];
         for cpu in (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)) {
             mask[cpu / 8] |= 1 << (cpu % 8);
@@ -189,7 +188,7 @@ impl Task {
                 set.set(cpu)?;
             }
         }
-        sched_setaffinity(self.host_thread(tid)?, &set)?;
+        self.cpu.set_affinity(self.host_thread(tid)?, &set)?;
         Ok(0)
     }
 

@@ -78,8 +78,9 @@ impl Task {
         if let Some(mask) = self.saved_mask.take() {
             self.set_mask(mask);
         }
+        let host = self.cpu.host;
         let run = || self.cpu.run(&mut self.registers);
-        let Some(event) = self.bell.while_running(self.cpu.host, run).transpose()? else {
+        let Some(event) = self.bell.while_running(host, run).transpose()? else {
             return Ok(());
         };
         // With this, the host has no system call to make or to restart.

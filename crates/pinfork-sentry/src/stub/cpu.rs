@@ -5,10 +5,12 @@ use std::marker::PhantomData;
 use std::time::Duration;
 use std::{fs, io};
 
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, gettid};
 
+use super::pairs::{Pace, free_tracer};
 use super::tracee::{Event, Registers, Tracee};
 use super::{Stub, image, sys};
 
@@ -72,12 +74,15 @@ impl NewCpu {
 
     /// Ties it to the calling thread.
     pub(crate) fn attach(self) -> io::Result<Cpu> {
+        // The thread that started this one may have been tied to one CPU.
+        free_tracer(gettid())?;
         let tracee = Tracee::seize(self.host.thread)?;
         OWN.set(Some(self.host));
         Ok(Cpu {
             stub: self.stub,
             host: self.host,
             tracee,
+            pace: Pace::new(),
             not_send: PhantomData,
         })
     }
@@ -88,13 +93,27 @@ pub(crate) struct Cpu {
     stub: Stub,
     pub(crate) host: HostThread,
     tracee: Tracee,
+    pace: Pace,
     not_send: PhantomData<*const ()>,
 }
 
 impl Cpu {
     /// Runs the guest from `registers` up to its next signal or system call.
-    pub(crate) fn run(&self, registers: &mut Registers) -> io::Result<Event> {
+    pub(crate) fn run(&mut self, registers: &mut Registers) -> io::Result<Event> {
+        if self.pace.count_stop() {
+            // Apart, they are only slower.
+            let _ = self.stub.common.pairs.join(self.host.thread);
+        }
         self.tracee.run_guest(registers)
+    }
+
+    /// The host's CPUs on which the guest thread `of` has asked to run.
+    pub(crate) fn affinity(&self, of: HostThread) -> nix::Result<CpuSet> {
+        (self.stub.common.pairs).apart(of.thread, || sched_getaffinity(of.thread))
+    }
+
+    pub(crate) fn set_affinity(&self, of: HostThread, cpus: &CpuSet) -> nix::Result<()> {
+        (self.stub.common.pairs).apart(of.thread, || sched_setaffinity(of.thread, cpus))
     }
 
     /// The `si_code` and `si_addr` of the signal that stopped it.
@@ -117,6 +136,8 @@ impl Drop for Cpu {
         if OWN.get() == Some(self.host) {
             OWN.set(None);
         }
+        // Its id is about to be free for any thread of the host.
+        self.stub.common.pairs.apart(self.host.thread, || ());
         // This fails as it succeeds: with a thread that has ended.
         let _ = self.tracee.call(&self.stub.prepare(libc::SYS_exit, []));
         let _ = waitpid(self.host.thread, Some(WaitPidFlag::__WALL));

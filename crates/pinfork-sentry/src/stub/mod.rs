@@ -10,6 +10,7 @@
 mod cpu;
 mod image;
 mod keeper;
+mod pairs;
 mod sys;
 mod tracee;
 
@@ -36,6 +37,7 @@ use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, Se
 pub(crate) use cpu::{Cpu, HostThread, NewCpu};
 use image::{BASE, FILTER, SCRATCH, VDSO_AREA};
 use keeper::Keeper;
+use pairs::Pairs;
 pub(crate) use tracee::{Event, Registers};
 use tracee::{HostCall, Tracee};
 
@@ -51,6 +53,7 @@ const PASSED: u64 = 3;
 /// What all the stubs of a sentry share.
 struct Common {
     keeper: Keeper,
+    pairs: Arc<Pairs>,
     /// As Linux starts a process.
     initial: Registers,
     initial_vector_state: Vec<u8>,
@@ -102,6 +105,7 @@ impl Stub {
             process: Arc::new(process),
             common: Arc::new(Common {
                 keeper,
+                pairs: Pairs::start()?,
                 initial,
                 initial_vector_state,
                 socket: Mutex::new(socket),

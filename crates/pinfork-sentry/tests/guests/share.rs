@@ -33,7 +33,7 @@ fn python_reads_the_host_and_changes_nothing() {
         .args(["--share-host", "python3"])
         .arg(fixture("clients/sentry/share.py")));
     assert!(
-        ran.status == 0 && ran.stderr.contains("Ran 6 tests"),
+        ran.status == 0 && ran.stderr.contains("Ran 7 tests"),
         "{}",
         ran.stderr
     );
@@ -72,7 +72,7 @@ fn processes_signals_descriptors_and_files_behave_as_on_linux() {
         python.current_dir(&folder).args(&command[1..]);
         let ran = run(python.arg(fixture("clients/sentry/like_linux.py")));
         assert!(
-            ran.status == 0 && ran.stderr.contains("Ran 19 tests"),
+            ran.status == 0 && ran.stderr.contains("Ran 21 tests"),
             "{command:?}: {}",
             ran.stderr
         );

@@ -22,6 +22,8 @@ const DESCRIPTOR_FLAGS: i32 = libc::O_CLOEXEC | libc::O_NONBLOCK;
 enum Kind {
     /// A file with a name, and whether it is in a folder that guests may change.
     Named { can_change: bool },
+    /// The same, for an `O_PATH` descriptor of what guests may not open.
+    Unopenable { can_change: bool },
     /// One of the sentry's own standard streams. Other programs share its flags, so it cannot be
     /// made non-blocking, and is polled first instead.
     Standard { is_regular: bool },
@@ -61,6 +63,10 @@ impl HostFile {
         Self::new(fd, Kind::Named { can_change })
     }
 
+    pub(in crate::kernel) fn unopenable(fd: OwnedFd, can_change: bool) -> Self {
+        Self::new(fd, Kind::Unopenable { can_change })
+    }
+
     /// The sentry's standard input, output and error.
     pub(crate) fn standard_streams() -> io::Result<Vec<Arc<OpenFile>>> {
         let open = |stream: BorrowedFd<'_>| {
@@ -85,7 +91,10 @@ impl HostFile {
     }
 
     pub(in crate::kernel) fn can_change(&self) -> bool {
-        self.kind == Kind::Named { can_change: true }
+        matches!(
+            self.kind,
+            Kind::Named { can_change: true } | Kind::Unopenable { can_change: true }
+        )
     }
 
     fn check_ready(&self, events: PollFlags) -> Result<()> {
@@ -185,8 +194,10 @@ impl File for HostFile {
     }
 
     fn reopen(&self, flags: i32) -> Result<Option<Arc<dyn File>>> {
-        let Kind::Named { can_change } = self.kind else {
-            return Ok(None);
+        let can_change = match self.kind {
+            Kind::Named { can_change } => can_change,
+            Kind::Unopenable { .. } => return Err(Errno::EACCES),
+            _ => return Ok(None),
         };
         let writing = flags & (libc::O_ACCMODE | libc::O_TRUNC);
         require(can_change || writing == 0, Errno::EROFS)?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::fs::{FlockOperation, OFlags, flock};
 
-use super::{OpenFile, reopen};
+use super::{HostFile, OpenFile, reopen};
 use crate::kernel::Task;
 use crate::kernel::errno::{Errno, Result, require};
 use crate::kernel::process::Id;
@@ -37,7 +37,11 @@ impl Locks {
             (false, true) => OFlags::WRONLY,
             (_, false) => OFlags::RDONLY,
         };
-        let file = Arc::new(reopen(open.file.lockable()?, access)?);
+        // Its later locks may come through a descriptor that was opened in another way.
+        let is_fixed = (open.as_a::<HostFile>()).is_some_and(|file| !file.can_change());
+        let widest = if is_fixed { access } else { OFlags::RDWR };
+        let lockable = open.file.lockable()?;
+        let file = Arc::new(reopen(lockable, widest).or_else(|_| reopen(lockable, access))?);
         files.insert(holder, Arc::clone(&file));
         Ok(file)
     }
@@ -106,10 +110,11 @@ impl Task {
         if [libc::F_GETLK, libc::F_OFD_GETLK].contains(&command) {
             return self.write(lock_at, &sys::test_lock(file, lock)?);
         }
-        require(
-            i32::from(lock.kind) != libc::F_WRLCK || open.can_write(),
-            Errno::EBADF,
-        )?;
+        match lock.kind.into() {
+            libc::F_RDLCK => require(open.can_read(), Errno::EBADF)?,
+            libc::F_WRLCK => require(open.can_write(), Errno::EBADF)?,
+            _ => {}
+        }
         let waits = [libc::F_SETLKW, libc::F_OFD_SETLKW].contains(&command);
         self.retry(waits, || sys::set_lock(file, lock))
     }

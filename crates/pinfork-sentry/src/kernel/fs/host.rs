@@ -126,17 +126,18 @@ impl HostNode {
     }
 
     pub(super) fn open(&self, flags: i32) -> Result<HostFile> {
-        if flags & libc::O_PATH != 0 {
-            return Ok(HostFile::named(
-                open_exactly(&self.path, OFlags::PATH, 0)?,
-                self.can_change,
-            ));
-        }
         // Merely opening a device can have an effect, and a FIFO leads to a process of the host.
-        require(
-            [libc::S_IFREG, libc::S_IFDIR].contains(&self.status.kind()),
-            Errno::EACCES,
-        )?;
+        let is_ordinary = [libc::S_IFREG, libc::S_IFDIR].contains(&self.status.kind());
+        if flags & libc::O_PATH != 0 {
+            let fd = open_exactly(&self.path, OFlags::PATH, 0)?;
+            // The guest can open it through `/proc/self/fd`, so it is judged now.
+            return Ok(if is_ordinary && self.check_kernel_file(&fd).is_ok() {
+                HostFile::named(fd, self.can_change)
+            } else {
+                HostFile::unopenable(fd, self.can_change)
+            });
+        }
+        require(is_ordinary, Errno::EACCES)?;
         require(
             self.can_change || flags & (libc::O_ACCMODE | libc::O_TRUNC) == 0,
             Errno::EROFS,

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
-use nix::sched::{sched_getaffinity, sched_setaffinity};
 use parking_lot::Mutex;
 use pinfork_mm::manager::PAGE_SIZE;
 use zerocopy::{FromBytes, IntoBytes};
@@ -224,6 +223,8 @@ impl Task {
     }
 
     fn seed(&self, request: &CloneRequest) -> Result<Seed> {
+        // Asked first, since that also frees this thread from its CPU, and a fork lends threads.
+        let affinity = self.cpu.affinity(self.cpu.host)?;
         let mut resources = self.resources.clone();
         if !request.has(libc::CLONE_FILES) {
             resources.descriptors = Arc::new(resources.descriptors.copy());
@@ -246,7 +247,7 @@ impl Task {
             registers.fs_base = request.thread_pointer;
         }
         let mut seed = Seed::new(&self.kernel, resources, registers).map_err(|_| Errno::EAGAIN)?;
-        sched_setaffinity(seed.cpu.host.id(), &sched_getaffinity(self.cpu.host.id())?)?;
+        self.cpu.set_affinity(seed.cpu.host, &affinity)?;
         seed.vector_state = Some(self.cpu.vector_state()?);
         seed.store_guess = self.store_guess.clone();
         if request.has(libc::CLONE_CHILD_CLEARTID) {

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
-use nix::sched::{sched_getaffinity, sched_setaffinity};
 use parking_lot::Mutex;
 
 use super::limits::Limits;
@@ -124,7 +123,8 @@ impl Task {
         let (memory, registers) =
             load(&view, program, invocation, &limits).map_err(|error: LoadError| error.errno)?;
         let cpu = NewCpu::new(&memory.stub).map_err(|_| Errno::EAGAIN)?;
-        sched_setaffinity(cpu.host.id(), &sched_getaffinity(self.cpu.host.id())?)?;
+        let affinity = self.cpu.affinity(self.cpu.host)?;
+        self.cpu.set_affinity(cpu.host, &affinity)?;
 
         self.end_other_threads()?;
         if Arc::strong_count(&self.resources.memory) > 1 {

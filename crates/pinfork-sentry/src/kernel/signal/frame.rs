@@ -122,7 +122,9 @@ impl Task {
     ) -> Result<()> {
         require(action.has(SA_RESTORER), Errno::EFAULT)?;
         let (stack, stack_pointer) = (self.alternate_stack, self.registers.rsp);
-        let top = if action.has(libc::SA_ONSTACK) && stack.len != 0 && !stack.holds(stack_pointer) {
+        let switches =
+            action.has(libc::SA_ONSTACK) && stack.len != 0 && !stack.holds(stack_pointer);
+        let top = if switches {
             stack.start.wrapping_add(stack.len)
         } else {
             stack_pointer.wrapping_sub(RED_ZONE)
@@ -132,6 +134,9 @@ impl Task {
         // As after a call, the stack pointer is 8 bytes below a multiple of 16.
         let frame_at =
             (vector_state_at.wrapping_sub(size_of::<Frame>() as u64) & !15).wrapping_sub(8);
+        let is_on_alternate_stack = switches || stack.holds(stack_pointer);
+        let fits = frame_at > stack.start && frame_at - stack.start <= stack.len;
+        require(fits || !is_on_alternate_stack, Errno::EFAULT)?;
 
         let current_mask = self.with_thread(|thread| thread.mask);
         let mask = self.saved_mask.take().unwrap_or(current_mask);
