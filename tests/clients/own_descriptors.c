@@ -1,6 +1,7 @@
 /* Shows whether a guest's own descriptors are left alone while it asks libibverbs about fork.
  *
  *   own_descriptors calls N   makes N calls on its own sockets, under a 1 kHz timer without SA_RESTART
+ *   own_descriptors timer N   asks N times under that timer, and once more when it has stopped
  *   own_descriptors race N    asks N times, while another thread takes descriptors in four ways
  *   own_descriptors accept    asks while a blocked accept has reserved 248, which /proc does not show
  */
@@ -45,6 +46,28 @@ static void ask_beside(void *(*work)(void *), long times) {
 
 static void tick(int signal) { ticks++; }
 
+static void start_timer(void) {
+    MUST(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, NULL));
+    MUST(!setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL));
+}
+
+static int count_descriptors(void) {
+    int count = 0;
+    for (int fd = 0; fd < 1024; fd++) count += fcntl(fd, F_GETFD) >= 0;
+    return count;
+}
+
+/* A signal can make a query fail. That must leave nothing behind, and not touch the next one. */
+static void interrupt_queries(long times) {
+    int before = count_descriptors();
+    start_timer();
+    ask(times);
+    MUST(!setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL) && ticks > 0 && heard > 0);
+    printf("%d left open\n", count_descriptors() - before);
+    asked = heard = 0;
+    ask(1);
+}
+
 static void calls(long count) {
     struct sockaddr_in self = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}}, name;
     struct sockaddr_nl kernel = {AF_NETLINK};
@@ -53,8 +76,7 @@ static void calls(long count) {
     MUST(!connect(udp, (void *)&self, sizeof self));
     for (int i = 0; i < 32; i++) MUST(dup2(udp, TRAPPED + i) >= 0 && dup2(udp, TRAPPED - 64 + i) >= 0);
     ask(1);
-    MUST(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, NULL));
-    MUST(!setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL));
+    start_timer();
 #define CALL(call) do { if ((call) < 0 && errno == EINTR) faults++; count--; } while (0)
     for (int i = 0; count > 0; i++) {
         int fd = TRAPPED + i % 32, off = fd - 64;
@@ -160,6 +182,7 @@ static void reserve(void) {
 int main(int argc, char **argv) {
     MUST(argc > 1);
     if (!strcmp(argv[1], "calls")) calls(atol(argv[2]));
+    else if (!strcmp(argv[1], "timer")) interrupt_queries(atol(argv[2]));
     else if (!strcmp(argv[1], "race")) race(atol(argv[2]));
     else reserve();
     printf("heard 1 in %ld of %ld\n", heard, asked);

@@ -24,10 +24,19 @@ const LEFT_OUT: [&str; 10] = [
     "mlx5_vfio",
 ];
 
-/// The tests that pass natively, and need what the proxy refuses on purpose. The comparison has not
-/// yet been run to its end, so expect it to name some: those of DEVX, XRC and moving a region.
-const REFUSED_ON_MLX5: &[&str] = &[];
-const REFUSED_ON_EFA: &[&str] = &[];
+/// The tests that pass natively and not in the sentry, each for a reason that is meant.
+const REFUSED_ON_MLX5: [&str; 5] = [
+    // It expects no huge page where the host has no pool. The sentry needs none.
+    "mlx5_huge_page.ResourcesOnHugePageTest.test_obj_on_huge",
+    // Its key is a DEVX object.
+    "mlx5_mkey.Mlx5MkeyTest.test_mkey_list_bad_flow",
+    // That method describes the host's switch, for DEVX's steering.
+    "mlx5_query_port.Mlx5DVQueryPortTestCase.test_dv_query_port",
+    // It moves a region.
+    "mr.MRTest.test_mr_rereg_addr",
+    // It imports a device.
+    "shared_pd.SharedPDTestCase.test_imported_rc_ex_rdma_write",
+];
 
 /// The names of those that passed, without the `tests.test_` before each.
 fn passed(ran: &Ran) -> BTreeSet<&str> {
@@ -50,7 +59,7 @@ fn compare_on(card: &str, least: usize, refused: &[&str]) {
         .arg(&tests))
     .success();
 
-    let cases = boot(folder.path(), &format!("-t 7200 -c {card}"), "suite");
+    let cases = boot(folder.path(), &format!("-t 1800 -c {card}"), "suite");
     let (native, sentry) = (&cases["suite-native"], &cases["suite"]);
     let (on_linux, in_sentry) = (passed(native), passed(sentry));
     println!(
@@ -66,11 +75,11 @@ fn compare_on(card: &str, least: usize, refused: &[&str]) {
 #[test]
 #[ignore = "takes several minutes"]
 fn each_test_of_rdma_core_that_passes_on_mlx5_passes_in_the_sentry_or_is_refused_on_purpose() {
-    compare_on("mlx5", 1, REFUSED_ON_MLX5);
+    compare_on("mlx5", 100, &REFUSED_ON_MLX5);
 }
 
 #[test]
 #[ignore = "takes several minutes"]
-fn each_test_of_rdma_core_that_passes_on_efa_passes_in_the_sentry_or_is_refused_on_purpose() {
-    compare_on("efa", 1, REFUSED_ON_EFA);
+fn each_test_of_rdma_core_that_passes_on_efa_passes_in_the_sentry() {
+    compare_on("efa", 55, &[]);
 }

@@ -4,11 +4,10 @@ mod connections;
 mod sysfs;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use pinfork_testkit::{Need, Ran, compile, fixture, run, scratch, vm};
+use pinfork_testkit::{Need, Ran, compile, fixture, recorded_cases, run, scratch, vm};
 
 const NEEDS: [Need; 5] = [
     Need::Vm,
@@ -53,21 +52,7 @@ fn boot(options: &[&str], groups: &[&str]) -> BTreeMap<String, Ran> {
     vm.args(["-w", "results", "bash"]);
     vm.arg(fixture("clients/cm/in-vm")).args(groups);
     print!("{}", run(&mut vm).success());
-
-    let mut results = BTreeMap::new();
-    for entry in fs::read_dir(folder.path().join("results")).unwrap() {
-        let path = entry.unwrap().path();
-        if path.extension().unwrap() == "status" {
-            let read = |extension| fs::read_to_string(path.with_extension(extension)).unwrap();
-            let ran = Ran {
-                status: read("status").trim().parse().unwrap(),
-                stdout: read("out"),
-                stderr: read("err"),
-            };
-            results.insert(path.file_stem().unwrap().display().to_string(), ran);
-        }
-    }
-    results
+    recorded_cases(&folder.path().join("results"))
 }
 
 /// What the case `name` printed. It must have succeeded.

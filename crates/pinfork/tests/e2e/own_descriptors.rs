@@ -19,6 +19,11 @@ fn a_million_calls_under_a_timer_are_not_interrupted() {
 }
 
 #[test]
+fn queries_that_signals_interrupt_leave_nothing_behind() {
+    assert_prints("timer 3000", "0 left open\nheard 1 in 1 of 1\n");
+}
+
+#[test]
 fn queries_that_race_other_threads_lose_no_descriptor() {
     assert_prints("race 5000", "0 lost\nheard 1 in 5000 of 5000\n");
 }
