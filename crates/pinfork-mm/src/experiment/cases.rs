@@ -16,13 +16,15 @@ pub(super) struct Case {
     pub(super) pinner: Pinner,
     pub(super) memory: Layout,
     pub(super) kind: PinKind,
-    /// Something that happened to the block before any fork.
-    pub(super) early_event: Option<Event>,
+    /// What happened to the block before any fork.
+    pub(super) early_events: [Option<Event>; EARLY_EVENTS_OF_A_CASE],
     pub(super) event: Option<(Event, Moment)>,
     /// The event spares the block's first page, and so cuts through the pin.
     pub(super) spares_a_page: bool,
     /// The past of each page.
     pub(super) pasts: [Past; BLOCK],
+    /// The process has loaded what the device stored in that past.
+    pub(super) has_read_back: bool,
     /// Each page has a pin of its own. One pin on all of them lies in several extents.
     pub(super) pins_page_by_page: bool,
     pub(super) first_store: FirstStore,
@@ -51,6 +53,8 @@ pub(super) enum Pinner {
     Survivor,
     /// A grandchild whose parent shared them, and has exited.
     Orphan,
+    /// That orphan, whose grandparent still shares them.
+    Grandchild,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,13 +109,16 @@ pub(super) const MEMORIES: [Layout; 3] = [
     Layout::File(Sharing::Private),
     Layout::File(Sharing::Shared),
 ];
-const PINNERS: [Pinner; 5] = [
+const PINNERS: [Pinner; 6] = [
     Pinner::Alone,
     Pinner::Parent,
     Pinner::Child,
     Pinner::Survivor,
     Pinner::Orphan,
+    Pinner::Grandchild,
 ];
+const OF_THE_FIRST: [Pinner; 3] = [Pinner::Alone, Pinner::Parent, Pinner::Survivor];
+const OF_DESCENDANTS: [Pinner; 3] = [Pinner::Child, Pinner::Orphan, Pinner::Grandchild];
 const KINDS: [PinKind; 3] = [
     PinKind::Writable,
     PinKind::ReadOnly,
@@ -143,6 +150,8 @@ pub(super) const EVENTS: [Event; 17] = [
     Event::PassingPin,
 ];
 
+/// With so many, every two early events meet in several cases, since one case may hide their fault.
+const EARLY_EVENTS_OF_A_CASE: usize = 4;
 /// Those after which the block can still be pinned, and is still inherited.
 const EARLY_EVENTS: [Event; 11] = [
     Event::PassingChange(Change::READ_ONLY),
@@ -182,39 +191,70 @@ fn uneventful() -> Vec<Case> {
 }
 
 /// Every event at every moment, in the first process and in a descendant. One of those two is on
-/// anonymous memory and the other on a file. All else is chosen so that every two values meet.
+/// anonymous memory and the other on a file. Every pinner also forks with each protection in force.
 fn eventful() -> Vec<Case> {
-    let (mut cases, mut pairing) = (Vec::new(), Pairing::default());
+    let (mut cases, mut choices) = (Vec::new(), Choices::default());
     for (row, event) in EVENTS.into_iter().enumerate() {
         for (column, moment) in MOMENTS.into_iter().enumerate() {
-            for in_a_descendant in [false, true] {
-                let is_anonymous = (row + column).is_multiple_of(2) == in_a_descendant;
-                pairing.start_row();
-                pairing.fix(&EVENTS, event);
-                pairing.fix(&MOMENTS, moment);
-                let pinner = pairing.choose_if(&PINNERS, |pinner| {
-                    matches!(pinner, Pinner::Child | Pinner::Orphan) == in_a_descendant
-                });
-                // A shared page is never copied, so what happens to it before the fork matters little.
-                let memory = pairing.choose_if(&MEMORIES, |memory| match memory {
-                    Layout::File(Sharing::Shared) => !is_anonymous && moment.is_after_the_fork(),
-                    Layout::File(_) => !is_anonymous,
-                    _ => is_anonymous,
-                });
-                let kind = pairing.choose(&KINDS);
-                let early_event = pairing.choose_if(&EARLY_EVENTS, |early| {
-                    is_anonymous || early != Event::Change(Change::FreeLazily)
-                });
-                cases.push(Case {
-                    early_event: Some(early_event),
-                    event: Some((event, moment)),
-                    spares_a_page: pairing.choose(&[false, true]),
-                    ..Case::new(pinner, memory, kind, &mut pairing)
-                });
+            for (side, pinners) in [OF_THE_FIRST, OF_DESCENDANTS].iter().enumerate() {
+                let is_anonymous = !(row + column + side).is_multiple_of(2);
+                cases.push(choices.case((event, moment), pinners, is_anonymous));
             }
         }
     }
+    for change in [Change::READ_ONLY, Change::ProtectNone] {
+        for pinner in PINNERS {
+            let event = (Event::Change(change), Moment::BeforeTheFork);
+            cases.push(choices.case(event, &[pinner], true));
+        }
+    }
     cases
+}
+
+/// Chooses the rest of each case with an event, so that every two values meet.
+#[derive(Default)]
+struct Choices {
+    /// A fault in the pin or in the fork can depend only on events that come before those.
+    before_the_fork: Pairing,
+    after_the_fork: Pairing,
+}
+
+impl Choices {
+    fn case(
+        &mut self,
+        (event, moment): (Event, Moment),
+        pinners: &[Pinner],
+        is_anonymous: bool,
+    ) -> Case {
+        let pairing = match moment.is_after_the_fork() {
+            true => &mut self.after_the_fork,
+            false => &mut self.before_the_fork,
+        };
+        pairing.start_row();
+        pairing.fix(&EVENTS, event);
+        pairing.fix(&MOMENTS, moment);
+        let pinner = pairing.choose_if(&PINNERS, |pinner| pinners.contains(&pinner));
+        // A shared page is never copied, so what happens to it before the fork matters little.
+        let memory = pairing.choose_if(&MEMORIES, |memory| match memory {
+            Layout::File(Sharing::Shared) => !is_anonymous && moment.is_after_the_fork(),
+            Layout::File(_) => !is_anonymous,
+            _ => is_anonymous,
+        });
+        let kind = pairing.choose(&KINDS);
+        let mut early_events = [None; EARLY_EVENTS_OF_A_CASE];
+        for index in 0..EARLY_EVENTS_OF_A_CASE {
+            early_events[index] = Some(pairing.choose_if(&EARLY_EVENTS, |early| {
+                let can_happen = is_anonymous || early != Event::Change(Change::FreeLazily);
+                can_happen && !early_events.contains(&Some(early))
+            }));
+        }
+        Case {
+            early_events,
+            event: Some((event, moment)),
+            spares_a_page: pairing.choose(&[false, true]),
+            ..Case::new(pinner, memory, kind, pairing)
+        }
+    }
 }
 
 impl Case {
@@ -227,10 +267,11 @@ impl Case {
             pinner,
             memory,
             kind,
-            early_event: None,
+            early_events: [None; _],
             event: None,
             spares_a_page: false,
             pasts,
+            has_read_back: pairing.choose(&[false, true]),
             // One case in four, which keeps the pins few.
             pins_page_by_page: pairing.choose(&[false, false, false, true]),
             first_store: pairing.choose_if(&first_stores, |first| {

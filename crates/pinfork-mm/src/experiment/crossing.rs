@@ -27,6 +27,7 @@ fn write(w: &mut Writer, cases: &[Case]) {
     let alone = Group::map(w, cases, FIRST, Pinner::Alone);
     let of_parent = Group::map(w, cases, FIRST, Pinner::Parent);
     let of_child = Group::map(w, cases, FIRST, Pinner::Child);
+    let of_grandchild = Group::map(w, cases, FIRST, Pinner::Grandchild);
     let child = alone.pin_and_fork(w);
 
     // These are mapped late, so that only processes that are about to exit come to share them.
@@ -52,7 +53,8 @@ fn write(w: &mut Writer, cases: &[Case]) {
     let last_child = of_survivor.pin_and_fork(w);
     let lost_child = w.fork(grandchild);
     w.exit(lost_child);
-    of_orphan.in_process(grandchild).pin_and_fork(w);
+    let of_both = of_orphan.with(of_grandchild);
+    of_both.in_process(grandchild).pin_and_fork(w);
 
     // The oldest pins have now been through more forks and some exits. One more fork fails half way.
     w.fork_with(FIRST, Some(alone.blocks.len() * BLOCK));
@@ -87,6 +89,13 @@ impl Group {
             group.areas.push(area);
         }
         group
+    }
+
+    /// Its cases and those of `other`, to share one fork.
+    fn with(mut self, other: Self) -> Self {
+        self.areas.extend(other.areas);
+        self.blocks.extend(other.blocks);
+        self
     }
 
     /// The same blocks, as a descendant has inherited them.
@@ -180,10 +189,13 @@ fn give_pasts(w: &mut Writer, case: &Case, block: &Pages) {
                 w.pin(&page);
                 w.device_stores(&page);
                 w.unpin_newest();
+                if case.has_read_back {
+                    w.load(&page);
+                }
             }
         }
     }
-    if let Some(event) = case.early_event {
+    for event in case.early_events.into_iter().flatten() {
         // A store would wipe out the other pasts, so it takes only half of the block.
         let pages = match event {
             Event::Store(_) | Event::Change(Change::Discard | Change::FreeLazily) => {

@@ -33,8 +33,9 @@ enum Released {
 pub(super) fn script() -> Vec<Op> {
     let mut w = Writer::new();
     let pinned_late = map_across_borders(&mut w);
-    for area in map_across_borders(&mut w) {
-        w.pin(&area);
+    let pinned_early = map_across_borders(&mut w);
+    for area in &pinned_early {
+        w.pin(area);
     }
     pin_pairs(&mut w);
     pin_parts_of_pages(&mut w);
@@ -48,6 +49,10 @@ pub(super) fn script() -> Vec<Op> {
     }
     w.exit(first_child);
     change_little_between_forks(&mut w);
+    // These have now been through a second fork.
+    for area in pinned_early.iter().chain(&pinned_late) {
+        w.both_write(area);
+    }
     w.ops
 }
 

@@ -26,20 +26,12 @@ fn is_refuted_briefly(&(slip, facts): &(Slip, Facts)) -> bool {
     report.verdict().name() == "refuted"
 }
 
+/// Prints the figure that `docs/evidence.md` gives.
 #[test]
-fn a_fault_that_waits_for_any_one_fact_is_refuted_by_the_brief_experiment() {
-    let mut missed = conditions(&Experiment::default(), Facts::singles);
-    assert!(missed.len() > 50, "{missed:?}");
+fn a_fault_that_waits_for_any_one_or_two_facts_is_refuted_by_the_brief_experiment() {
+    let mut missed = conditions(&Experiment::default(), Facts::pairs);
+    println!("the whole experiment reaches {} conditions", missed.len());
+    assert!(missed.len() > 800, "{missed:?}");
     missed.retain(|condition| !is_refuted_briefly(condition));
     assert!(missed.is_empty(), "{missed:?}");
-}
-
-/// Prints the figures that `docs/evidence.md` gives.
-#[test]
-fn the_brief_experiment_meets_nine_in_ten_pairs_of_facts_that_the_whole_one_does() {
-    let whole = conditions(&Experiment::default(), Facts::pairs);
-    let brief = conditions(&Experiment::default().brief(), Facts::pairs);
-    let missed: Vec<_> = whole.difference(&brief).collect();
-    println!("{} of {}: {missed:?}", missed.len(), whole.len());
-    assert!(missed.len() * 10 < whole.len());
 }
