@@ -15,8 +15,8 @@
 //! # Ok::<(), pinfork_gpu::PinError>(())
 //! ```
 //!
-//! Nothing here is evidence for `COPY_ON_FORK`. It has run only on stand-ins for the libraries,
-//! never on a GPU.
+//! Nothing here is evidence for `COPY_ON_FORK`. The CUDA part has run on one GPU, and GDRCopy's
+//! mappings only on stand-ins.
 
 mod buffer;
 mod chain;

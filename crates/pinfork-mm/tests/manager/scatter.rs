@@ -66,6 +66,21 @@ fn buffers_that_are_mapped_one_after_another_are_each_in_one_piece() {
     }
 }
 
+#[test]
+fn a_buffer_in_the_place_of_a_smaller_one_is_in_one_piece() {
+    let (manager, space, _) = process(Options::default(), 1);
+    let extents = || manager.counters().unwrap().extents();
+    for len in [4 << 20, 16 << 20, 64 << 20].map(|len| len + 3 * PAGE_SIZE) {
+        let (anywhere, writable) = (Placement::Anywhere, Protection::READ_WRITE);
+        let buffer = (space.map(anywhere, len, writable, Mapping::Private)).unwrap();
+        drop(pin(&space, buffer, len));
+        let before = extents();
+        let _pin = pin(&space, buffer, len);
+        assert_eq!(extents() - before, 1, "{len}");
+        space.unmap(buffer, len).unwrap();
+    }
+}
+
 /// 16 MiB, of which 256 pieces would need a host mapping each, and 32 can have one.
 const HEAP_CHUNKS: u64 = 256;
 

@@ -200,8 +200,6 @@ impl Context<'_> {
             return;
         }
         self.drop_private_pages(pages.clone());
-        self.space.plots.forget(&pages);
-        self.space.plots_for_copies.forget(&pages);
         for (pages, region) in self.space.regions.walk(pages.clone()) {
             if let Some(window) = region.and_then(|region| region.file)
                 && let Entry::Occupied(mut entry) = self.space.files.entry(window.id)
@@ -214,7 +212,11 @@ impl Context<'_> {
                 }
             }
         }
-        self.space.regions.set(pages, None);
+        self.space.regions.set(pages.clone(), None);
+        // With the blocks at its ends, whose plots would cut a later, larger mapping in two.
+        let gap = self.space.regions.around(pages.start);
+        self.space.plots.forget(&gap);
+        self.space.plots_for_copies.forget(&gap);
     }
 
     pub(super) fn drop_private_pages(&mut self, pages: Pages) {

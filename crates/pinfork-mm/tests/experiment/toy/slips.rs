@@ -54,7 +54,7 @@ impl Facts {
     }
 
     /// Each of them alone.
-    pub(crate) fn singles(self) -> impl Iterator<Item = Self> {
+    fn singles(self) -> impl Iterator<Item = Self> {
         self.list().map(|fact| Self(1 << fact as u32))
     }
 
