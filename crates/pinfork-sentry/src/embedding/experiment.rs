@@ -105,11 +105,16 @@ impl ProbeGuest {
 impl Pipes<Managed<Stubs>> for ProbeGuest {
     fn exchange(&mut self, mut request: &[u8], mut reply: &mut [u8]) -> io::Result<()> {
         while !request.is_empty() || !reply.is_empty() {
-            self.wait(!request.is_empty())?;
-            match rustix::io::write(&self.requests, request) {
-                Err(Errno::AGAIN) => {}
-                written => request = &request[written?..],
+            if !request.is_empty() {
+                match rustix::io::write(&self.requests, request) {
+                    Err(Errno::AGAIN) => {}
+                    written => request = &request[written?..],
+                }
             }
+            if request.is_empty() && reply.is_empty() {
+                break;
+            }
+            self.wait(!request.is_empty())?;
             match rustix::io::read(&self.replies, &mut *reply) {
                 Err(Errno::AGAIN) => {}
                 Ok(0) if !reply.is_empty() => {

@@ -96,7 +96,15 @@ impl Tracee {
         ptrace::sysemu(self.0, None)?;
         let event = self.wait()?;
         *registers = self.registers()?;
-        Ok(event)
+        // `syscall` leaves its return address in `rcx`, which spares asking the host about it.
+        let is_foreign = event == Event::Call
+            && registers.rcx != registers.rip
+            && sys::call_architecture(self.0)? != AUDIT_ARCH_X86_64;
+        Ok(if is_foreign {
+            Event::ForeignCall
+        } else {
+            event
+        })
     }
 
     /// Has the host make a system call.
@@ -141,10 +149,7 @@ impl Tracee {
             | WaitPidFlag::WNOWAIT
             | WaitPidFlag::__WALL;
         match waitid(Id::Pid(self.0), flags)? {
-            WaitStatus::PtraceSyscall(_) => Ok(match sys::call_architecture(self.0)? {
-                AUDIT_ARCH_X86_64 => Event::Call,
-                _ => Event::ForeignCall,
-            }),
+            WaitStatus::PtraceSyscall(_) => Ok(Event::Call),
             WaitStatus::PtraceEvent(_, INTERRUPT, _)
             | WaitStatus::PtraceEvent(_, _, libc::PTRACE_EVENT_STOP) => Ok(Event::Interrupted),
             WaitStatus::PtraceEvent(_, signal, _) => Ok(Event::Signal(signal)),

@@ -3,7 +3,6 @@
 use crate::{boot, output, require_vm};
 
 #[test]
-#[ignore = "slow"]
 fn librdmacm_sees_what_it_sees_natively_and_leaves_no_id_behind() {
     require_vm!();
     for tour in ["tour", "tour-six"] {
@@ -15,7 +14,6 @@ fn librdmacm_sees_what_it_sees_natively_and_leaves_no_id_behind() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn ucmatose_rping_and_perftest_connect_two_sentries() {
     require_vm!();
     assert_eq!(output("ucmatose").matches("return status 0").count(), 2);
@@ -24,7 +22,6 @@ fn ucmatose_rping_and_perftest_connect_two_sentries() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn without_share_host_every_address_is_denied() {
     require_vm!();
     let denied = |ip| format!("{ip}\nbind: Permission denied\nresolve: Permission denied\n");
@@ -33,7 +30,6 @@ fn without_share_host_every_address_is_denied() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn the_addresses_of_a_hidden_device_act_as_they_do_once_it_is_deleted() {
     require_vm!();
     let deleted = output("reach-deleted");
@@ -43,7 +39,6 @@ fn the_addresses_of_a_hidden_device_act_as_they_do_once_it_is_deleted() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn the_loopback_address_gives_no_hidden_device() {
     require_vm!();
     let expected = "127.0.0.1\nbind: ok\nresolve: ok\nRDMA_CM_EVENT_ADDR_ERROR, status -19\n";
@@ -51,7 +46,6 @@ fn the_loopback_address_gives_no_hidden_device() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn no_arp_is_sent_through_a_hidden_device() {
     require_vm!();
     assert!(output("arp-visible").starts_with("198.51.100.9 dev dummy0"));
@@ -59,7 +53,6 @@ fn no_arp_is_sent_through_a_hidden_device() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_wildcard_listener_is_not_woken_by_a_request_on_a_hidden_device() {
     require_vm!();
     assert!(output("call-hidden").ends_with("on rxe0 at 198.51.100.1, saying \"\"\n"));

@@ -12,7 +12,6 @@ fn found(name: &str) -> BTreeMap<String, String> {
 }
 
 #[test]
-#[ignore = "slow"]
 fn ibv_query_pkey_works_without_share_host() {
     require_vm!();
     let mut lines: Vec<_> = output("pkey").lines().map(String::from).collect();
@@ -21,7 +20,6 @@ fn ibv_query_pkey_works_without_share_host() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn each_path_of_the_tree_leads_where_it_does_natively_and_holds_the_same() {
     require_vm!();
     let (ours, native) = (found("found"), found("found-native"));
@@ -33,7 +31,6 @@ fn each_path_of_the_tree_leads_where_it_does_natively_and_holds_the_same() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn the_tree_has_all_of_each_visible_device_and_of_its_node() {
     require_vm!();
     let tree = found("tree");
@@ -58,7 +55,6 @@ fn the_tree_has_all_of_each_visible_device_and_of_its_node() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_hidden_device_is_nowhere_in_sysfs_with_or_without_share_host() {
     require_vm!();
     let (closed, shared) = (output("tree"), output("tree-shared"));

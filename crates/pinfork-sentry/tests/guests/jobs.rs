@@ -112,7 +112,7 @@ fn open_mpi_forks_and_exchanges_through_the_sandboxs_shared_memory() {
 }
 
 #[test]
-#[ignore = "it takes a quarter of an hour in the VM"]
+#[ignore = "it takes several minutes in the VM"]
 fn every_job_passes_in_the_sentry() {
     require_jobs!();
     let results = boot(&JOBS, "");
@@ -163,7 +163,7 @@ fn pytorch_passes_in_the_sentry() {
 }
 
 #[test]
-#[ignore = "it takes minutes in the VM; the same runs on /dev/dma every time"]
+#[ignore = "it takes a quarter of an hour in the VM; the same runs on /dev/dma every time"]
 fn eight_threads_transfer_through_verbs_while_another_forks() {
     require_jobs!();
     crate::share::assert_no_wrong_byte_and_no_leak(

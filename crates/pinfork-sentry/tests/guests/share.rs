@@ -135,10 +135,10 @@ fn a_signal_to_the_sentry_reaches_the_guests_handler() {
 
 /// Whether the host can pin memory for `/dev/dma`.
 pub(crate) fn has_pin_source() -> bool {
-    let found = host::confirm(&PinSources::default());
+    let found = host::confirm(&PinSources::default().only(["io_uring"]).unwrap());
     let has_one = found.verdict().evidence().is_some();
     if !has_one {
-        cannot_run("this host has no pin source");
+        cannot_run("this host denies io_uring");
     }
     has_one
 }
@@ -165,17 +165,8 @@ pub(crate) fn assert_no_wrong_byte_and_no_leak(ran: Ran) {
 fn eight_threads_see_no_wrong_byte_while_another_forks_unless_fork_is_plain_copy_on_write() {
     if has_pin_source() {
         let guest = Guest::new("racing_threads", &["-static"]);
-        assert_no_wrong_byte_and_no_leak(guest.run(&["--verbose"], &["100"]));
+        assert_no_wrong_byte_and_no_leak(guest.run(&["--verbose"], &["1000"]));
         let ran = guest.run(&["--plain-cow"], &["1000"]);
         assert!(ran.status == 1 && ran.stdout.contains("STALE"), "{ran:?}");
-    }
-}
-
-#[test]
-#[ignore = "it takes a minute"]
-fn eight_threads_see_no_wrong_byte_in_a_thousand_forks() {
-    if has_pin_source() {
-        let guest = Guest::new("racing_threads", &["-static"]);
-        assert_no_wrong_byte_and_no_leak(guest.run(&["--verbose"], &["1000"]));
     }
 }
