@@ -73,11 +73,13 @@ fn compare_on(card: &str, least: usize, refused: &[&str]) {
 }
 
 #[test]
+#[ignore = "takes minutes in the VM: tests/run outside"]
 fn each_test_of_rdma_core_that_passes_on_mlx5_passes_in_the_sentry_or_is_refused_on_purpose() {
     compare_on("mlx5", 100, &REFUSED_ON_MLX5);
 }
 
 #[test]
+#[ignore = "takes minutes in the VM: tests/run outside"]
 fn each_test_of_rdma_core_that_passes_on_efa_passes_in_the_sentry() {
     compare_on("efa", 55, &[]);
 }
