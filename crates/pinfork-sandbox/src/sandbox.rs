@@ -151,13 +151,14 @@ impl<K: Kernel> Sandbox<K> {
 
     /// Has the kernel fork `parent`, unless the evidence assumes that it cannot.
     pub(crate) fn fork(&self, parent: &K::Space, platform: K::Platform) -> Result<K::Space, Errno> {
-        if self.0.lacks_fork.load(SeqCst) {
+        // Once it has forked, such evidence is void, so nothing rests on it.
+        if self.0.lacks_fork.load(SeqCst) && !self.0.has_forked.load(SeqCst) {
             return Err(Errno::ENOSYS);
         }
         let child = self.kernel().fork(parent, platform)?;
-        self.0.has_forked.store(true, SeqCst);
+        let is_first = !self.0.has_forked.swap(true, SeqCst);
         // Another thread's experiment may have ended meanwhile.
-        if self.0.lacks_fork.load(SeqCst) {
+        if is_first && self.0.lacks_fork.load(SeqCst) {
             self.withdraw(FORKS_ALL_THE_SAME);
         }
         Ok(child)

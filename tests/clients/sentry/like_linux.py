@@ -92,9 +92,12 @@ class Processes(Case):
     def test_a_thread_that_makes_many_calls_keeps_and_passes_on_its_affinity(self) -> None:
         def keep(cpus: set[int]) -> None:
             os.sched_setaffinity(0, cpus)
+            expected = sum(1 << cpu for cpu in cpus)
             for _ in range(20):
                 for _ in range(100):
                     os.getppid()
+                mask = Path("/proc/self/status").read_text().split("Cpus_allowed:")[1].split()[0]
+                self.assertEqual(int(mask.replace(",", ""), 16), expected)
                 self.assertEqual(os.sched_getaffinity(0), cpus)
             self.assertEqual(int(subprocess.check_output(["nproc"], env={})), len(cpus))
 

@@ -10,6 +10,7 @@ use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use pinfork_mm::probe::{self, Probe};
 use pinfork_mm::{Experiment, Feature, Identity, Report};
@@ -33,6 +34,7 @@ struct Shared {
     kernel: Callbacks,
     identity: Identity,
     provider: Provider,
+    has_forked: AtomicBool,
     /// Why the last experiment gave no evidence. Once one has refuted the kernel, it is that one.
     why_not: SpinMutex<String>,
 }
@@ -52,6 +54,7 @@ pub(crate) fn new_sandbox(kernel: Callbacks, source: Source) -> Result<AnySandbo
         kernel,
         provider: Provider::new(&identity, inventory),
         identity,
+        has_forked: AtomicBool::new(false),
         why_not: SpinMutex::default(),
     }));
     // It keeps the reason for any failure.
@@ -86,6 +89,10 @@ pub(crate) fn confirm(sandbox: &Sandbox, experiment: &Experiment) -> Result<Repo
         Err(failure) => failure.message.clone(),
         Ok(report) => match report.verdict().evidence() {
             None => format!("it is {}", report.verdict()),
+            Some(evidence) if evidence.assumes_no_fork() && sandbox.0.has_forked.load(SeqCst) => {
+                sandbox.identity().refute();
+                "the kernel has forked a guest, though it lacks fork".into()
+            }
             Some(evidence) => {
                 let given = sandbox.0.provider.set_evidence(evidence.clone());
                 given.map_err(Errno::from)?;
@@ -153,7 +160,9 @@ impl Guest {
         if self.sandbox.kernel().lacks(Feature::Fork) && why_not(&self.sandbox).is_none() {
             return Err(Errno::ENOSYS);
         }
-        Ok(self.sandbox.guest_in(self.space.fork(platform)?))
+        let child = self.space.fork(platform)?;
+        self.sandbox.0.has_forked.store(true, SeqCst);
+        Ok(self.sandbox.guest_in(child))
     }
 
     pub(crate) fn open_device(

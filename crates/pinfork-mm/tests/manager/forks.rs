@@ -14,7 +14,9 @@ use crate::{byte, host_pins, process, resident_bytes};
 
 #[test]
 fn a_large_copy_is_exact_and_its_zero_pages_cost_nothing() {
-    let (manager, space, base) = process(Options::default(), 3000);
+    // With no limit of its own, a manager in a cgroup copies zeros too.
+    let options = Options::default().limit(Limit::Memory, 1 << 30);
+    let (manager, space, base) = process(options, 3000);
     let mark = |page: u64| {
         if page < 2000 {
             (page % 255) as u8 + 1

@@ -48,7 +48,7 @@ impl<'a, K: Kernel> Trial<'a, K> {
         self.sandbox
     }
 
-    /// Runs it on the probe guest, a static Linux program of a few KiB that maps, loads, stores
+    /// Runs it on the probe guest, a static Linux program of about 1 KiB that maps, loads, stores
     /// and forks when told to. This is the best way, since it takes your real faults and calls.
     ///
     /// `launch` gets the program, and starts it like any other, with pipes as its standard input

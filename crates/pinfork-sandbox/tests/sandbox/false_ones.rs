@@ -64,6 +64,7 @@ fn a_kernel_that_declares_no_fork_gets_a_1_or_a_fork_and_never_both() {
     let sandbox = Sandbox::with_options(kernel, no_devices(), lazy).unwrap();
     sandbox.spawn(()).unwrap().fork(()).unwrap();
     assert!(why_its_guest_hears_0(&sandbox).contains("has forked a guest"));
+    sandbox.spawn(()).unwrap().fork(()).unwrap();
 }
 
 #[test]

@@ -190,6 +190,12 @@ impl Stub {
         Ok(clock_getcpuclockid(self.process.0)?.now()?.into())
     }
 
+    /// The host's `/proc/PID/status` of a guest thread, with the affinity that it has asked for.
+    pub(crate) fn status_of(&self, thread: HostThread) -> io::Result<String> {
+        let read = || fs::read_to_string(format!("/proc/{}/status", thread.id()));
+        self.common.pairs.apart(thread.id(), read)
+    }
+
     pub(crate) fn kill(&self) {
         let _ = kill(self.process.0, Signal::SIGKILL);
     }

@@ -29,7 +29,7 @@ fn queries_that_race_other_threads_lose_no_descriptor() {
 }
 
 #[test]
-#[ignore = "takes a quarter of an hour: tests/run outside"]
+#[ignore = "takes minutes: tests/run outside"]
 fn a_million_queries_that_race_other_threads_lose_no_descriptor() {
     assert_prints("race 1000000", "0 lost\nheard 1 in 1000000 of 1000000\n");
 }

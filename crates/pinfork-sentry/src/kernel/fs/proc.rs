@@ -17,6 +17,7 @@ use crate::kernel::errno::{Errno, Result, require};
 use crate::kernel::memory::Memory;
 use crate::kernel::process::{Id, Resources, State};
 use crate::kernel::system::ticks;
+use crate::stub::HostThread;
 use crate::stub::span;
 
 const OWN_ENTRIES: [&str; 14] = [
@@ -42,7 +43,7 @@ struct Snapshot {
     session: Id,
     started: Duration,
     threads: Vec<Id>,
-    host_id: String,
+    host: HostThread,
 }
 
 impl View<'_> {
@@ -107,7 +108,7 @@ impl View<'_> {
             session: process.session,
             started: process.started,
             threads: table.threads_of(thread.pid).map(|(tid, _)| tid).collect(),
-            host_id: thread.host.id().to_string(),
+            host: thread.host,
         })
     }
 
@@ -236,7 +237,7 @@ fn mapped_bytes(memory: &Memory) -> Result {
 
 /// The pages that its stub has mapped and touched.
 fn resident_pages(snapshot: &Snapshot) -> Result<String> {
-    let of_stub = fs::read_to_string(format!("/proc/{}/statm", snapshot.host_id))?;
+    let of_stub = fs::read_to_string(format!("/proc/{}/statm", snapshot.host.id()))?;
     Ok(of_stub.split(' ').nth(1).unwrap_or("0").into())
 }
 
@@ -298,7 +299,7 @@ fn status(snapshot: &Snapshot, memory: &Memory) -> Result<Vec<u8>> {
         snapshot.threads.len(),
         none = 0,
     );
-    let of_stub = fs::read_to_string(format!("/proc/{}/status", snapshot.host_id))?;
+    let of_stub = memory.stub.status_of(snapshot.host)?;
     let is_passed = |line: &&str| HOST_STATUS.iter().any(|name| line.starts_with(name));
     text.extend(of_stub.split_inclusive('\n').filter(is_passed));
     Ok(text.into())
