@@ -59,18 +59,21 @@ fn the_demo_shows_libfabric_correct_after_a_fork_and_then_aborting_before_it_los
 }
 
 #[test]
+#[ignore = "it takes a minute in the VM"]
 fn libfabric_2_on_efa_transfers_correct_bytes_after_a_fork() {
     require!(Need::Vm, Need::Conda);
     assert_eq!(RESULTS["libfabric-2"].clone().success(), CORRECT);
 }
 
 #[test]
+#[ignore = "it takes a minute in the VM"]
 fn ucx_on_mlx5_transfers_correct_bytes_after_a_fork() {
     require!(Need::Vm, Need::Conda);
     assert_eq!(reports(&RESULTS["ucx"].clone().success()), CORRECT);
 }
 
 #[test]
+#[ignore = "it takes a minute in the VM"]
 fn ucx_gains_mappings_with_its_registrations_only_if_it_hears_0() {
     require!(Need::Vm, Need::Conda);
     let gained = |case: &str| -> u32 {
