@@ -16,3 +16,13 @@ fn random_guests_get_nothing_through() {
     }
     assert!(requests > 10_000, "only {requests} reached the driver");
 }
+
+/// The fuzzer found this script. It asks for a queue whose handle could not be read back.
+#[test]
+fn no_object_is_made_whose_handle_has_no_room() {
+    play(&[
+        13, 40, 213, 13, 45, 127, 0, 0, 24, 14, 60, 60, 60, 60, 60, 60, 60, 60, 60, 60, 62, 60, 60,
+        60, 60, 60, 60, 60, 60, 60, 60, 60, 60, 60, 60, 60, 60, 60, 60, 14, 89, 60, 60, 60, 60, 60,
+        255, 60, 60, 60, 60, 60, 60, 60, 14, 14, 44, 44, 10,
+    ]);
+}

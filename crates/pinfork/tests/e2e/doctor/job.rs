@@ -295,9 +295,10 @@ fn hidden_memory_is_blamed_only_on_a_libibverbs_that_hides_it_after_a_1() {
             .to_string()
             .contains("Upgrade rdma-core to 51")
     );
-    let found = diagnose(&served, &new).to_string();
-    assert!(found.contains("hears 1, but 64 KiB of its memory is hidden"));
-    assert!(!found.contains("Upgrade rdma-core"), "{found}");
+    let found = diagnose(&served, &new);
+    let conclusion = found["conclusion"].to_string();
+    assert!(conclusion.contains("hears 1, but 64 KiB of its memory is hidden"));
+    assert!(!found["next_steps"].to_string().contains("rdma-core"));
 
     // A job that does not hear 1 needs both, so the first step has both.
     let zero = [PINFORK, "run", "--pin-sources=vmsplice", "--"];
