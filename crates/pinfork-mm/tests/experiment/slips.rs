@@ -9,15 +9,15 @@ use crate::toy::Toy;
 use crate::toy::faults::Fault;
 use crate::toy::slips::{Facts, Slip};
 
-/// The conditions, as `split` makes them, under which `experiment` gives a sound toy a chance to slip.
-fn conditions<I: Iterator<Item = Facts>>(
-    experiment: &Experiment,
-    split: impl Fn(Facts) -> I,
-) -> BTreeSet<(Slip, Facts)> {
+/// The conditions of one or two facts under which the whole experiment gives a sound toy a chance to slip.
+fn conditions() -> BTreeSet<(Slip, Facts)> {
     let mut toy = Toy::default();
-    assert_eq!(experiment.run(&mut toy).verdict().name(), "confirmed");
+    assert_eq!(
+        Experiment::default().run(&mut toy).verdict().name(),
+        "confirmed"
+    );
     let chances = toy.chances.into_iter();
-    let each = |(slip, facts)| split(facts).map(move |needed| (slip, needed));
+    let each = |(slip, facts): (Slip, Facts)| facts.pairs().map(move |needed| (slip, needed));
     chances.flat_map(each).collect()
 }
 
@@ -29,7 +29,7 @@ fn is_refuted_briefly(&(slip, facts): &(Slip, Facts)) -> bool {
 /// Prints the figure that `docs/evidence.md` gives.
 #[test]
 fn a_fault_that_waits_for_any_one_or_two_facts_is_refuted_by_the_brief_experiment() {
-    let mut missed = conditions(&Experiment::default(), Facts::pairs);
+    let mut missed = conditions();
     println!("the whole experiment reaches {} conditions", missed.len());
     assert!(missed.len() > 800, "{missed:?}");
     missed.retain(|condition| !is_refuted_briefly(condition));

@@ -42,10 +42,12 @@ impl AlternateStack {
         len: 0,
     };
 
+    fn spans(&self, stack_pointer: u64) -> bool {
+        stack_pointer > self.start && stack_pointer - self.start <= self.len
+    }
+
     fn holds(&self, stack_pointer: u64) -> bool {
-        self.flags & SS_AUTODISARM == 0
-            && stack_pointer > self.start
-            && stack_pointer - self.start <= self.len
+        self.flags & SS_AUTODISARM == 0 && self.spans(stack_pointer)
     }
 
     /// As a thread with this stack pointer is told of it.
@@ -135,8 +137,10 @@ impl Task {
         let frame_at =
             (vector_state_at.wrapping_sub(size_of::<Frame>() as u64) & !15).wrapping_sub(8);
         let is_on_alternate_stack = switches || stack.holds(stack_pointer);
-        let fits = frame_at > stack.start && frame_at - stack.start <= stack.len;
-        require(fits || !is_on_alternate_stack, Errno::EFAULT)?;
+        require(
+            stack.spans(frame_at) || !is_on_alternate_stack,
+            Errno::EFAULT,
+        )?;
 
         let current_mask = self.with_thread(|thread| thread.mask);
         let mask = self.saved_mask.take().unwrap_or(current_mask);
