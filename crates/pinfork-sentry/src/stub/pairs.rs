@@ -1,8 +1,8 @@
 //! Keeps a guest thread and its tracer on one host CPU while the guest stops often.
 //!
-//! The two take turns. Left alone, the host wakes each on a CPU that is idle, and waking a CPU costs
-//! several times what the stop itself does. So they are tied to the CPU that the tracer is on. Every
-//! [`LEASE`] all pairs are parted, which lets the host balance its load again.
+//! The two take turns. Left alone, the host wakes each on a CPU that is idle, and waking a CPU adds
+//! to the cost of every stop. So they are tied to the CPU that the tracer is on. Every [`LEASE`] all
+//! pairs are parted, which lets the host balance its load again.
 //!
 //! A guest never sees this, since its own affinity is read and set only here.
 
